@@ -1,0 +1,39 @@
+"""A continuing linear-quadratic regulator."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from scipy.linalg import solve_discrete_are
+
+_DYNAMICS = 0.96 * np.eye(3) + 0.02 * (np.eye(3, k=1) + np.eye(3, k=-1))
+_STATE_COST = 0.01
+
+
+class LQREnv(gym.Env):
+    """
+    ``x' = A x + u + w`` in three dimensions from ``x = 0``, with unit Gaussian noise ``w`` and the reward
+    ``-(0.01 x.x + u.u)``. ``A`` has 0.96 on the diagonal and 0.02 beside it: it is stable, since with bounded
+    actions the state of an unstable system escapes for good. Actions are clipped to [-1, 1], which is six standard
+    deviations of the optimal ones.
+    """
+
+    def __init__(self) -> None:
+        self.observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float32)
+        self.action_space = spaces.Box(-1, 1, (3,), np.float32)
+        self._state = np.zeros(3)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._state = np.zeros(3)
+        return self._state.astype(np.float32), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        x, u = self._state, np.asarray(action, dtype=np.float64).clip(-1, 1)
+        self._state = _DYNAMICS @ x + u + self.np_random.standard_normal(3)
+        return self._state.astype(np.float32), -float(_STATE_COST * (x @ x) + u @ u), False, False, {}
+
+    def optimal_average_reward(self) -> float:
+        """Minus the least cost per step: the trace of the Riccati equation's solution."""
+        return -float(np.trace(solve_discrete_are(_DYNAMICS, np.eye(3), _STATE_COST * np.eye(3), np.eye(3))))

@@ -1,0 +1,132 @@
+"""A finite Markov decision process and its exact solutions."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tdac_envs import chains
+from tdac_envs.tables import check_size, finite_table, probability_table, shape_of
+
+
+class FiniteMDP:
+    """
+    An MDP given by its tables, which solves itself in float64.
+
+    A policy is an ``[n_states, n_actions]`` table of probabilities. The long-run quantities belong to the chain
+    that restarts from ``start`` on a termination and has no time limit.
+
+    :param transitions: ``[s, a, s']`` probabilities.
+    :param rewards: ``[s, a]`` or ``[s, a, s']``.
+    :param features: ``[s]``, the float32 observation of each state; one-hot by default.
+    :param start: ``[s]`` probabilities of the first state; by default uniform on the states that are not terminal.
+    :param terminal: ``[s]`` booleans. Entering such a state ends the episode.
+    """
+
+    def __init__(
+        self,
+        transitions: ArrayLike,
+        rewards: ArrayLike,
+        features: ArrayLike | None = None,
+        start: ArrayLike | None = None,
+        terminal: ArrayLike | None = None,
+    ) -> None:
+        shape = shape_of("transitions", transitions)
+        if len(shape) != 3 or shape[0] != shape[2] or 0 in shape:
+            raise ValueError(f"transitions has shape {shape}. Give it shape (n_states, n_actions, n_states).")
+        self.n_states, self.n_actions = shape[:2]
+        check_size(self.n_states, self.n_actions)
+        self.terminal = _terminal_flags(terminal, self.n_states)
+        self.transitions = probability_table("transitions", transitions, shape, unused=self.terminal)
+        self.rewards = finite_table("rewards", rewards, shape[:2], shape)
+        self.features = _feature_table(features, self.n_states)
+        live = ~self.terminal
+        self.start = probability_table("start", live / live.sum() if start is None else start, shape[:1])
+        if self.start[self.terminal].any():
+            state = np.argmax(self.start * self.terminal > 0)
+            raise ValueError(f"start[{state}] is positive, but no episode can start in a terminal state. Make it 0.")
+
+        mean_rewards = self.rewards if self.rewards.ndim == 2 else (self.transitions * self.rewards).sum(axis=2)
+        self._mean_rewards = mean_rewards * live[:, None]
+        self._ending = (self.transitions @ self.terminal) * live[:, None]
+
+    def values(self, policy: ArrayLike, gamma: float) -> np.ndarray:
+        """The expected discounted return from each state until termination; 0 in terminal states."""
+        if not 0 <= gamma <= 1:
+            raise ValueError(f"gamma is {gamma}, so the values are not defined. Use a number from 0 to 1.")
+        table = self._policy_table(policy)
+        chain = self._moves(table)
+        if gamma == 1:
+            for states in chains.closed_classes(chain):
+                if not self.terminal[states[0]]:
+                    raise ValueError(
+                        f"Under this policy an episode in state {states[0]} never ends, so its undiscounted value "
+                        "is not defined. Use gamma < 1, or differential_values."
+                    )
+        return np.linalg.solve(np.eye(self.n_states) - gamma * chain, (table * self._mean_rewards).sum(axis=1))
+
+    def stationary_distribution(self, policy: ArrayLike) -> np.ndarray:
+        """The long-run share of steps taken from each state."""
+        return chains.stationary(self._restarting_chain(self._policy_table(policy)))
+
+    def average_reward(self, policy: ArrayLike, reset_delay: float = 0) -> float:
+        """The long-run reward per step, with ``reset_delay`` idle steps charged for each termination."""
+        table = self._policy_table(policy)
+        visits = self.stationary_distribution(table)[:, None] * table
+        return float((visits * self._mean_rewards).sum() / (visits * self._durations(reset_delay)).sum())
+
+    def differential_values(self, policy: ArrayLike, reset_delay: float = 0) -> np.ndarray:
+        """
+        The expected sum of (reward - average reward) from each state, with mean 0 in the stationary distribution.
+
+        A terminal state is worth the start distribution less the reward forgone during the delay.
+        """
+        table = self._policy_table(policy)
+        chain = self._restarting_chain(table)
+        gain = self.average_reward(table, reset_delay)
+        surplus = (table * (self._mean_rewards - gain * self._durations(reset_delay))).sum(axis=1)
+        surplus[self.terminal] = -gain * reset_delay
+        return np.linalg.solve(np.eye(self.n_states) - chain + chains.stationary(chain), surplus)
+
+    def optimal_average_reward(self, reset_delay: float = 0) -> float:
+        """The highest :meth:`average_reward` that any policy reaches from the start distribution."""
+        return chains.optimal_gain(self._restarting(), self._mean_rewards, self._durations(reset_delay), self.start)
+
+    def _policy_table(self, policy: ArrayLike) -> np.ndarray:
+        return probability_table("policy", policy, (self.n_states, self.n_actions), unused=self.terminal)
+
+    def _durations(self, reset_delay: float) -> np.ndarray:
+        if not 0 <= reset_delay < np.inf:
+            raise ValueError(f"reset_delay is {reset_delay}, but it counts idle steps. Use 0 or more.")
+        return 1 + reset_delay * self._ending
+
+    def _moves(self, table: np.ndarray) -> np.ndarray:
+        """``[s, s']`` under a policy, with no way out of a terminal state."""
+        return np.einsum("sa,sat->st", table * ~self.terminal[:, None], self.transitions)
+
+    def _restarting(self) -> np.ndarray:
+        """``[s, a, s']`` with every termination redirected to the start distribution."""
+        transitions = self.transitions * ~self.terminal + self._ending[:, :, None] * self.start
+        transitions[self.terminal] = self.start
+        return transitions
+
+    def _restarting_chain(self, table: np.ndarray) -> np.ndarray:
+        moves = self._moves(table)
+        return moves * ~self.terminal + np.outer(moves @ self.terminal + self.terminal, self.start)
+
+
+def _terminal_flags(terminal: ArrayLike | None, n_states: int) -> np.ndarray:
+    table = finite_table("terminal", np.zeros(n_states) if terminal is None else terminal, (n_states,))
+    flags = table.astype(bool)
+    if (flags != table).any():
+        raise ValueError(f"terminal[{np.argmax(flags != table)}] is not a boolean. Give True or False for each state.")
+    if flags.all():
+        raise ValueError("Every state is terminal, so no episode can start. Set terminal to False for some.")
+    flags.flags.writeable = False
+    return flags
+
+
+def _feature_table(features: ArrayLike | None, n_states: int) -> np.ndarray:
+    if features is None:
+        features = np.eye(n_states)
+    table = finite_table("features", features, (n_states, *shape_of("features", features)[1:])).astype(np.float32)
+    table.flags.writeable = False
+    return table[:, None] if table.ndim == 1 else table
