@@ -1,14 +1,13 @@
 """Linear algebra of Markov chains, and the linear program for the best reward per step."""
 
 import numpy as np
-from scipy import optimize, sparse
-from scipy.sparse.csgraph import connected_components
+import scipy  # Its submodules load on first use, which keeps `import tdac_envs` quick.
 
 
 def closed_classes(chain: np.ndarray) -> list[np.ndarray]:
     """The sets of states that the chain never leaves once it is there."""
     edges = chain > 0
-    n_classes, labels = connected_components(sparse.csr_array(edges), connection="strong")
+    n_classes, labels = scipy.sparse.csgraph.connected_components(scipy.sparse.csr_array(edges), connection="strong")
     leaks = (edges & (labels[:, None] != labels)).any(axis=1)
     return [np.flatnonzero(labels == label) for label in np.setdiff1d(np.arange(n_classes), labels[leaks])]
 
@@ -33,11 +32,12 @@ def optimal_gain(transitions: np.ndarray, rewards: np.ndarray, durations: np.nda
 
     The gain ``g`` is a vector, so parts of the MDP that cannot be reached do not count.
     """
+    sparse = scipy.sparse
     n_states, n_actions = rewards.shape
     scale = np.abs(rewards).max() or 1.0
     own_state = sparse.csr_array(sparse.kron(sparse.eye_array(n_states), np.ones((n_actions, 1))))
     change = sparse.csr_array(transitions.reshape(-1, n_states)) - own_state
-    solution = optimize.linprog(
+    solution = scipy.optimize.linprog(
         np.concatenate([start, np.zeros(n_states)]),
         A_ub=sparse.block_array([[change, None], [-own_state * durations.reshape(-1, 1), change]]),
         b_ub=np.concatenate([np.zeros(rewards.size), -rewards.ravel() / scale]),

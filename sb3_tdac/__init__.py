@@ -1,0 +1,1 @@
+from sb3_tdac.stac import STAC; import tdac_envs

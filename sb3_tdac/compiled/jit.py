@@ -1,0 +1,63 @@
+"""How kernels are compiled and cached."""
+
+import hashlib
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from numba.core import event
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# These flags let loops vectorise and keep the NaN checks, which `fastmath=True` would delete. Kernels allocate
+# nothing, so they need no reference counts, whose atomic operations would cost more than a small layer.
+_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy", "_nrt": False}
+
+
+def _fingerprint() -> str:
+    """Numba checks only a kernel's own file for changes, but it bakes in helpers and constants from others."""
+    package = Path(__file__).parents[1]
+    sources = [path.read_bytes() for name in ("compiled", "common", "stac", "tdc") for path in _files(package / name)]
+    return hashlib.sha256(b"".join(sources) + str(numba.config.BOUNDSCHECK).encode()).hexdigest()[:10]
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.py"))
+
+
+_FINGERPRINT = _fingerprint()
+
+
+def helper(function: _Function) -> _Function:
+    """Compile a function that only other kernels call."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile a function that Python calls, and cache it on disk if any folder is writable."""
+    assert isinstance(function, types.FunctionType)
+    function.__qualname__ += f"_{_FINGERPRINT}"
+    try:
+        return numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    except RuntimeError:
+        return numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+class _Announcer(event.Listener):
+    """Explains the pause when a kernel is not in the cache."""
+
+    announced = False
+
+    def on_start(self, compilation: event.Event) -> None:
+        if not self.announced and compilation.data["dispatcher"].py_func.__module__.startswith("sb3_tdac."):
+            self.announced = True
+            print("sb3-tdac: compiling kernels, which takes some seconds the first time...", file=sys.stderr)
+
+    def on_end(self, compilation: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())

@@ -1,0 +1,132 @@
+"""STAC's actor and critic."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from torch import Tensor, nn
+
+from sb3_tdac.common.errors import check_choice, check_range
+from sb3_tdac.common.networks import Network, equation_5, hidden_sizes, mlp
+from sb3_tdac.common.policy import EncodingPolicy
+from sb3_tdac.stac.distributions import ActionDistribution, ActionHead
+
+OUTPUT_GAIN = 0.1
+
+
+class MlpPolicy(EncodingPolicy):
+    """
+    An actor and a critic that share no weights. Observations are raw; actions and values are in the environment's
+    units.
+
+    :param net_arch: Hidden widths, as a list or ``dict(pi=[...], vf=[...])``; 64 and 64 by default.
+    :param activation_fn: The hidden layers' activation.
+    :param layer_norm: Whether LayerNorm, without parameters, comes before each activation of an ordinary network.
+    :param network: ``"mlp"``, or ``"equation_5"`` for the paper's network with its fixed output layer.
+    :param log_std_init: Log of the Gaussian's first spread, as a share of half the action range.
+    :param learn_std: False keeps the spread at that value.
+    :param ortho_init: Whether to draw orthogonal weights, with A2C's gains.
+    :param share_features_extractor: Only False is possible.
+    :param kwargs: ``dtype``, and SB3's ``features_extractor_class``, ``features_extractor_kwargs``,
+        ``normalize_images``, ``optimizer_class`` and ``optimizer_kwargs``.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule | None = None,
+        net_arch: list[int] | dict[str, list[int]] | None = None,
+        activation_fn: type[nn.Module] = nn.LeakyReLU,
+        *,
+        layer_norm: bool = True,
+        network: str = "mlp",
+        log_std_init: float = -0.2,
+        learn_std: bool = True,
+        ortho_init: bool = False,
+        share_features_extractor: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_space, action_space, **kwargs)
+        self._check_not_overridden(MlpPolicy, "get_distribution", "predict_values", "evaluate_actions")
+        check_choice("network", network, ("mlp", "equation_5"))
+        if share_features_extractor:
+            raise ValueError("STAC's actor and critic share no weights. Use share_features_extractor=False.")
+        if ortho_init and network == "equation_5":
+            raise ValueError("The network of equation 5 has standard normal weights. Use ortho_init=False.")
+        if net_arch is None:
+            net_arch = [] if self.features_extractor_class is NatureCNN else [64, 64]
+        self.net_arch, self.activation_fn = net_arch, activation_fn
+        self._arguments.update(net_arch=net_arch, activation_fn=activation_fn, layer_norm=layer_norm, network=network)
+        self._arguments.update(log_std_init=log_std_init, learn_std=learn_std, ortho_init=ortho_init)
+        self._head = ActionHead(action_space, math.exp(check_range("log_std_init", log_std_init, -20, 5)), learn_std)
+        self._generator = np.random.default_rng()
+
+        def build(key: str, n_outputs: int, ortho_gain: float) -> Network:
+            extractor = self.make_features_extractor()
+            sizes = [extractor.features_dim, *hidden_sizes(net_arch, key), n_outputs]
+            if network == "equation_5":
+                return Network(extractor, equation_5(sizes, activation_fn))
+            built = Network(extractor, mlp(sizes, activation_fn, layer_norm, OUTPUT_GAIN))
+            if ortho_init:
+                built.apply(lambda module: self.init_weights(module, math.sqrt(2)))
+                self.init_weights(built.layers[-1], ortho_gain)
+            return built
+
+        self.actor = build("pi", self._head.n_outputs, 0.01)
+        self.critic = build("vf", 1, 1.0)
+        self.to(self._arguments["dtype"])
+
+    def get_distribution(self, obs: PyTorchObs) -> ActionDistribution:
+        """The distribution of actions for a batch of observations."""
+        return self._distribution(self._encode(obs))
+
+    def predict_values(self, obs: PyTorchObs) -> Tensor:
+        """The critic's values, of shape ``(n, 1)``. With ``gamma=1`` only their differences mean anything."""
+        return self.critic(self._inputs(self._encode(obs))) * self.normalizer.scale
+
+    def evaluate_actions(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The values, the log-probabilities of ``actions``, and the entropies."""
+        distribution = self.get_distribution(obs)
+        return self.predict_values(obs), distribution.log_prob(actions), distribution.entropy()
+
+    def forward(self, obs: PyTorchObs, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """Actions, values and the actions' log-probabilities, as in A2C."""
+        distribution = self.get_distribution(obs)
+        actions = self._choose(distribution, deterministic)
+        log_prob = distribution.log_prob(actions)
+        return actions.to(self.dtype) if self._head.is_box else actions, self.predict_values(obs), log_prob
+
+    def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]:
+        """As in SB3, with actions of the space's dtype."""
+        actions, state = super().predict(observation, *args, **kwargs)
+        return np.asarray(actions, dtype=self.action_space.dtype), state
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
+        return self._choose(self.get_distribution(observation), deterministic)
+
+    def _distribution(self, encoded: Tensor) -> ActionDistribution:
+        return self._head(self.actor(self._inputs(encoded)))
+
+    def _choose(self, distribution: ActionDistribution, deterministic: bool) -> Tensor:
+        mode = distribution.mode()
+        if deterministic:
+            return mode
+        uniform = self._generator.random((len(mode), self._head.n_components))
+        return distribution.quantile(torch.as_tensor(uniform, device=mode.device))
+
+
+class CnnPolicy(MlpPolicy):
+    """:class:`MlpPolicy` on images, through SB3's ``NatureCNN``."""
+
+    default_extractor = NatureCNN
+
+
+class MultiInputPolicy(MlpPolicy):
+    """:class:`MlpPolicy` on Dict observations, through SB3's ``CombinedExtractor``."""
+
+    default_extractor = CombinedExtractor
