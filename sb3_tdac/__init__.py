@@ -1,1 +1,27 @@
-from sb3_tdac.stac import STAC; import tdac_envs
+"""Off-policy evaluation and a single-timescale actor-critic for Stable-Baselines3. Importing registers ``tdac/*``."""
+
+import tdac_envs  # noqa: F401
+from sb3_tdac.common.errors import DivergenceError
+from sb3_tdac.common.schedules import ByUpdate
+from sb3_tdac.comparison.compare import compare
+from sb3_tdac.evaluation import evaluate_average_reward
+from sb3_tdac.stac import STAC
+from sb3_tdac.tdc import GTD2, TD, TDC, TDRC, FixedPolicy, PolicyEvaluation, Transitions
+
+__all__ = [
+    "GTD2",
+    "STAC",
+    "TD",
+    "TDC",
+    "TDRC",
+    "ByUpdate",
+    "DivergenceError",
+    "FixedPolicy",
+    "PolicyEvaluation",
+    "Transitions",
+    "compare",
+    "evaluate_average_reward",
+]
+
+# Saved models name these classes by their public path, so that private modules stay free to move.
+ByUpdate.__module__ = FixedPolicy.__module__ = __name__

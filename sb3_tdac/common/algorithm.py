@@ -17,14 +17,15 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_tdac.common.encoder import Encoder
 from sb3_tdac.common.errors import check_choice, check_count, check_range
 from sb3_tdac.common.flat import FlatWeights
-from sb3_tdac.common.lean_env import lean_vec_env
 from sb3_tdac.common.randomness import GLOBAL_GENERATOR_LOCK, make_streams, torch_seed
 from sb3_tdac.common.saving import SavingAlgorithm
 from sb3_tdac.common.schedules import rate_at
-from sb3_tdac.common.spaces import Batch, Encoder, check_spaces, concatenate, map_batch
+from sb3_tdac.common.spaces import Batch, check_spaces
 from sb3_tdac.common.step_rules import STEP_RULES
+from sb3_tdac.common.vec_env import lean_vec_env
 from sb3_tdac.compiled.layout import Unsupported
 
 ROLLOUT_STEPS = 1000  # between the rollout events of callbacks, when there are no log dumps to mark them
@@ -293,21 +294,6 @@ class Learner(SavingAlgorithm):
             f"At step {self.num_timesteps} the environment returned {what} with the value {value} (NaN or infinite), "
             "so that step was not learnt from. The model is intact: fix the environment and call learn again."
         )
-
-    def _last_observations(self, new_obs: Batch, infos: list[dict], ended: np.ndarray) -> Batch:
-        """``new_obs``, with the episode's own last observation for each environment marked in ``ended``."""
-        rows = []
-        for index, info in enumerate(infos):
-            row = map_batch(lambda part, index=index: part[index : index + 1], new_obs)
-            if ended[index]:
-                last = info["terminal_observation"]
-                row = map_batch(lambda like, part: np.asarray(part, like.dtype).reshape(like.shape), row, last)
-            rows.append(row)
-        return concatenate(rows)
-
-    @staticmethod
-    def _terminations(dones: np.ndarray, infos: list[dict]) -> np.ndarray:
-        return dones & ~np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
 
     def dump_logs(self) -> None:
         """Write the means since the last dump to the logger."""

@@ -14,15 +14,15 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} is {value!r}, which is unknown. Use one of {', '.join(map(repr, choices))}.")
 
 
-def check_range(name: str, value: object, low: float = 0, high: float = math.inf, *, above: bool = False) -> float:
-    """``value`` as a finite float from ``low`` (excluded if ``above``) to ``high``."""
+def check_range(name: str, value: object, low: float = 0, high: float = math.inf) -> float:
+    """``value`` as a finite float from ``low`` to ``high``."""
     if isinstance(value, Real) and not isinstance(value, bool):
         number = float(value)
-        if math.isfinite(number) and low <= number <= high and not (above and number == low):
+        if math.isfinite(number) and low <= number <= high:
             return number
-    lower = f"above {low:g}" if above else f"of at least {low:g}"
+    lower = f" of at least {low:g}" if low > -math.inf else ""
     upper = f" and at most {high:g}" if high < math.inf else ""
-    raise ValueError(f"{name} is {value!r}, which is outside its range. Use a finite number {lower}{upper}.")
+    raise ValueError(f"{name} is {value!r}, which is outside its range. Use a finite number{lower}{upper}.")
 
 
 def check_count(name: str, value: object, low: int = 1) -> int:

@@ -8,9 +8,10 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 
+from sb3_tdac.common.encoder import Encoder
 from sb3_tdac.common.files import atomic_write
 from sb3_tdac.common.normalization import Normalizer
-from sb3_tdac.common.spaces import Batch, Encoder, map_batch
+from sb3_tdac.common.spaces import Batch, map_batch
 
 
 class EncodingPolicy(BasePolicy):

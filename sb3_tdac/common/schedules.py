@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
@@ -38,4 +39,4 @@ def rates_at(name: str, rate: Rate, progress_remaining: np.ndarray, n_updates: i
     """:func:`rate_at` for consecutive updates."""
     if not callable(rate):
         return np.full(len(progress_remaining), check_range(name, rate))
-    return np.array([rate_at(name, rate, *at) for at in zip(progress_remaining.tolist(), range(n_updates, 2**63))])
+    return np.array([rate_at(name, rate, *at) for at in zip(progress_remaining.tolist(), count(n_updates))])

@@ -1,0 +1,1 @@
+"""Many-seed runs, their statistics and plots."""

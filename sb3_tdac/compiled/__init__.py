@@ -1,0 +1,1 @@
+"""Numba kernels, and the flat arrays that they work on."""

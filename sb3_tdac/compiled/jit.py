@@ -16,16 +16,18 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # nothing, so they need no reference counts, whose atomic operations would cost more than a small layer.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy", "_nrt": False}
 
+# The kernels, and the modules that they take constants or functions from.
+_SOURCES = (
+    *("compiled/*.py", "common/normalization.py", "common/step_rules.py"),
+    *("stac/settings.py", "stac/truncated_normal.py", "stac/distributions.py"),
+)
+
 
 def _fingerprint() -> str:
     """Numba checks only a kernel's own file for changes, but it bakes in helpers and constants from others."""
     package = Path(__file__).parents[1]
-    sources = [path.read_bytes() for name in ("compiled", "common", "stac", "tdc") for path in _files(package / name)]
+    sources = [path.read_bytes() for pattern in _SOURCES for path in sorted(package.glob(pattern))]
     return hashlib.sha256(b"".join(sources) + str(numba.config.BOUNDSCHECK).encode()).hexdigest()[:10]
-
-
-def _files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.py"))
 
 
 _FINGERPRINT = _fingerprint()

@@ -1,0 +1,1 @@
+"""Exact and estimated objectives, gradients and errors. Nothing here uses update code."""

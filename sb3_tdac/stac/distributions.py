@@ -101,7 +101,9 @@ class ActionHead:
         self.std, self.learn_std = std, learn_std
         if self.is_box:
             if learn_std and std <= MIN_STD:
-                raise ValueError(f"log_std_init is below the least learnt spread. Use {math.log(2 * MIN_STD):.1f} or more.")
+                raise ValueError(
+                    f"log_std_init is below the least learnt spread. Use {math.log(2 * MIN_STD):.1f} or more."
+                )
             self.std_offset = math.log(math.expm1(std - MIN_STD)) if learn_std else 0.0
             self.centre, self.radius = centre_and_radius(space)
             self.n_outputs = self.n_components * (2 if learn_std else 1)

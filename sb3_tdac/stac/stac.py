@@ -14,6 +14,7 @@ from sb3_tdac.common.normalization import OBSERVATIONS
 from sb3_tdac.common.saving import LearnerState
 from sb3_tdac.common.schedules import Rate, rate_at
 from sb3_tdac.common.spaces import Batch
+from sb3_tdac.common.vec_env import last_observations, terminations
 from sb3_tdac.compiled.stac import CompiledLearner
 from sb3_tdac.stac import settings as at
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
@@ -215,9 +216,9 @@ class STAC(Learner):
         endings = step.no_endings
         if True in dones.tolist():
             # A termination leads on to the next episode's first state; a time limit does not.
-            terminated = self._terminations(dones, infos)
+            terminated = terminations(dones, infos)
             endings = np.where(terminated, at.TERMINATED, np.where(dones, at.TRUNCATED, at.CONTINUED))
-            successors = self._encode_checked(self._last_observations(new_obs, infos, dones & ~terminated))
+            successors = self._encode_checked(last_observations(new_obs, infos, dones & ~terminated))
         for index, name, rate in step.schedules:
             step.settings[index] = rate_at(name, rate, self._current_progress_remaining, self._n_updates)
         step.rewards[:] = rewards

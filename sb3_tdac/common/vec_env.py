@@ -1,15 +1,20 @@
-"""The wrappers that we choose when the user hands over an id or a single environment."""
+"""Vector environments: the lean one that we choose for a single environment, and how to read any."""
 
 import copy
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from sb3_tdac.common.spaces import Batch, concatenate, map_batch
+from tdac_envs import FiniteMDP
 
 
 class LeanMonitor(Monitor):
@@ -62,3 +67,44 @@ class LeanVecEnv(DummyVecEnv):
 
 def lean_vec_env(env: gym.Env, monitor: bool = True) -> LeanVecEnv:
     return LeanVecEnv(LeanMonitor(env) if monitor and not is_wrapped(env, Monitor) else env)
+
+
+def last_observations(new_obs: Batch, infos: list[dict], ended: np.ndarray) -> Batch:
+    """``new_obs``, with the episode's own last observation for each environment marked in ``ended``."""
+    rows = []
+    for index, info in enumerate(infos):
+        row = map_batch(lambda part, index=index: part[index : index + 1], new_obs)
+        if ended[index]:
+            last = info["terminal_observation"]
+            row = map_batch(lambda like, part: np.asarray(part, like.dtype).reshape(like.shape), row, last)
+        rows.append(row)
+    return concatenate(rows)
+
+
+def terminations(dones: np.ndarray, infos: list[dict]) -> np.ndarray:
+    return dones & ~np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
+
+
+def find_mdp(env: VecEnv | None) -> FiniteMDP | None:
+    """The tables of the first environment, if it is a finite MDP."""
+    mdp = env.get_attr("mdp", 0)[0] if env is not None and env.has_attr("mdp") else None
+    return mdp if isinstance(mdp, FiniteMDP) else None
+
+
+def as_vec_env(env: gym.Env | VecEnv | str) -> VecEnv:
+    """For evaluation and logging, which need no ``Monitor``."""
+    return env if isinstance(env, VecEnv) else LeanVecEnv(gym.make(env) if isinstance(env, str) else env)
+
+
+@contextmanager
+def frozen_statistics(env: VecEnv) -> Iterator[None]:
+    """Keep any ``VecNormalize`` from learning inside the block."""
+    wrapper = unwrap_vec_normalize(env)
+    training = wrapper is not None and wrapper.training
+    if wrapper is not None:
+        wrapper.training = False
+    try:
+        yield
+    finally:
+        if wrapper is not None:
+            wrapper.training = training

@@ -1,0 +1,128 @@
+"""What is compared: algorithms and heuristics with their settings, from Python or from a TOML file."""
+
+import os
+import pkgutil
+import tomllib
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import sb3_contrib
+import stable_baselines3
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_tdac import stac, tdc
+
+ALGORITHMS = {
+    name.lower(): value
+    for package in (stable_baselines3, sb3_contrib, stac, tdc)
+    for name, value in vars(package).items()
+    if isinstance(value, type) and issubclass(value, BaseAlgorithm) and value is not tdc.PolicyEvaluation
+}
+_TORCH_NAMES = {
+    "activation_fn": torch.nn,
+    "output_activation_fn": torch.nn,
+    "optimizer_class": torch.optim,
+    "dtype": torch,
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """:param algo: An algorithm's class, or a function from one observation to one action."""
+
+    name: str
+    algo: Any
+    settings: dict[str, Any]
+
+
+def read_settings(path: str | os.PathLike) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text, so it cannot be read as TOML. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}. Write lines like n_steps = 64 under [ppo].") from error
+
+
+def make_entries(algos: Sequence[Any] | Mapping[str, Any] | None, settings: Mapping[str, Any]) -> list[Entry]:
+    for name, table in settings.items():
+        if not isinstance(table, Mapping):
+            raise ValueError(f"The setting {name!r} belongs to no algorithm. Put it under a heading such as [ppo].")
+    if algos is None:
+        algos = list(settings) or ["stac", "ppo", "a2c"]
+    if isinstance(algos, Mapping):
+        named = list(algos.items())
+    else:
+        listed = [algos] if isinstance(algos, str) else algos
+        named = [(algo if isinstance(algo, str) else getattr(algo, "__name__", "heuristic"), algo) for algo in listed]
+    names = [name.casefold() for name, _ in named]
+    tables = {name.casefold(): table for name, table in settings.items()}
+    if not names or len(set(names)) < len(names) or len(tables) < len(settings):
+        raise ValueError(f"The algorithms {[name for name, _ in named]} need names that differ in more than case.")
+    for name in settings:
+        if name.casefold() not in names:
+            warnings.warn(
+                f"The settings for {name!r} are not used, since it is not among the algorithms.", stacklevel=3
+            )
+    return [_entry(name, algo, tables.get(name.casefold(), {})) for name, algo in named]
+
+
+def _entry(name: str, algo: Any, table: Mapping[str, Any]) -> Entry:
+    settings = {**table, **algo} if isinstance(algo, Mapping) else dict(table)
+    algo = settings.pop("algo", name if isinstance(algo, Mapping) else algo)
+    if isinstance(algo, str):
+        algo = _find(algo)
+    if not callable(algo):
+        raise ValueError(f"{name!r} is a {type(algo).__name__}. Give an algorithm's name or class, or a function.")
+    if settings and not isinstance(algo, type):
+        raise ValueError(f"{name!r} is a heuristic, so the settings {list(settings)} would be ignored. Remove them.")
+    for key in settings.keys() & {"env", "seed", "tensorboard_log"}:
+        raise ValueError(f"{name!r} sets {key}, which the comparison chooses for every run. Remove it.")
+    return Entry(name, algo, _interpret(settings))
+
+
+def _find(name: str) -> Any:
+    if (known := ALGORITHMS.get(name.lower().replace("-", "").replace("_", ""))) is not None:
+        return known
+    try:
+        if ":" in name:
+            return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"{name!r} cannot be imported ({error}). Write it as module:name.") from error
+    raise ValueError(
+        f"{name!r} is not a known algorithm. Use one of {', '.join(ALGORITHMS)}, or module:name; "
+        'a variant names its algorithm in its settings, as in algo = "ppo".'
+    )
+
+
+def _interpret(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML has no classes or functions, so those are written as text: ``"Tanh"``, or ``"lin_0.001"`` for a decay."""
+    result = dict(settings)
+    for key, value in settings.items():
+        if key == "policy_kwargs" and isinstance(value, Mapping):
+            result[key] = _interpret(value)
+        elif isinstance(value, str) and key in _TORCH_NAMES:
+            result[key] = getattr(_TORCH_NAMES[key], value.rpartition(".")[2], None)
+            if result[key] is None:
+                raise ValueError(
+                    f"{key} is {value!r}, which is not in {_TORCH_NAMES[key].__name__}. Check its spelling."
+                )
+        elif isinstance(value, str) and key != "policy":
+            result[key] = _interpret_text(key, value)
+    return result
+
+
+def _interpret_text(key: str, text: str) -> Any:
+    """Quoted switches and numbers are refused: ``"false"`` would count as true."""
+    try:
+        number = None if text.lower() in ("true", "false") else float(text.removeprefix("lin_"))
+    except ValueError:
+        return text
+    if number is None or not text.startswith("lin_"):
+        raise ValueError(f"{key} is the text {text!r}, not a number or a switch. Write {key} = {text.lower()}.")
+    return LinearSchedule(number, 0.0, 1.0)

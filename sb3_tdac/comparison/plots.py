@@ -1,0 +1,63 @@
+"""Learning curves."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sb3_tdac.common.files import atomic_write
+from sb3_tdac.comparison.runner import Run
+from sb3_tdac.comparison.summary import interquartile_mean
+from sb3_tdac.comparison.task import Task
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart. Line styles differ too.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+LINES = ("-", "--", "-.", ":")
+
+
+def style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "linestyle": LINES[index % len(LINES)]}
+
+
+def new_figure(rows: int, columns: int, size: tuple[float, float] = (4.6, 3.4)) -> tuple[Any, np.ndarray]:
+    """A figure that needs no display, and its grid of axes."""
+    from matplotlib.figure import Figure  # Half a second, which `import sb3_tdac` should not cost.
+
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False)
+    for axes in grid.flat:
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, grid
+
+
+def save_figure(figure: Any, path: Path) -> None:
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=110)
+
+
+def draw_curves(axes: Any, runs: Sequence[Run], task: Task, by: str) -> None:
+    """The interquartile mean of each algorithm's evaluations against ``"steps"`` or ``"seconds"``, and the quartiles."""
+    column, handles, labels = ("steps", "seconds").index(by), [], []
+    for index, name in enumerate(dict.fromkeys(run.name for run in runs)):
+        curves = [np.array(run.data["evaluations"]) for run in runs if run.name == name and run.status == "ok"]
+        if not curves:
+            continue
+        points = np.array([curve[: min(map(len, curves))] for curve in curves])
+        x, scores = np.median(points[:, :, column], axis=0), points[:, :, 2]
+        if len(x) == 1:
+            handles.append(axes.axhline(interquartile_mean(scores)[0], **style(index)))
+        else:
+            handles += axes.plot(x, interquartile_mean(scores), **style(index))
+            axes.fill_between(
+                x, *np.quantile(scores, [0.25, 0.75], axis=0), color=style(index)["color"], alpha=0.15, lw=0
+            )
+        labels.append(name)
+    if task.optimum is not None:
+        handles.append(axes.axhline(task.optimum, color="grey", linewidth=1))
+        labels.append("optimum")
+    axes.set(xlabel=f"training {by}", ylabel=f"evaluation {task.metric.replace('_', ' ')}")
+    if handles:
+        for text in axes.legend(handles, labels).get_texts():
+            text.set_parse_math(False)

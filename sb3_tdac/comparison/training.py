@@ -1,0 +1,119 @@
+"""One run of a comparison, on a worker."""
+
+import copy
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import configure
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+
+from sb3_tdac.common.algorithm import Learner
+from sb3_tdac.common.errors import DivergenceError, check_count, check_flag
+from sb3_tdac.comparison.entries import Entry
+from sb3_tdac.comparison.task import SEED_SPACING, Task
+from sb3_tdac.evaluation import Heuristic
+
+
+class Recorder(BaseCallback):
+    """Keeps ``[steps, seconds, score]`` of training episodes and of evaluations. The clock stops for the latter."""
+
+    def __init__(self, score: Callable[[], float], steps: int, n_evaluations: int) -> None:
+        super().__init__()
+        self.score, self.episodes, self.evaluations = score, list[list[float]](), list[list[float]]()
+        self._due = [np.inf, *(steps * point / n_evaluations for point in range(n_evaluations - 1, 0, -1))]
+        self._started = time.perf_counter()
+
+    def _on_training_start(self) -> None:
+        self._started = time.perf_counter()
+        self.evaluate()
+
+    def _on_step(self) -> bool:
+        for info in self.locals.get("infos", ()):
+            if "episode" in info:
+                self.episodes.append([self.num_timesteps, self.seconds(), float(info["episode"]["r"])])
+        if self.num_timesteps >= self._due[-1]:
+            self._due = [due for due in self._due if due > self.num_timesteps]
+            self.evaluate()
+        return True
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def evaluate(self) -> None:
+        seconds, steps, score = self.seconds(), self.model.num_timesteps, self.score()
+        self.evaluations.append([steps, seconds, score])
+        self.logger.record("eval/score", score)
+        self.logger.dump(steps)
+        self._started = time.perf_counter() - seconds
+
+
+@dataclass(frozen=True)
+class Training:
+    entry: Entry
+    task: Task
+    steps: int
+    n_evaluations: int
+    callbacks: Callable[[], list[BaseCallback]] | None
+
+    def __call__(self, seed: int, folder: Path) -> dict[str, Any]:
+        with closing(self.task.evaluation_env()) as env:
+            if isinstance(self.entry.algo, type):
+                data = self._train(env, seed, folder)
+            else:
+                data = {"evaluations": [[0, 0, self.task.score(Heuristic(self.entry.algo), env, seed)]]}
+        steps, seconds, score = data["evaluations"][-1]
+        if not np.isfinite(score):
+            raise DivergenceError(f"The final score is {score}. Lower the learning rate, or check the rewards.")
+        return {"episodes": [], "history": {}, **data, "score": score, "steps": steps, "seconds": seconds}
+
+    def _train(self, evaluation_env: VecEnv, seed: int, folder: Path) -> dict[str, Any]:
+        if issubclass(self.entry.algo, Learner):  # Loading the kernels is start-up, like importing torch.
+            self._build(seed).learn(1).env.close()  # type: ignore[union-attr]
+        model = self._build(seed)
+        model.set_logger(configure(str(folder / "tensorboard"), ["tensorboard"]))
+        normalizer = model.get_vec_normalize_env()
+        recorder = Recorder(
+            lambda: self.task.score(model, evaluation_env, seed, normalizer), self.steps, self.n_evaluations
+        )
+        callbacks = self.callbacks() if self.callbacks else []
+        with closing(model.logger), closing(model.env):  # type: ignore[type-var]
+            try:
+                model.learn(self.steps, callback=[recorder, *callbacks] if callbacks else recorder)
+            except ValueError as error:
+                if all(weights.isfinite().all() for weights in model.policy.parameters()):
+                    raise
+                raise DivergenceError(f"The weights became NaN by step {model.num_timesteps}.") from error
+            recorder.evaluate()
+            model.save(folder / "model.zip")
+            if normalizer is not None:
+                normalizer.save(str(folder / "vecnormalize.pkl"))
+        history = {}
+        for callback in callbacks:
+            kept = getattr(callback, "history", {})
+            history |= {key: [kept["timesteps"], values] for key, values in kept.items() if key != "timesteps"}
+        return {"evaluations": recorder.evaluations, "episodes": recorder.episodes, "history": history}
+
+    def _build(self, seed: int) -> BaseAlgorithm:
+        algo, settings = self.entry.algo, dict(self.entry.settings)
+        n_envs = check_count("n_envs", settings.pop("n_envs", 1))
+        normalize = check_flag("normalize", settings.pop("normalize", False))
+        if "policy_kwargs" in settings:  # SB3 writes into it.
+            settings["policy_kwargs"] = copy.copy(settings["policy_kwargs"])
+        env: Any = self.task.make() if n_envs == 1 and not normalize else DummyVecEnv([self._monitored] * n_envs)
+        if normalize:
+            env = VecNormalize(env, gamma=min(settings.get("gamma", 0.99), 0.999))
+        prefix = "MultiInput" if isinstance(env.observation_space, spaces.Dict) else "Mlp"
+        policy = settings.pop("policy", None) or next(name for name in algo.policy_aliases if name.startswith(prefix))
+        return algo(policy, env, seed=SEED_SPACING * seed, **{"device": "cpu", **settings})
+
+    def _monitored(self) -> Monitor:
+        return Monitor(self.task.make())

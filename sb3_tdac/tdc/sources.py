@@ -1,0 +1,144 @@
+"""Where the rows that wait for an update come from: a live environment or a log."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_tdac.common.spaces import Batch, as_batch, concatenate, map_batch, take
+from sb3_tdac.common.vec_env import last_observations, terminations
+from sb3_tdac.tdc.block import Rows
+from sb3_tdac.tdc.columns import check_column
+from sb3_tdac.tdc.transitions import Transitions
+
+if TYPE_CHECKING:
+    from sb3_tdac.tdc.evaluation import PolicyEvaluation
+
+# `estimate` looks at no more than this many rows of a log or of a live run, nor at more than this many numbers.
+LOG_EVIDENCE_ROWS = 200_000
+LIVE_EVIDENCE_ROWS = 20_000
+EVIDENCE_NUMBERS = 2**24
+
+
+def _normalizer(model: "PolicyEvaluation") -> VecNormalize | None:
+    """``VecNormalize``, unless a wrapper outside it reshapes the observations, which then count as raw."""
+    wrapper = model.get_vec_normalize_env()
+    return wrapper if wrapper and wrapper.norm_obs and wrapper.observation_space == model.observation_space else None
+
+
+def as_raw(model: "PolicyEvaluation", seen: Batch) -> Batch:
+    """The value network sees what the environment returns, but fixed policies take raw observations."""
+    wrapper = _normalizer(model)
+    return wrapper.unnormalize_obs(seen) if wrapper else seen
+
+
+def as_seen(model: "PolicyEvaluation", raw: Batch) -> Batch:
+    wrapper = _normalizer(model)
+    return wrapper.normalize_obs(raw) if wrapper else raw
+
+
+class LiveSource:
+    """Acts with the behaviour policy, and keeps the steps until they are learnt from."""
+
+    def __init__(self, model: "PolicyEvaluation") -> None:
+        self.model, self.n_waiting = model, 0
+        self._waiting: list[tuple] = []
+        self._recent: deque[Rows] = deque()
+        self._n_recent = 0
+
+    def act(self) -> np.ndarray:
+        model = self.model
+        self._wrapper = _normalizer(model)
+        self._seen = map_batch(np.array, model._last_obs)
+        self._raw = self._wrapper.get_original_obs() if self._wrapper else self._seen
+        self._actions = model._behavior.act(self._raw, model._streams["acting"])
+        return self._actions.copy()
+
+    def add(self, new_obs: Batch, rewards: np.ndarray, dones: np.ndarray, infos: list[dict]) -> None:
+        model = self.model
+        model._encode_checked(new_obs)
+        seen = map_batch(np.array, new_obs)
+        raw = self._wrapper.get_original_obs() if self._wrapper else seen
+        ended = dones.copy()
+        if True in dones.tolist():
+            ended, seen = terminations(dones, infos), last_observations(new_obs, infos, dones)
+            model._encode_checked(seen)
+            raw = map_batch(lambda last, now: np.where(dones, last.T, now.T).T, as_raw(model, seen), raw)
+        if (wrapper := model.get_vec_normalize_env()) is not None:
+            rewards = wrapper.get_original_reward()
+        steps = [model.num_timesteps - model.n_envs] * model.n_envs
+        self._waiting.append((self._raw, self._actions, rewards.copy(), raw, ended, self._seen, seen, steps))
+        self.n_waiting += model.n_envs
+
+    def take(self, most: int) -> tuple[Rows, np.ndarray]:
+        """The rows that wait, which are never many more than ``most``, and the number of steps before each."""
+        *columns, steps = (concatenate(list(column)) for column in zip(*self._waiting, strict=True))
+        self.discard()
+        rows = Rows(*columns)
+        self._recent.append(rows)
+        self._n_recent += len(steps)
+        limit = min(LIVE_EVIDENCE_ROWS, EVIDENCE_NUMBERS // self.model._encoder.size)
+        while self._n_recent - len(self._recent[0].rewards) >= limit:
+            self._n_recent -= len(self._recent.popleft().rewards)
+        return rows, steps
+
+    def discard(self) -> None:
+        self._waiting, self.n_waiting = [], 0
+
+    def evidence(self) -> Iterator[Rows]:
+        """The latest rows, in blocks."""
+        if self._recent:
+            columns = [concatenate(list(column)) for column in list(zip(*self._recent, strict=True))[:-1]]
+            for first in range(0, self._n_recent, size := self.model._block_rows):
+                yield Rows(*(take(column, slice(first, first + size)) for column in columns))
+
+
+class LogSource:
+    """Counts the updates that are due, and draws their rows only when they are applied."""
+
+    def __init__(self, model: "PolicyEvaluation", log: Transitions, sequential: bool) -> None:
+        self.model, self.log, self.sequential, self.n_waiting = model, log, sequential, 0
+        self._observations, self._next_observations = (
+            check_column(name, getattr(log, name), model.observation_space, finite=False)
+            for name in ("observations", "next_observations")
+        )
+        self._actions = check_column("actions", log.actions, model.action_space, finite=False)
+        log._check_probabilities(model.action_space)
+
+    def take(self, most: int) -> tuple[Rows, np.ndarray]:
+        model, size, n_rows = self.model, len(self.log), min(most, self.n_waiting)
+        offsets = np.arange(n_rows)
+        if self.sequential:
+            known_size, position = model._log_position
+            indices = (offsets + (position if known_size == size else 0)) % size
+            model._log_position = size, int(indices[-1] + 1) % size
+        else:
+            indices = (model._streams["rows"].random(n_rows) * size).astype(np.int64)
+        steps = model.num_timesteps - self.n_waiting + offsets
+        self.n_waiting -= n_rows
+        return self._rows(indices), steps
+
+    def discard(self) -> None:
+        self.model.num_timesteps -= self.n_waiting
+        self.n_waiting = 0
+
+    def evidence(self) -> Iterator[Rows]:
+        """All rows, or a fixed random sample of a long log, in blocks."""
+        limit = min(LOG_EVIDENCE_ROWS, EVIDENCE_NUMBERS // self.model._encoder.size, len(self.log))
+        indices = np.random.default_rng(0).choice(len(self.log), limit, replace=False)
+        for first in range(0, limit, size := self.model._block_rows):
+            yield self._rows(indices[first : first + size])
+
+    def _rows(self, indices: np.ndarray) -> Rows:
+        model, log = self.model, self.log
+        raw, next_raw = (
+            as_batch(take(column, indices), model.observation_space)
+            for column in (self._observations, self._next_observations)
+        )
+        logged = None if model.behavior_policy is not None else log.behavior_log_probs
+        return Rows(
+            *(raw, self._actions[indices], log.rewards[indices], next_raw, log.terminations[indices]),
+            *(as_seen(model, raw), as_seen(model, next_raw), None if logged is None else logged[indices]),
+        )
