@@ -1,6 +1,7 @@
 """Off-policy evaluation and a single-timescale actor-critic for Stable-Baselines3. Importing registers ``tdac/*``."""
 
 import tdac_envs  # noqa: F401
+from sb3_tdac import presets
 from sb3_tdac.common.errors import DivergenceError
 from sb3_tdac.common.schedules import ByUpdate
 from sb3_tdac.comparison.compare import compare
@@ -21,6 +22,7 @@ __all__ = [
     "Transitions",
     "compare",
     "evaluate_average_reward",
+    "presets",
 ]
 
 # Saved models name these classes by their public path, so that private modules stay free to move.

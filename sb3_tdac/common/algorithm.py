@@ -198,7 +198,7 @@ class Learner(SavingAlgorithm):
             self._begin_episodes()
         end = total_timesteps if stop_after is None else self.num_timesteps + stop_after
         watched = callback is not None or progress_bar
-        with self._training(hooks, progress_bar, log_interval, tb_log_name) as hooks:
+        with self._training(hooks, progress_bar, log_interval, tb_log_name, self.n_envs) as hooks:
             going = True
             while going and self.num_timesteps < end:
                 hooks.on_rollout_start()
@@ -208,7 +208,7 @@ class Learner(SavingAlgorithm):
 
     @contextmanager
     def _training(
-        self, hooks: BaseCallback, progress_bar: bool, log_interval: int | None, tb_log_name: str
+        self, hooks: BaseCallback, progress_bar: bool, log_interval: int | None, tb_log_name: str, stride: int
     ) -> Iterator[BaseCallback]:
         if log_interval is not None:
             check_count("log_interval", log_interval)
@@ -220,7 +220,7 @@ class Learner(SavingAlgorithm):
         self._current_progress_remaining = 1 - self.num_timesteps / max(self._total_timesteps, 1)
         names = {"self": self, "total_timesteps": self._total_timesteps, "tb_log_name": tb_log_name}
         try:
-            hooks.on_training_start({**names, "log_interval": log_interval, "callback": hooks}, globals())
+            hooks.on_training_start({**names, "log_interval": log_interval, "timesteps_per_step": stride}, globals())
             yield hooks
             hooks.on_training_end()
         finally:

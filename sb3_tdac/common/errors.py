@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from numbers import Integral, Real
+from numbers import Real
 
 
 class DivergenceError(ValueError):
@@ -27,8 +27,8 @@ def check_range(name: str, value: object, low: float = 0, high: float = math.inf
 
 def check_count(name: str, value: object, low: int = 1) -> int:
     """``value`` as an int. Whole floats such as ``1e5`` are accepted, since SB3 accepts them."""
-    if isinstance(value, Integral | float) and not isinstance(value, bool) and value >= low and value % 1 == 0:
-        return int(value)
+    if isinstance(value, Real) and not isinstance(value, bool) and float(value).is_integer() and not value < low:
+        return int(value)  # type: ignore[call-overload]
     raise ValueError(f"{name} is {value!r}, which is not a valid count. Use a whole number of at least {low}.")
 
 

@@ -66,7 +66,7 @@ def mlp(sizes: Sequence[int], activation_fn: type[nn.Module], layer_norm: bool, 
     for n_in, n_out in pairwise(sizes[:-1]):
         norm = [nn.LayerNorm(n_out, elementwise_affine=False)] if layer_norm else []
         layers += [nn.Linear(n_in, n_out), *norm, activation_fn()]
-    output = nn.Linear(*sizes[-2:])
+    output = nn.Linear(sizes[-2], sizes[-1])
     output.weight.data *= output_gain
     output.bias.data.zero_()
     return nn.Sequential(*layers, output)

@@ -47,7 +47,7 @@ def apply_optimizer(optimizer: torch.optim.Optimizer, *steps: tuple[FlatWeights,
     """
     before = [flat.vector.clone() for flat, _, _ in steps]
     for group, (flat, direction, rate) in zip(optimizer.param_groups, steps, strict=True):
-        group["lr"] = rate
+        group["lr"] = float(rate)
         flat.set_gradient(-direction)
     optimizer.step()
     optimizer.zero_grad()

@@ -96,7 +96,7 @@ class Training:
             model.save(folder / "model.zip")
             if normalizer is not None:
                 normalizer.save(str(folder / "vecnormalize.pkl"))
-        history = {}
+        history: dict[str, list] = {}
         for callback in callbacks:
             kept = getattr(callback, "history", {})
             history |= {key: [kept["timesteps"], values] for key, values in kept.items() if key != "timesteps"}

@@ -1,6 +1,7 @@
 """How kernels are compiled and cached."""
 
 import hashlib
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -14,7 +15,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # These flags let loops vectorise and keep the NaN checks, which `fastmath=True` would delete. Kernels allocate
 # nothing, so they need no reference counts, whose atomic operations would cost more than a small layer.
-_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cfunc_wrapper": True,
+}
 
 # The kernels, and the modules that they take constants or functions from.
 _SOURCES = (
@@ -27,7 +33,7 @@ def _fingerprint() -> str:
     """Numba checks only a kernel's own file for changes, but it bakes in helpers and constants from others."""
     package = Path(__file__).parents[1]
     sources = [path.read_bytes() for pattern in _SOURCES for path in sorted(package.glob(pattern))]
-    return hashlib.sha256(b"".join(sources) + str(numba.config.BOUNDSCHECK).encode()).hexdigest()[:10]
+    return hashlib.sha256(b"".join(sources) + os.environ.get("NUMBA_BOUNDSCHECK", "").encode()).hexdigest()[:10]
 
 
 _FINGERPRINT = _fingerprint()
@@ -35,7 +41,7 @@ _FINGERPRINT = _fingerprint()
 
 def helper(function: _Function) -> _Function:
     """Compile a function that only other kernels call."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(**_OPTIONS | {"no_cpython_wrapper": True})(function)
 
 
 def kernel(function: _Function) -> _Function:
@@ -43,9 +49,9 @@ def kernel(function: _Function) -> _Function:
     assert isinstance(function, types.FunctionType)
     function.__qualname__ += f"_{_FINGERPRINT}"
     try:
-        return numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+        return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:
-        return numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
+        return numba.njit(**_OPTIONS)(function)
 
 
 class _Announcer(event.Listener):

@@ -1,6 +1,7 @@
 """``tdc.update.TorchLearner`` and the four built-in rules as a kernel."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -37,7 +38,7 @@ class CompiledLearner:
             aux_flat, aux_layers, aux_work = FlatWeights(state.get_submodule("aux")), network.layers, network.work
         self.flats = network.flat, aux_flat
         squares, aux_squares = state.get_buffer("squares").numpy(), state.get_buffer("aux_squares").numpy()
-        self._arrays = (
+        self._arrays: tuple[Any, ...] = (
             *(rule, network.layers, network.weights, network.work, squares, np.zeros_like(squares)),
             *(aux_layers, aux_flat.vector.numpy(), aux_work[0], aux_squares),
             *(np.zeros_like(aux_squares), np.zeros_like(aux_squares), *policy.normalizer.arrays(), sums),

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.distributions import Categorical
 
-from sb3_tdac.common.spaces import centre_and_radius, choices
+from sb3_tdac.common.spaces import bounds, centre_and_radius, choices
 from sb3_tdac.stac.truncated_normal import TruncatedNormal
 
 MIN_STD = 1e-3  # of a learnt spread, as a share of half the action range
@@ -43,8 +43,12 @@ class ActionDistribution(ABC):
 
 
 class BoxActions(ActionDistribution):
-    def __init__(self, distribution: TruncatedNormal, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.distribution, self._shape, self._dtype = distribution, shape, dtype
+    """:param limits: The space's bounds. They are the distribution's, except for a component that cannot vary."""
+
+    def __init__(
+        self, distribution: TruncatedNormal, limits: Tensor, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> None:
+        self.distribution, self._limits, self._shape, self._dtype = distribution, limits, shape, dtype
 
     def log_prob(self, actions: Tensor) -> Tensor:
         loc = self.distribution.loc
@@ -55,10 +59,10 @@ class BoxActions(ActionDistribution):
         return self.distribution.entropy().sum(1).to(self._dtype)
 
     def mode(self) -> Tensor:
-        return self.distribution.mode.reshape(-1, *self._shape)
+        return self.distribution.mode.clamp(*self._limits).reshape(-1, *self._shape)
 
     def quantile(self, uniform: Tensor) -> Tensor:
-        return self.distribution.icdf(uniform).reshape(-1, *self._shape)
+        return self.distribution.icdf(uniform).clamp(*self._limits).reshape(-1, *self._shape)
 
 
 class DiscreteActions(ActionDistribution):
@@ -106,6 +110,7 @@ class ActionHead:
                 )
             self.std_offset = math.log(math.expm1(std - MIN_STD)) if learn_std else 0.0
             self.centre, self.radius = centre_and_radius(space)
+            self.limits = np.stack(bounds(space))
             self.n_outputs = self.n_components * (2 if learn_std else 1)
         else:
             self.sizes, self.starts = (values.tolist() for values in choices(space))
@@ -123,4 +128,4 @@ class ActionHead:
             std = torch.full_like(mean, self.std)
         centre, radius = torch.as_tensor(np.stack([self.centre, self.radius]), device=outputs.device)
         normal = TruncatedNormal(centre + radius * mean, radius * std, centre - radius, centre + radius)
-        return BoxActions(normal, self.shape, dtype)
+        return BoxActions(normal, torch.as_tensor(self.limits, device=outputs.device), self.shape, dtype)

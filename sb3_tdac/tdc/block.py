@@ -130,7 +130,7 @@ def check_support(target_law: Law, behavior_law: Law, target: BoundPolicy, obser
             )
 
 
-def _name_state(policy: BoundPolicy, observations: Batch, row: int) -> str:
+def _name_state(policy: BoundPolicy, observations: Batch, row: int | np.integer) -> str:
     if isinstance(policy.source, StateTable):
         return f"state {policy.source.states(observations[row : row + 1])[0]}"
     return f"the state observed as {take(observations, row)}"

@@ -137,8 +137,8 @@ def _unsupported_share(model: "PolicyEvaluation", rows: Rows, generator: np.rand
     if n_rows < 2:
         return 1.0
     asked = np.arange(0, n_rows, max(n_rows // 512, 1))
-    states = model._encoder(rows.observations)
-    states = torch.as_tensor((states - states.mean(axis=0)) / np.maximum(states.std(axis=0), 1e-12))
+    encoded = model._encoder(rows.observations)
+    states = torch.as_tensor((encoded - encoded.mean(axis=0)) / np.maximum(encoded.std(axis=0), 1e-12))
     distances = torch.cdist(states[asked], states).numpy()
     distances[np.arange(len(asked)), asked] = np.inf
     nearest = distances.argsort(axis=1)[:, : min(NEIGHBOURS, n_rows - 1)]

@@ -135,7 +135,7 @@ class PolicyEvaluation(EvaluationSetup):
         self._total_timesteps, self.ep_info_buffer, self.ep_success_buffer = self.num_timesteps + n_updates, None, None
         end = self.num_timesteps + (self._draw_stop(n_updates) if random_stop else n_updates)
         self._bind()
-        with self._training(self._init_callback(callback), progress_bar, log_interval, name) as hooks:
+        with self._training(self._init_callback(callback), progress_bar, log_interval, name, 1) as hooks:
             going = True
             while going and self.num_timesteps < end:
                 hooks.on_rollout_start()
@@ -224,7 +224,7 @@ class PolicyEvaluation(EvaluationSetup):
     def _spaces_for(self, log: Transitions) -> tuple[spaces.Space, spaces.Space]:
         """The log's own, else those of a model that serves as a policy, else what the data show."""
         sources = [fixed._source for _, fixed in self._fixed.values() if fixed]
-        known = next((source["arguments"] for source in sources if isinstance(source, dict)), {})
+        known: dict[str, Any] = next((source["arguments"] for source in sources if isinstance(source, dict)), {})
         action_space = log.action_space or known.get("action_space")
         tables = [source for source in sources if isinstance(source, np.ndarray) and source.ndim == 2]
         if tables and isinstance(log.observations, np.ndarray) and log.observations.ndim == 1:

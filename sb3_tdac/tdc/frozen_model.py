@@ -108,6 +108,7 @@ class FrozenModel:
             law = certain_law(space, policy.predict(observations, deterministic=True)[0].reshape(n_rows, -1))
             explores = self.exploration_rate and not deterministic
             return Mixture(law, uniform_law(space, n_rows), self.exploration_rate) if explores else law
+        distribution: Any
         if isinstance(policy, ActorCriticPolicy | MlpPolicy):
             distribution = policy.get_distribution(as_tensors(observations)).distribution
         else:

@@ -55,8 +55,9 @@ class ValuePolicy(EncodingPolicy):
         self._n_heads = spaces.flatdim(action_space) if self._has_heads else 1
         self._action_encoder = Encoder(action_space)
         self._n_extras = self._action_encoder.size if action_values and not self._has_heads else 0
-        own = value_net_class and value_net_class(observation_space, **(value_net_kwargs or {}))
-        self.network = self._build() if own is None else own
+        self.network = (
+            value_net_class(observation_space, **value_net_kwargs or {}) if value_net_class else self._build()
+        )
         self.to(self._arguments["dtype"])
         if not list(self.parameters()):
             raise ValueError("The value network has no parameters, so it cannot learn. Give it an nn.Parameter.")

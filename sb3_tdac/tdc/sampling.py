@@ -10,24 +10,28 @@ from sb3_tdac.common.errors import check_count
 from sb3_tdac.common.spaces import check_spaces, concatenate, map_batch, take
 from sb3_tdac.common.vec_env import as_vec_env, find_mdp, last_observations, terminations
 from sb3_tdac.compiled.walk import walk
+from sb3_tdac.diagnostics.finite import obstacle
 from sb3_tdac.tdc.fixed_policy import BoundPolicy, as_rows
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 from tdac_envs.finite_env import cumulative
 
+# The columns, then the finite MDP and the policy's table, if there are such.
+Sample = tuple[dict[str, Any], FiniteMDP | None, np.ndarray | None]
 
-def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -> dict[str, Any]:
+
+def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -> Sample:
     n, env = check_count("n", n), FiniteMDPEnv(mdp)
     if isinstance(policy, np.ndarray | list | tuple):
         table = mdp._policy_table(policy)  # States are known here, so equal features are no obstacle.
     else:
-        table = BoundPolicy(policy, env.observation_space, env.action_space, (mdp.features, mdp.terminal))
-        table = table(mdp.features).table()
+        actor = BoundPolicy(policy, env.observation_space, env.action_space, (mdp.features, mdp.terminal))
+        table = actor(mdp.features).table()
     starts = cumulative(mdp.stationary_distribution(table) if iid else mdp.start)
     path = np.zeros((n, 3), dtype=np.int64)
     restarts = mdp.terminal | iid
     walk(starts, cumulative(table), env._successors, restarts, np.random.default_rng(seed).random((n, 3)), path)
     states, actions, successors = path.T.copy()
-    return {
+    columns = {
         "observations": mdp.features[states],
         "actions": actions,
         "rewards": mdp.rewards[(states, actions, successors)[: mdp.rewards.ndim]],
@@ -39,12 +43,14 @@ def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -
         "observation_space": env.observation_space,
         "action_space": env.action_space,
     }
+    return columns, mdp, table
 
 
-def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> tuple[dict[str, Any], FiniteMDP | None]:
+def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
     n, venv = check_count("n", n), _raw_vector(as_vec_env(env))
     check_spaces(venv.observation_space, venv.action_space)
     mdp = find_mdp(venv)
+    mdp = None if mdp is None or obstacle(venv) else mdp
     actor = BoundPolicy(
         policy, venv.observation_space, venv.action_space, (mdp.features, mdp.terminal) if mdp else None
     )
@@ -66,9 +72,10 @@ def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> tuple[d
         steps.append(step)
         episodes[dones] = episodes.max() + 1 + np.arange(dones.sum())
         observations = map_batch(np.array, new_obs)
+    table = actor(mdp.features).table() if mdp else None
     by_env = np.argsort(np.arange(n) % venv.num_envs, kind="stable")
     columns = {name: take(concatenate([step[name] for step in steps]), by_env) for name in steps[0]}
-    return {**columns, "observation_space": venv.observation_space, "action_space": venv.action_space}, mdp
+    return {**columns, "observation_space": venv.observation_space, "action_space": venv.action_space}, mdp, table
 
 
 def _raw_vector(env: VecEnv) -> VecEnv:

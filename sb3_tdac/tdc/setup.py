@@ -108,7 +108,7 @@ class EvaluationSetup(Learner):
     @abstractmethod
     def directions(self, step: Step) -> tuple[Tensor, Tensor | None]: ...
 
-    @property
+    @property  # type: ignore[override]
     def policy(self) -> ValuePolicy:
         """The value network. Reading it applies any updates that are waiting, so it is always current."""
         self._flush()

@@ -28,8 +28,8 @@ def as_law(result: Any, space: spaces.Space, n_rows: int) -> Law:
         raise _misfit(f"a {type(result).__name__}", space, n_rows)
     parts = [_componentwise(part) for part in parts]
     try:
-        return _box_law(*parts, space, shape) if isinstance(space, spaces.Box) else _discrete_law(parts, space, shape)
-    except (RuntimeError, TypeError, AttributeError) as error:
+        return _box_law(parts, space, shape) if isinstance(space, spaces.Box) else _discrete_law(parts, space, shape)
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise _misfit(repr(result), space, n_rows) from error
 
 
@@ -49,7 +49,8 @@ def _rows(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     return tensor.reshape(shape) if tensor.numel() == math.prod(shape) else tensor.reshape(1, -1).expand(shape)
 
 
-def _box_law(distribution: Any, space: spaces.Space, shape: tuple[int, int]) -> Law:
+def _box_law(parts: list[Any], space: spaces.Space, shape: tuple[int, int]) -> Law:
+    (distribution,) = parts
     if isinstance(distribution, td.Normal):
         return Gaussian(space, td.Normal(_rows(distribution.loc, shape), _rows(distribution.scale, shape)))
     if distribution.event_shape or isinstance(distribution, td.Categorical | td.Bernoulli):

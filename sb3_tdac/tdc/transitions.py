@@ -25,6 +25,7 @@ from sb3_tdac.tdc.columns import (
     refuse_rows,
     scalar_column,
 )
+from sb3_tdac.tdc.space_format import describe_space, rebuild_space
 from tdac_envs import FiniteMDP
 
 FORMAT_VERSION = 1
@@ -77,7 +78,9 @@ class Transitions:
         self.episode_ids = None if episode_ids is None else np.asarray(episode_ids).reshape(-1)
         if self.episode_ids is not None and self.episode_ids.dtype == object:
             self.episode_ids = np.array(self.episode_ids.tolist(), dtype=str)
+        # A log of a finite MDP remembers the tables behind it, for policy tables and exact diagnostics.
         self._mdp: FiniteMDP | None = None
+        self._behavior_table: np.ndarray | None = None
         self._check()
 
     def __len__(self) -> int:
@@ -123,16 +126,17 @@ class Transitions:
         Sample ``n`` transitions of a finite MDP: one trajectory that restarts on termination, or, if ``iid``, each
         from a fresh state of the policy's stationary distribution. The log remembers the MDP, for exact diagnostics.
         """
-        log = cls(**sampling.from_mdp(mdp, policy, n, iid, seed))
-        log._mdp = mdp
-        return log
+        return cls._with_tables(*sampling.from_mdp(mdp, policy, n, iid, seed))
 
     @classmethod
     def collect(cls, env: GymEnv | str, policy: Any, n: int, seed: int | None = None) -> Self:
         """Run a policy for ``n`` transitions. ``None`` is the uniform policy; ``VecNormalize`` is looked through."""
-        columns, mdp = sampling.collect(env, policy, n, seed)
+        return cls._with_tables(*sampling.collect(env, policy, n, seed))
+
+    @classmethod
+    def _with_tables(cls, columns: dict[str, Any], mdp: FiniteMDP | None, behavior: np.ndarray | None) -> Self:
         log = cls(**columns)
-        log._mdp = mdp
+        log._mdp, log._behavior_table = mdp, behavior
         return log
 
     @classmethod
@@ -155,13 +159,14 @@ class Transitions:
     def save(self, path: str | os.PathLike) -> None:
         """Write an ``.npz`` file without pickles. An earlier file stays until the new one is whole."""
         arrays = self._arrays()
-        if self._mdp is not None:
+        if self._mdp is not None and self._behavior_table is not None:
+            arrays["behavior_table"] = self._behavior_table
             arrays.update({f"mdp/{name}": getattr(self._mdp, name) for name in _MDP_TABLES})
         header = {
             "format_version": FORMAT_VERSION,
             "arrays": list(arrays),
-            "observation_space": _describe(self.observation_space),
-            "action_space": _describe(self.action_space),
+            "observation_space": describe_space(self.observation_space),
+            "action_space": describe_space(self.action_space),
         }
         # Members are numbered because a Dict's keys may hold anything.
         members: dict[str, Any] = {f"array_{index}": array for index, array in enumerate(arrays.values())}
@@ -188,37 +193,6 @@ class Transitions:
                     "Pass arrays of your own to Transitions(...) or Transitions.from_d4rl."
                 ) from error
         check_format(path, version, FORMAT_VERSION)
-        tables = fields.pop("mdp", None)
-        log = cls(**fields, **{name: _rebuild(header[name]) for name in ("observation_space", "action_space")})
-        log._mdp = FiniteMDP(**tables) if tables else None
-        return log
-
-
-_SPACE_FIELDS = {
-    "Box": ("low", "high", "dtype"),
-    "Discrete": ("n", "start", "dtype"),
-    "MultiDiscrete": ("nvec", "start", "dtype"),
-    "MultiBinary": ("n",),
-}
-
-
-def _describe(space: spaces.Space | None) -> dict[str, Any] | None:
-    if space is None:
-        return None
-    if isinstance(space, spaces.Dict):
-        return {"kind": "Dict", "parts": [[key, _describe(part)] for key, part in space.items()]}
-    kind = next(kind for kind in _SPACE_FIELDS if isinstance(space, getattr(spaces, kind)))
-    values = {name: getattr(space, name) for name in _SPACE_FIELDS[kind]}
-    return {"kind": kind} | {k: str(v) if k == "dtype" else np.asarray(v).tolist() for k, v in values.items()}
-
-
-def _rebuild(description: dict[str, Any] | None) -> Any:
-    if description is None:
-        return None
-    values = dict(description)
-    kind = values.pop("kind")
-    if kind == "Dict":
-        return spaces.Dict([(key, _rebuild(part)) for key, part in values["parts"]])
-    if kind == "Box":
-        values.update({name: np.array(values[name], dtype=values["dtype"]) for name in ("low", "high")})
-    return getattr(spaces, kind)(**values)
+        tables, behavior = fields.pop("mdp", None), fields.pop("behavior_table", None)
+        fields |= {name: rebuild_space(header[name]) for name in ("observation_space", "action_space")}
+        return cls._with_tables(fields, FiniteMDP(**tables) if tables else None, behavior)

@@ -1,0 +1,169 @@
+"""
+Callbacks that log what the theorems bound, and the reward per step. None of them changes the run.
+
+Each fires at the start and the end of every ``learn``, and every ``eval_freq`` steps of the vector environment (updates,
+in ``learn_from``), or at the steps in a list. Each keeps ``history``, a dict from key to list with ``"timesteps"``.
+"""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import sync_envs_normalization
+
+from sb3_tdac.common.algorithm import Learner
+from sb3_tdac.common.errors import check_count, check_range
+from sb3_tdac.common.periodic import PeriodicCallback
+from sb3_tdac.diagnostics.probe import Probe
+from sb3_tdac.diagnostics.update_variance import update_variance
+from sb3_tdac.evaluation import evaluate_average_reward
+from sb3_tdac.stac import STAC
+
+__all__ = ["AverageRewardEvalCallback", "GradientNormCallback", "TrackingErrorCallback", "UpdateVarianceCallback"]
+
+_EVALUATION_SEED = 2**31  # far from the seeds of training
+
+
+class _Diagnostic(PeriodicCallback):
+    def __init__(
+        self,
+        eval_freq: int | Iterable[int] = 1000,
+        *,
+        eval_env: GymEnv | str | None = None,
+        n_steps: int = 4000,
+        ridge: float | None = None,
+        verbose: int = 0,
+    ) -> None:
+        super().__init__(eval_freq, verbose)
+        self.eval_env, self.n_steps = eval_env, check_count("n_steps", n_steps)
+        self.ridge = None if ridge is None else check_range("ridge", ridge)
+
+    def _on_training_start(self) -> None:
+        self._probe = Probe(self.model, self.eval_env, self.n_steps, self.ridge)
+        _check_separate(self._probe.env, self.model.env)
+        super()._on_training_start()
+
+    @torch.enable_grad()
+    def _measure(self) -> dict[str, float]:
+        return {f"{self._probe.prefix}/{key}": value for key, value in self._read(self._probe(), self.model).items()}
+
+    def _read(self, found: Any, model: Any) -> dict[str, float]:
+        raise NotImplementedError
+
+
+class GradientNormCallback(_Diagnostic):
+    """
+    Logs ``objective`` and ``grad_norm_sq``, for STAC, PPO, A2C and the TDC family.
+
+    :param eval_freq: Steps between measurements, or a list of steps.
+    :param eval_env: Without it the keys are ``exact/...``, which needs a finite MDP. With it they are ``estimated/...``.
+    :param n_steps: Transitions in each estimate.
+    :param ridge: Added to the diagonal of TDC's ``A``; 0 takes the pseudo-inverse. By default 0 for linear and spiral
+        networks, else 0.001.
+    """
+
+    def _read(self, found: Any, model: Any) -> dict[str, float]:
+        return {"objective": found.objective, "grad_norm_sq": found.grad_norm_sq}
+
+
+class TrackingErrorCallback(_Diagnostic):
+    """
+    Logs ``tracking_error_sq`` (not for TD, which tracks nothing), ``exact/value_error_sq``, and for STAC
+    ``average_reward_error_sq``. The arguments are those of :class:`GradientNormCallback`.
+    """
+
+    def _read(self, found: Any, model: Any) -> dict[str, float]:
+        logged = {"value_error_sq": found.value_error_sq} if self.eval_env is None else {}
+        if isinstance(model, STAC):
+            logged["average_reward_error_sq"] = found.average_reward_error_sq
+        if not self._probe.evaluates:
+            logged["tracking_error_sq"] = found.tracking_error_sq
+        elif not hasattr(aux := model._state.aux, "omega"):
+            logged["tracking_error_sq"] = found.aux_error_sq(aux)
+        elif model._algorithm != "TD":
+            logged["tracking_error_sq"] = found.tracking_error_sq(aux.omega.detach())
+        return logged
+
+
+class UpdateVarianceCallback(_Diagnostic):
+    """Logs ``exact/update_variance``, for STAC and the four built-in evaluation rules on a finite MDP."""
+
+    def __init__(self, eval_freq: int | Iterable[int] = 1000, *, ridge: float | None = None, verbose: int = 0) -> None:
+        """:param ridge: Accepted like the other callbacks' so that one setting serves all; no update has a ridge."""
+        super().__init__(eval_freq, ridge=ridge, verbose=verbose)
+
+    def _read(self, found: Any, model: Any) -> dict[str, float]:
+        if isinstance(model, STAC):
+            return {"update_variance": found.update_variance()}
+        if not getattr(model, "_rule_is_builtin", False):
+            raise ValueError(
+                f"The update of {type(model).__name__} is not known here, so its variance cannot be computed. "
+                "Use this callback with STAC, TDC, TDRC, GTD2 or TD."
+            )
+        return {"update_variance": update_variance(found, model._algorithm, model._state.aux)}
+
+
+class AverageRewardEvalCallback(PeriodicCallback):
+    """
+    Logs ``eval/reward_per_step`` for any SB3 model, with the model's own ``reset_delay`` if it has one. Every
+    evaluation uses the same seed, so that checkpoints differ by their policies alone.
+
+    :param eval_env: A second copy of the environment, with the same wrappers. It may be one that never ends.
+    :param eval_freq: Steps between evaluations, or a list of steps.
+    :param n_steps: Transitions in each.
+    :param best_model_save_path: A folder for ``best_model.zip``.
+    :param deterministic: Passed to ``predict``.
+    :ivar best_mean_reward: The highest reward per step so far.
+    """
+
+    def __init__(
+        self,
+        eval_env: GymEnv | str,
+        eval_freq: int | Iterable[int] = 10_000,
+        n_steps: int = 2000,
+        *,
+        best_model_save_path: str | os.PathLike | None = None,
+        deterministic: bool = True,
+        verbose: int = 0,
+    ) -> None:
+        super().__init__(eval_freq, verbose)
+        self.eval_env = Learner._wrap_env(eval_env, monitor_wrapper=False)  # type: ignore[arg-type]
+        self.n_steps, self.deterministic = check_count("n_steps", n_steps), deterministic
+        self.best_model_save_path, self.best_mean_reward = best_model_save_path, -float("inf")
+
+    def _measure(self) -> dict[str, float]:
+        model, normalizer = self.model, self.model.get_vec_normalize_env()
+        _check_separate(self.eval_env, model.env)
+        if normalizer is not None:
+            try:
+                sync_envs_normalization(self.training_env, self.eval_env)
+            except (AttributeError, AssertionError) as error:
+                raise ValueError("The model trains under VecNormalize. Give eval_env the same wrappers.") from error
+        delay = getattr(model, "reset_delay", 0)
+        with torch.random.fork_rng(devices=[], enabled=not self.deterministic):  # PPO samples from the global one.
+            result = evaluate_average_reward(
+                model, self.eval_env, self.n_steps, self.deterministic, delay, _EVALUATION_SEED
+            )
+        if result.mean > self.best_mean_reward:
+            self.best_mean_reward = result.mean
+            if self.best_model_save_path is not None:
+                Path(self.best_model_save_path).mkdir(parents=True, exist_ok=True)
+                model.save(Path(self.best_model_save_path, "best_model.zip"))
+                if normalizer is not None:
+                    normalizer.save(str(Path(self.best_model_save_path, "vecnormalize.pkl")))
+        if self.verbose:
+            print(f"Reward per step after {model.num_timesteps} steps: {result.mean:.4g}")
+        return {"eval/reward_per_step": result.mean}
+
+
+def _check_separate(eval_env: Any, env: Any) -> None:
+    def members(vector: Any) -> set[int]:
+        return {id(vector.unwrapped), *(id(one.unwrapped) for one in getattr(vector.unwrapped, "envs", ()))}
+
+    if eval_env is not None and env is not None and members(eval_env) & members(env):
+        raise ValueError(
+            "eval_env is the training environment, so evaluating would disturb the run. Make a second one."
+        )

@@ -1,0 +1,79 @@
+"""Finding the finite MDP behind an environment, and whether its tables still describe what a model sees."""
+
+import warnings
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers
+from stable_baselines3.common import vec_env
+from stable_baselines3.common.monitor import Monitor
+from torch import nn
+
+from tdac_envs import FiniteMDP
+
+MAX_JACOBIAN_ENTRIES = 100_000_000
+LARGEST_VISIT_GAP = 0.05  # in total variation
+
+_TRANSPARENT = (
+    *(Monitor, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker),
+    *(wrappers.RecordEpisodeStatistics, vec_env.VecMonitor, vec_env.VecNormalize, vec_env.VecCheckNan),
+)
+_CHANGING = (gym.ObservationWrapper, gym.RewardWrapper, gym.ActionWrapper, wrappers.FrameStackObservation)
+
+
+def check_jacobian_size(n_rows: int, network: nn.Module) -> None:
+    n_parameters = sum(weights.numel() for weights in network.parameters())
+    if n_rows * n_parameters > MAX_JACOBIAN_ENTRIES:
+        raise ValueError(
+            f"An exact diagnostic of {n_parameters:,} parameters on {n_rows:,} states is too large: the limit for their "
+            f"product is {MAX_JACOBIAN_ENTRIES:,}. Use a smaller network, or pass eval_env for estimates."
+        )
+
+
+def obstacle(env: vec_env.VecEnv) -> str | None:
+    """What keeps the MDP's tables from describing ``env``, if anything does."""
+    outer = env
+    while isinstance(outer, vec_env.VecEnvWrapper):
+        if not isinstance(outer, _TRANSPARENT):
+            return f"the wrapper {type(outer).__name__} may change observations or rewards"
+        outer = outer.venv
+    for kind in (*_CHANGING, wrappers.NormalizeReward):
+        if any(env.env_is_wrapped(kind)):
+            return f"a wrapper ({kind.__name__}) changes observations, actions or rewards"
+    first, *others = env.get_attr("mdp")
+    for name in ("transitions", "rewards", "features", "start", "terminal"):
+        if not all(np.array_equal(getattr(first, name), getattr(other, name)) for other in others):
+            return f"the environments of the vector differ in their {name}"
+    if env.observation_space.shape != first.features.shape[1:]:
+        return "a wrapper changes the shape of the observations"
+    return None
+
+
+def check_observed(mdp: FiniteMDP, observations: np.ndarray) -> None:
+    """A plain ``gym.Wrapper`` can change observations too, which shows only in the observations themselves."""
+    features = mdp.features.reshape(mdp.n_states, -1)
+    for observation in observations.reshape(len(observations), -1):
+        if not np.isclose(features, observation, atol=1e-6).all(axis=1).any():
+            raise ValueError(
+                f"The observation {observation} is no state's features, so a wrapper changes them and nothing exact can "
+                "be said. Put the change in the MDP's features, or pass eval_env for estimates."
+            )
+
+
+def time_limit(env: vec_env.VecEnv) -> int | None:
+    return env.get_attr("_max_episode_steps", 0)[0] if env.has_attr("_max_episode_steps") else None
+
+
+def warn_if_far_from_stationary(mdp: FiniteMDP, table: np.ndarray, limit: int | None) -> None:
+    if limit is None or limit * mdp.n_states**2 > 1e10:
+        return
+    moves, present, visits = mdp._moves(table) * ~mdp.terminal, mdp.start, np.zeros(mdp.n_states)
+    for _ in range(min(limit, 100_000)):
+        visits, present = visits + present, present @ moves
+    gap = np.abs(visits / visits.sum() - mdp.stationary_distribution(table)).sum() / 2
+    if gap > LARGEST_VISIT_GAP:
+        warnings.warn(
+            f"With a time limit of {limit} steps, {gap:.0%} of the visits differ from the stationary distribution that "
+            "exact diagnostics use, so they need not fall to 0. Make the environment with max_episode_steps=-1.",
+            stacklevel=2,
+        )

@@ -1,0 +1,163 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from helpers import SKEWED, UNIFORM
+from sb3_tdac import STAC, compare
+from sb3_tdac.callbacks import GradientNormCallback
+from sb3_tdac.cli import main
+from sb3_tdac.comparison.entries import make_entries, read_settings
+from sb3_tdac.comparison.fingerprint import describe
+from sb3_tdac.comparison.runner import Run
+from sb3_tdac.comparison.summary import interquartile_mean, time_to
+
+QUICK = {"seeds": 2, "steps": 64, "evaluations": 2, "eval_episodes": 2, "eval_steps": 200}
+
+
+@pytest.fixture
+def run(tmp_path):
+    with ThreadPoolExecutor(1) as executor:
+        yield lambda env, algos, **options: compare(env, algos, out=tmp_path, executor=executor, **QUICK | options)
+
+
+def test_it_writes_everything_for_any_kind_of_entry(run, tmp_path, capsys):
+    settings = {"ppo": {"n_steps": 32, "n_envs": 2, "normalize": True}, "trpo": {"n_steps": 32, "batch_size": 32}}
+    algos = {"stac": STAC, "ppo": "ppo", "trpo": "trpo", "lean": lambda o: int(o[2] + o[3] > 0)}
+    result = run(lambda: gym.make("CartPole-v1", max_episode_steps=50), algos, settings=settings, target=45)
+    rows = list(csv.DictReader((tmp_path / "summary.csv").open()))
+    assert [(row["algorithm"], row["ok"]) for row in rows] == [(name, "2") for name in algos]
+    assert (float(rows[-1]["iqm"]), float(rows[-1]["steps_to_target"])) == (50, 0)
+    assert str(result) in capsys.readouterr().out
+    assert STAC.load(tmp_path / "models/stac/seed-1/model.zip").num_timesteps == 64
+    assert [
+        e.step for e in EventAccumulator(str(tmp_path / "tensorboard/ppo/seed-0")).Reload().Scalars("eval/score")
+    ] == [0, 32, 64]
+    assert json.loads((tmp_path / "settings.json").read_text())["algorithms"]["ppo"]["settings"] == settings["ppo"]
+    assert all((tmp_path / f"curves_by_{by}.png").read_bytes().startswith(b"\x89PNG") for by in ("steps", "seconds"))
+
+
+def test_the_gap_to_a_known_optimum(run):
+    (row,) = run("tdac/AccessControl-v0", {"accept": lambda _: 1}, eval_steps=8000).summary
+    assert row["gap_to_optimum"] == pytest.approx(2.7476 - 2.1814, abs=0.15)
+
+
+def test_statistics_by_hand():
+    assert interquartile_mean([0, 1, 2, 3, 4, 5, 6, 100]) == 3.5
+    episodes = [[10 * (i + 1), i / 2, float(i >= 20)] for i in range(40)]
+    assert time_to(Run("", 0, "ok", "", {"episodes": episodes, "evaluations": []}, {}, {}, None), 0.5, "return") == (
+        300,
+        14.5,
+    )
+
+
+def test_it_resumes_and_never_mixes_settings(run, tmp_path):
+    first = run("CartPole-v1", ["stac"]).runs
+    kept = first[0].path.read_bytes()
+    first[1].path.unlink()
+    again = run("CartPole-v1", ["stac"]).runs
+    assert again[0].path.read_bytes() == kept and again[1].data["score"] == first[1].data["score"]
+    with pytest.raises(ValueError, match="steps was 64 and is now 65"):
+        run("CartPole-v1", ["stac"], steps=65)
+    assert again[0].path.read_bytes() == kept
+
+
+def test_functions_are_told_apart_by_their_code_and_what_they_capture():
+    def factory(size):
+        return lambda: gym.make("tdac/Garnet-v0", n_states=size)
+
+    assert describe(factory(3)) == describe(factory(3)) != describe(factory(4))
+    assert describe(lambda o: o + 1) != describe(lambda o: o + 2)
+
+
+def test_names_stay_text(run, tmp_path):
+    names = ["../up", "=1+1", "a/b", "a:b", "$x^$", "_hidden", "CON", "ü" * 300]
+    result = run("CartPole-v1", dict.fromkeys(names, lambda _: 0), seeds=1)
+    assert len({one.path for one in result.runs}) == 8 and {one.path.parents[1] for one in result.runs} == {
+        tmp_path / "runs"
+    }
+    written = [row["algorithm"] for row in csv.DictReader((tmp_path / "summary.csv").open(encoding="utf-8"))]
+    assert written == [name.replace("=", "'=") for name in names]
+
+
+def test_a_sweep_of_evaluation_rules_collects_the_callbacks_histories(run):
+    settings = {
+        name: {"target_policy": SKEWED, "behavior_policy": UNIFORM, "aux_learning_rate": 0.01} for name in ("td", "tdc")
+    }
+    result = run("tdac/Garnet-v0", None, settings=settings, callbacks=lambda: [GradientNormCallback(32)])
+    for one in result.runs:
+        steps, values = one.data["history"]["exact/objective"]
+        assert steps == [0, 32, 64] and values[-1] < values[0]
+
+
+@pytest.mark.slow
+def test_runs_that_fail_diverge_or_lose_their_worker_do_not_stop_the_rest(tmp_path):
+    wild = {"algo": "stac", "critic_learning_rate": 1e9, "step_rule": "sgd"}
+    algos = {"dies": lambda _: os._exit(1), "sac": "sac", "wild": wild, "stac": "stac"}
+    result = compare("CartPole-v1", algos, out=tmp_path, workers=1, **QUICK | {"seeds": 1})
+    assert [one.status for one in result.runs] == ["lost", "failed", "diverged", "ok"]
+    assert "1 lost" in str(result) and "wild, seed 0, diverged: DivergenceError" in str(result)
+
+
+@pytest.mark.slow
+def test_a_dask_cluster_gives_the_local_result(run, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    local = run("CartPole-v1", ["stac"])
+    with distributed.LocalCluster(
+        1, 1, host="127.0.0.1", dashboard_address=None, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}
+    ) as cluster:
+        remote = compare("CartPole-v1", ["stac"], out=tmp_path / "dask", scheduler=cluster.scheduler_address, **QUICK)
+    assert [one.data["score"] for one in remote.runs] == [one.data["score"] for one in local.runs]
+    assert (tmp_path / "dask/models/stac/seed-1/model.zip").exists()
+
+
+@pytest.mark.slow
+def test_the_command_takes_a_users_module_and_resumes_after_a_kill(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import gymnasium as gym\n"
+        "gym.register('Mine-v0', 'gymnasium.envs.classic_control:CartPoleEnv', max_episode_steps=30)\n"
+        "def left(observation): return 0\n"
+    )
+    command = [sys.executable, "-m", "sb3_tdac.cli", "compare", "mine:Mine-v0", "--algos", "mine:left", "stac"]
+    command += ["--seeds", "3", "--steps", "2e4", "--workers", "1", "--out", "out"]
+    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as process:
+        while not (first := tmp_path / "out/runs/stac/seed-0.zip").exists() and process.poll() is None:
+            time.sleep(0.05)
+        os.killpg(process.pid, 9)
+    kept = first.read_bytes()
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).count("3 ok") == 2
+    assert first.read_bytes() == kept
+
+
+def test_a_settings_file_as_windows_saves_it(tmp_path):
+    text = '[Wide]\nalgo = "PPO"\nlearning_rate = "lin_1e-3"\npolicy_kwargs = {activation_fn = "nn.ReLU"}\n'
+    (tmp_path / "s.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    (entry,) = make_entries(["wide"], read_settings(tmp_path / "s.toml"))
+    assert (entry.algo.__name__, entry.settings["policy_kwargs"]["activation_fn"].__name__) == ("PPO", "ReLU")
+    assert np.isclose(entry.settings["learning_rate"](0.5), 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "message"),
+    [
+        (["Nope-v0"], "", "cannot be made"),
+        (["CartPole-v1", "--algos", "pop"], "", "not a known algorithm"),
+        (["CartPole-v1", "--algos", "ppo", "PPO"], "", "names that differ"),
+        (["CartPole-v1", "--seeds", "0"], "", "seeds is 0"),
+        (["CartPole-v1"], "[ppo]\ngamma: 1", "line 2"),
+        (["CartPole-v1"], "gamma = 1", "belongs to no algorithm"),
+        (["CartPole-v1"], '[ppo]\nuse_sde = "False"', "Write use_sde = false"),
+    ],
+)
+def test_bad_commands_name_the_cause_and_run_nothing(arguments, text, message, tmp_path, capsys):
+    (tmp_path / "s.toml").write_text(text)
+    assert main(["compare", *arguments, "--settings", str(tmp_path / "s.toml"), "--out", str(tmp_path / "out")]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
