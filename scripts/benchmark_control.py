@@ -10,7 +10,8 @@ import stable_baselines3
 from sb3_tdac import STAC, compare
 from sb3_tdac.comparison import plots
 
-# RL Zoo's tuned settings, where it has some. Elsewhere PPO has SB3's defaults, and A2C has them on 8 environments.
+# RL Zoo's tuned settings, where it has some. Elsewhere they are SB3's defaults, with A2C on 8 environments, and
+# PPO's rollout of 2,048 steps spread over 8 on the queue.
 BASELINES = {
     "pendulum": {
         "ppo": {
@@ -33,7 +34,7 @@ BASELINES = {
         "ppo": {"n_envs": 16, "normalize": True, "n_steps": 256, "gae_lambda": 0.94, "n_epochs": 4},
         "a2c": {"n_envs": 16, "normalize": True},
     },
-    "access": {"ppo": {}, "a2c": {"n_envs": 8}},
+    "access": {"ppo": {"n_envs": 8, "n_steps": 256}, "a2c": {"n_envs": 8}},
     "lqr": {"ppo": {}, "a2c": {"n_envs": 8}},
 }
 CONTINUING = {"steps": 1_000_000, "seeds": 3, "evaluations": 4, "eval_steps": 100_000}
@@ -62,6 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--algos", nargs="+", default=["stac", "ppo", "a2c"])
+    parser.add_argument("--seeds", type=int, help="in place of each task's own number")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("results/control"))
     args = parser.parse_args()
@@ -69,7 +71,8 @@ def main() -> None:
         settings = {"stac": {}, **BASELINES.get(task, {})}
         settings = {name: settings[name] for name in args.algos if name in settings}
         print(f"\n{task}")
-        result = compare(**TASKS[task], settings=settings, out=args.out / task, workers=args.workers)
+        options = TASKS[task] | ({"seeds": args.seeds} if args.seeds else {})
+        result = compare(**options, settings=settings, out=args.out / task, workers=args.workers)
         for name in settings:
             runs = [run for run in result.runs if run.name == name and run.status == "ok"]
             scores = [run.data["score"] for run in runs]

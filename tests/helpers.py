@@ -1,5 +1,7 @@
 """Small environments and builders that the tests share."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from tdac_envs import FiniteMDP
 
+ROOT = Path(__file__).parents[1]
 DOUBLE = {"dtype": torch.float64}
 SMALL = {"net_arch": [8]}
 UNIFORM = np.full((5, 2), 0.5)

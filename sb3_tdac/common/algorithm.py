@@ -255,7 +255,8 @@ class Learner(SavingAlgorithm):
                 self._last_obs = None
                 raise
             self._last_obs, self._last_episode_starts = new_obs, dones
-            self._current_progress_remaining = max(1 - self.num_timesteps / self._total_timesteps, 0.0)
+            progress = 1 - self.num_timesteps / self._total_timesteps
+            self._current_progress_remaining = progress if progress > 0 else 0.0
             self._update_info_buffer(infos, dones)
             if hooks is not None:
                 step = {"actions": actions, "new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos}
@@ -285,8 +286,9 @@ class Learner(SavingAlgorithm):
 
     def _encode_checked(self, observations: Batch) -> np.ndarray:
         encoded = self._encoder(observations)
-        if not math.isfinite(np.vdot(encoded, encoded)):
-            raise self._not_finite("an observation", encoded.flat[np.argmax(np.abs(encoded))])
+        flat = encoded.ravel()
+        if not math.isfinite(flat.dot(flat)):
+            raise self._not_finite("an observation", flat[np.argmax(np.abs(flat))])
         return encoded
 
     def _not_finite(self, what: str, value: float) -> ValueError:

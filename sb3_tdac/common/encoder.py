@@ -21,9 +21,10 @@ class Encoder:
         self._only = self.parts.get(None)
 
     def __call__(self, batch: Batch) -> np.ndarray:
+        """Always in C order, which the kernels rely on."""
         if self._only:
             return self._only.encode(batch)
-        return np.concatenate([part.encode(batch[key]) for key, part in self.parts.items()], axis=1)
+        return np.ascontiguousarray(np.hstack([part.encode(batch[key]) for key, part in self.parts.items()]))
 
     def tensor(self, batch: Batch) -> torch.Tensor:
         """The same in torch, so that a policy can be exported whole."""
@@ -52,7 +53,9 @@ class _Part:
             vectors = np.zeros((len(batch), self.size))
             vectors[np.arange(len(batch))[:, None], batch.reshape(len(batch), -1).astype(np.int64) + self.shifts] = 1
             return vectors
-        vectors = batch.astype(np.float64, order="C").reshape(-1, self.size)
+        vectors = batch.astype(np.float64, "C")
+        if vectors.ndim != 2 or vectors.shape[1] != self.size:
+            vectors = vectors.reshape(-1, self.size)
         return vectors if self.divisor == 1 else vectors / self.divisor
 
     def tensor(self, batch: torch.Tensor) -> torch.Tensor:

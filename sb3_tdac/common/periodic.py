@@ -1,11 +1,12 @@
 """A callback that measures something on a schedule, and keeps what it finds."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable
 
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 
-from sb3_tdac.common.algorithm import Learner
+from sb3_tdac.common.algorithm import Learner, Progress
 from sb3_tdac.common.errors import check_count
 
 
@@ -53,5 +54,15 @@ class PeriodicCallback(BaseCallback):
             self.logger.record(key, value)
         self.logger.dump(timesteps)
         step, freq = timesteps // self._stride, self.eval_freq
-        due = (step // freq + 1) * freq if isinstance(freq, int) else next((s for s in freq if s > step), float("inf"))
+        due = (step // freq + 1) * freq if isinstance(freq, int) else next((s for s in freq if s > step), math.inf)
         self._due = due * self._stride
+
+
+def next_due(callback: BaseCallback) -> float:
+    """The first step at which a callback may do anything; 0 if that is not known."""
+    if type(callback) is CallbackList:
+        return min(map(next_due, callback.callbacks), default=math.inf)
+    if type(callback)._on_step is PeriodicCallback._on_step:
+        return callback._due  # type: ignore[attr-defined]
+    idle = type(callback) is ConvertCallback and callback.callback is None
+    return math.inf if idle or type(callback) is Progress else 0

@@ -48,8 +48,11 @@ class LeanVecEnv(DummyVecEnv):
         self._is_dict = isinstance(self.observation_space, gym.spaces.Dict)
 
     def step_wait(self) -> VecEnvStepReturn:
+        return self.step(self.actions)
+
+    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
         env = self.envs[0]
-        observation, reward, terminated, truncated, info = env.step(self.actions[0])
+        observation, reward, terminated, truncated, info = env.step(actions[0])
         info = {**info, "TimeLimit.truncated": truncated and not terminated}
         rewards, dones = self.buf_rews.copy(), self.buf_dones.copy()
         rewards[0] = reward

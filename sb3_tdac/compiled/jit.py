@@ -54,6 +54,11 @@ def kernel(function: _Function) -> _Function:
         return numba.njit(**_OPTIONS)(function)
 
 
+def entry_point(function: Any, *arguments: Any) -> Callable[..., Any]:
+    """A kernel without its dispatch, which costs a microsecond. Later arguments must have exactly these types."""
+    return function.compile(tuple(map(numba.typeof, arguments)))
+
+
 class _Announcer(event.Listener):
     """Explains the pause when a kernel is not in the cache."""
 

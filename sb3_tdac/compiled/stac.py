@@ -1,6 +1,7 @@
 """``stac.update.TorchLearner`` as kernels."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -8,7 +9,7 @@ from numpy import ndarray
 from sb3_tdac.common.normalization import SCALE
 from sb3_tdac.common.saving import LearnerState
 from sb3_tdac.compiled.actions import describe_head, sample, score
-from sb3_tdac.compiled.jit import helper, kernel
+from sb3_tdac.compiled.jit import entry_point, helper, kernel
 from sb3_tdac.compiled.layout import ADJOINT, OUTPUT, CompiledNetwork
 from sb3_tdac.compiled.network import forward, gradient
 from sb3_tdac.compiled.normalization import admit, normalize, observe
@@ -37,14 +38,18 @@ class CompiledLearner:
             *(arrays["critic_traces"], arrays["critic_squares"], np.zeros_like(arrays["critic_squares"])),
             *(reward_stats, arrays["estimates"], settings, sums, np.zeros(n_envs)),
         )
+        self._act: Any = None
+        self._update: Any = None
 
     def act(self, observations: ndarray, uniform: ndarray, actions: ndarray) -> bool:
-        return _act(observations, uniform, actions, *self._acting)
+        self._act = self._act or entry_point(_act, observations, uniform, actions, *self._acting)
+        return self._act(observations, uniform, actions, *self._acting)
 
     def update(
         self, observations: ndarray, actions: ndarray, rewards: ndarray, successors: ndarray, endings: ndarray, n: int
     ) -> bool:
-        return _update(actions, rewards, successors, endings, n, *self._updating)
+        self._update = self._update or entry_point(_update, actions, rewards, successors, endings, n, *self._updating)
+        return self._update(actions, rewards, successors, endings, n, *self._updating)
 
 
 @kernel

@@ -78,14 +78,17 @@ class EstimatedControl:
 
     @cached_property
     def grad_norm_sq(self) -> float:
-        """Each trajectory has its own baseline, so that their gradients are independent."""
-        gradients = []
-        for part, gain in zip(self.trajectories, self.gains, strict=True):
+        """
+        A trajectory's own mean reward depends on its actions, and as a baseline it would shrink the gradient. So each
+        takes its neighbour's, and the products are between different pairs, which are independent.
+        """
+        gradients, n_paired = [], len(self.gains) // 2 * 2
+        for part, gain in zip(self.trajectories, self.gains[np.arange(n_paired) ^ 1], strict=False):
             td_errors, discounts = self._centred_td_errors(part, gain, 1.0)
             advantages = discounted_sums(td_errors, discounts * (1 - 1 / HORIZON))
             log_probs = self.agent(as_tensors(self.as_seen(part.observations))).log_prob(torch.as_tensor(part.actions))
             gradients.append(self.agent.gradient(log_probs @ torch.as_tensor(advantages / self._durations(part).sum())))
-        return mean_square_of_mean(torch.stack(gradients).numpy())
+        return mean_square_of_mean(torch.stack(gradients).reshape(n_paired // 2, 2, -1).mean(1).numpy())
 
     @cached_property
     def tracking_error_sq(self) -> float:

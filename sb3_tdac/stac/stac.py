@@ -221,7 +221,7 @@ class STAC(Learner):
             successors = self._encode_checked(last_observations(new_obs, infos, dones & ~terminated))
         for index, name, rate in step.schedules:
             step.settings[index] = rate_at(name, rate, self._current_progress_remaining, self._n_updates)
-        step.rewards[:] = rewards
+        step.rewards[...] = rewards
         if not self._learner.update(
             step.observations, step.actions, step.rewards, successors, endings, self._n_updates
         ):

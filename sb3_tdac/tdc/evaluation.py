@@ -11,6 +11,7 @@ from stable_baselines3.common.utils import configure_logger
 from torch import Tensor
 
 from sb3_tdac.common.errors import DivergenceError, check_choice, check_count
+from sb3_tdac.common.periodic import next_due
 from sb3_tdac.common.schedules import rates_at
 from sb3_tdac.common.spaces import Batch, as_batch, batch_size, channels_first, check_spaces, map_batch
 from sb3_tdac.common.step_rules import STEP_RULES
@@ -140,9 +141,10 @@ class PolicyEvaluation(EvaluationSetup):
             while going and self.num_timesteps < end:
                 hooks.on_rollout_start()
                 stop = min(end, self._next_dump(log_interval or 10_000, 1))
-                # Without a callback of the user's, only the progress bar listens, and once a rollout is enough.
-                stride = stop - self.num_timesteps if callback is None else 1
+                due = next_due(hooks)  # The progress bar is content with one call in a rollout.
                 while going and self.num_timesteps < stop:
+                    due = due and next_due(hooks)
+                    stride = max(int(min(stop, due)) - self.num_timesteps, 1)
                     self.num_timesteps += stride
                     source.n_waiting += stride
                     going = bool(hooks.on_step())

@@ -1,0 +1,45 @@
+"""The quickstart, the scripts and the docs' examples run as written."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from helpers import ROOT
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+def script(name, *arguments, cwd):
+    done = subprocess.run(
+        [sys.executable, ROOT / "scripts" / name, *arguments], cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_quickstart_writes_event_files(tmp_path):
+    printed = script("quickstart.py", "--steps", "2000", cwd=tmp_path)
+    assert "Evaluation return" in printed
+    assert "tensorboard --logdir runs" in printed
+    for run, key in ("STAC_1", "rollout/ep_rew_mean"), ("TDC_1", "exact/grad_norm_sq"):
+        assert EventAccumulator(str(tmp_path / "runs" / run)).Reload().Scalars(key)[-1].step == 2000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples(page, tmp_path):
+    """They run in order, as one script. Whatever a page claims of their results, it asserts in them."""
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    (tmp_path / "example.py").write_text(code)
+    script(tmp_path / "example.py", cwd=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["garnet", "spirals", "pendulum", "rates"])
+def test_a_figure_script_draws_and_keeps_its_data(name, tmp_path):
+    script(f"figure_{name}.py", "--seeds", "2", "--steps", "2048", "--workers", "1", "--out", ".", cwd=tmp_path)
+    assert next(tmp_path.glob(f"{name}*.png")).read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / f"{name}.json").stat().st_size > 0
