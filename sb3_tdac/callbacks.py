@@ -1,8 +1,9 @@
 """
 Callbacks that log what the theorems bound, and the reward per step. None of them changes the run.
 
-Each fires at the start and the end of every ``learn``, and every ``eval_freq`` steps of the vector environment (updates,
-in ``learn_from``), or at the steps in a list. Each keeps ``history``, a dict from key to list with ``"timesteps"``.
+Each fires at the start and the end of every ``learn``, and every ``eval_freq`` steps of the vector environment
+(updates, in ``learn_from``), or at the steps in a list. Each keeps ``history``, a dict from key to list, which also
+has ``"timesteps"``.
 """
 
 import os
@@ -59,7 +60,7 @@ class GradientNormCallback(_Diagnostic):
     Logs ``objective`` and ``grad_norm_sq``, for STAC, PPO, A2C and the TDC family.
 
     :param eval_freq: Steps between measurements, or a list of steps.
-    :param eval_env: Without it the keys are ``exact/...``, which needs a finite MDP. With it they are ``estimated/...``.
+    :param eval_env: With it the keys are ``estimated/...``; without, ``exact/...``, which needs a finite MDP.
     :param n_steps: Transitions in each estimate.
     :param ridge: Added to the diagonal of TDC's ``A``; 0 takes the pseudo-inverse. By default 0 for linear and spiral
         networks, else 0.001.

@@ -37,7 +37,7 @@ def stac_algorithm_1() -> dict[str, Any]:
 
 
 def stac_pendulum(width: int = 200, depth: int = 2) -> dict[str, Any]:
-    """The paper's experiment with a critic of this size. The step of 5e-6 is RMS-normalised: with SGD it barely learns."""
+    """The paper's experiment with a critic of this size. Its step is RMS-normalised: with SGD it barely learns."""
     preset: dict[str, Any] = stac_algorithm_1() | {
         "learning_rate": 5e-6,
         "critic_learning_rate": 5e-6,
@@ -63,7 +63,7 @@ def tdc_garnet() -> dict[str, Any]:
 
 
 def tdc_spiral(example: int | str = 1) -> dict[str, Any]:
-    """For ``SpiralPolicy``: the paper's example 1 or 2, or ``"divergent"``, on which TD diverges with ``direction=-1``."""
+    """For ``SpiralPolicy``: the paper's 1 or 2, or ``"divergent"``, where TD diverges with ``direction=-1``."""
     if example not in _SPIRALS:
         raise ValueError(f"example is {example!r}, which is unknown. Use 1, 2 or 'divergent'.")
     return _tdc(0.9, {**_SPIRALS[example], "a": list(_SPIRALS[example]["a"]), "b": list(_SPIRALS[example]["b"])})

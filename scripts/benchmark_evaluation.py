@@ -33,7 +33,7 @@ def train_target(task: str, path: Path) -> None:
 
 
 def monte_carlo(task: str, target: PPO) -> tuple[np.ndarray, float]:
-    """Start observations and their mean discounted return, with no time limit. The policy and task are deterministic."""
+    """Start observations and their mean discounted return, with no time limit. Only the starts are random."""
     envs = [gym.make(TASKS[task], max_episode_steps=-1) for _ in range(N_STARTS)]
     starts = np.array([env.reset(seed=10**6 + index)[0] for index, env in enumerate(envs)])
     observations, running, total = starts.copy(), np.ones(N_STARTS, bool), 0.0

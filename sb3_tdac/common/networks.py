@@ -43,6 +43,17 @@ class ScaledLinear(nn.Module):
         return self.gain * nn.functional.linear(inputs, self.weight)
 
 
+class Shift(nn.Module):
+    """Adds a constant."""
+
+    def __init__(self, amount: float) -> None:
+        super().__init__()
+        self.amount = amount
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return inputs + self.amount
+
+
 class Spiral(nn.Module):
     """``V(s) = (a[s] cos(k theta) + b[s] sin(k theta)) exp(epsilon theta)`` of a one-hot ``s``, from theta = 0."""
 
@@ -60,12 +71,28 @@ class Spiral(nn.Module):
         return inputs @ values[:, None]
 
 
-def mlp(sizes: Sequence[int], activation_fn: type[nn.Module], layer_norm: bool, output_gain: float) -> nn.Sequential:
-    """Linear layers of the given sizes. LayerNorm, without parameters, comes before each activation."""
+def mlp(
+    sizes: Sequence[int],
+    activation_fn: type[nn.Module],
+    layer_norm: bool,
+    output_gain: float,
+    input_gain: float = 1.0,
+    shift: float = 0.0,
+) -> nn.Sequential:
+    """
+    Linear layers of the given sizes. LayerNorm, without parameters, comes before each activation.
+
+    :param output_gain: Scales the last layer's first weights.
+    :param input_gain: With LayerNorm, scales the first layer's. Below 1, that layer learns faster.
+    :param shift: With LayerNorm, is added to its output.
+    """
     layers: list[nn.Module] = []
     for n_in, n_out in pairwise(sizes[:-1]):
-        norm = [nn.LayerNorm(n_out, elementwise_affine=False)] if layer_norm else []
+        norm: list[nn.Module] = [nn.LayerNorm(n_out, elementwise_affine=False)] if layer_norm else []
+        norm += [Shift(shift)] if layer_norm and shift else []
         layers += [nn.Linear(n_in, n_out), *norm, activation_fn()]
+    for parameter in layers[0].parameters() if layers and layer_norm else ():
+        parameter.data *= input_gain
     output = nn.Linear(sizes[-2], sizes[-1])
     output.weight.data *= output_gain
     output.bias.data.zero_()

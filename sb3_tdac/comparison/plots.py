@@ -38,7 +38,7 @@ def save_figure(figure: Any, path: Path) -> None:
 
 
 def draw_curves(axes: Any, runs: Sequence[Run], task: Task, by: str) -> None:
-    """The interquartile mean of each algorithm's evaluations against ``"steps"`` or ``"seconds"``, and the quartiles."""
+    """The interquartile mean and the quartiles of each algorithm's evaluations, by ``"steps"`` or ``"seconds"``."""
     column, handles, labels = ("steps", "seconds").index(by), [], []
     for index, name in enumerate(dict.fromkeys(run.name for run in runs)):
         curves = [np.array(run.data["evaluations"]) for run in runs if run.name == name and run.status == "ok"]

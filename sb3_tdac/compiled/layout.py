@@ -8,16 +8,17 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 
 from sb3_tdac.common.flat import FlatWeights
-from sb3_tdac.common.networks import Network, ScaledLinear, Spiral
+from sb3_tdac.common.networks import Network, ScaledLinear, Shift, Spiral
 
 IDENTITY, LEAKY_RELU, TANH, SIGMOID, ELU, SILU, GELU = range(7)
 SPIRAL = -1  # in place of an activation: the layer is a whole spiral network
 
-# One record a layer: `activation(norm(gain * W x + b))`. `W` starts at `offset` in the flat weights, and `b` follows.
+# One record a layer: `activation(norm(gain * W x + b) + shift)`. In the flat weights `W` starts at `offset`, and `b`
+# follows. A `norm_epsilon` of 0 means no LayerNorm.
 LAYER = np.dtype(
     [
         *((name, np.int64) for name in ("n_in", "n_out", "offset", "has_bias", "is_trained", "activation")),
-        *((name, np.float64) for name in ("gain", "slope", "norm_epsilon")),  # an epsilon of 0 means no LayerNorm
+        *((name, np.float64) for name in ("gain", "slope", "norm_epsilon", "shift")),
     ]
 )
 
@@ -92,10 +93,14 @@ def _record(module: nn.Module, offset: int) -> np.void:
 
 
 def _extend(record: np.void, module: nn.Module) -> bool:
-    """Fold a LayerNorm or an activation into the layer before it, if the kernels have it."""
+    """Fold a LayerNorm, a shift or an activation into the layer before it, if the kernels have it."""
     if record["activation"] != IDENTITY:
         return False
+    if type(module) is Shift:
+        record["shift"] += module.amount
+        return True
     if type(module) is nn.LayerNorm and module.weight is None and module.eps > 0 and not record["norm_epsilon"]:
+        record["shift"] = 0  # which LayerNorm cancels
         record["norm_epsilon"] = module.eps
         return True
     if type(module) not in _ACTIVATIONS or getattr(module, "approximate", "none") != "none":

@@ -47,7 +47,7 @@ def forward(layers: ndarray, weights: ndarray, work: ndarray) -> None:
             sums[i] = gain * sums[i] + bias[i] if layer.has_bias else gain * sums[i]
         if layer.norm_epsilon > 0:
             work[index + 1, SPREAD, 0] = _layer_norm(sums, n_out, layer.norm_epsilon)
-        _activate(layer.activation, real(layer.slope), n_out, work[index + 1])
+        _activate(layer.activation, real(layer.slope), real(layer.shift), n_out, work[index + 1])
 
 
 @helper
@@ -189,7 +189,7 @@ def _layer_norm_adjoint(adjoint: ndarray, normed: ndarray, n: int, spread: float
 
 
 @helper
-def _activate(activation: int, leak: float, n: int, work: ndarray) -> None:
+def _activate(activation: int, leak: float, shift: float, n: int, work: ndarray) -> None:
     """Fill in the value, slope and curvature. ``leak`` is a leaky ReLU's negative slope, or ELU's alpha."""
     real = work.dtype.type
     one, two = real(1), real(2)
@@ -197,11 +197,12 @@ def _activate(activation: int, leak: float, n: int, work: ndarray) -> None:
     if activation in (IDENTITY, LEAKY_RELU):
         below = one if activation == IDENTITY else leak
         for i in range(n):
-            slope[i] = one if inputs[i] > 0 else below
-            value[i] = slope[i] * inputs[i]
+            x = inputs[i] + shift
+            slope[i] = one if x > 0 else below
+            value[i] = slope[i] * x
         return
     for i in range(n):
-        x = inputs[i]
+        x = inputs[i] + shift
         if activation == TANH:
             y = math.tanh(x)
             value[i], slope[i], curvature[i] = y, one - y * y, -two * y * (one - y * y)

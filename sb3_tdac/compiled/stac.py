@@ -17,6 +17,8 @@ from sb3_tdac.compiled.step_rules import apply_step, dot, is_safe, project
 from sb3_tdac.stac import settings as at
 from sb3_tdac.stac.policies import MlpPolicy
 
+_average_reward_rate = helper(at.average_reward_rate)
+
 
 class CompiledLearner:
     """Holds views of the model's tensors. ``update`` reuses the actor's activations from the ``act`` before it."""
@@ -137,7 +139,7 @@ def _update(
     apply_step(rule, critic, critic_squares, critic_vector, critic_factor, settings[at.CRITIC_RATE], n_updates)
     project(critic, centre, settings[at.RADIUS])
 
-    estimates[at.AVERAGE_REWARD] += settings[at.AVERAGE_REWARD_RATE] * error
+    estimates[at.AVERAGE_REWARD] += _average_reward_rate(settings, n_updates) * error
     estimates[at.MEAN_VALUE] += at.MEAN_VALUE_RATE * (mean_value - estimates[at.MEAN_VALUE])
     for env in range(n_envs):
         if endings[env] != at.CONTINUED:

@@ -25,7 +25,7 @@ class ActorCritic(nn.Module):
         policy, is_stac = model.policy, isinstance(model, STAC)
         if not is_stac and getattr(type(policy), "get_distribution", None) is not ActorCriticPolicy.get_distribution:
             raise ValueError(
-                f"{type(model).__name__} has no plain actor and state-value critic, so these diagnostics are not defined "
+                f"{type(model).__name__} has no plain actor and state-value critic, so these diagnostics are undefined "
                 "for it. Use them with STAC, PPO, A2C, TRPO or the TDC family."
             )
         self.gamma, self.reset_delay = model.gamma, model.reset_delay if is_stac else 0

@@ -1,4 +1,4 @@
-"""Exact diagnostics of an actor-critic on a finite MDP, in float64. ``J`` is the stochastic policy's reward per step."""
+"""Exact diagnostics of an actor-critic on a finite MDP, in float64. ``J`` is its sampling policy's reward per step."""
 
 from functools import cached_property
 

@@ -25,8 +25,8 @@ def check_jacobian_size(n_rows: int, network: nn.Module) -> None:
     n_parameters = sum(weights.numel() for weights in network.parameters())
     if n_rows * n_parameters > MAX_JACOBIAN_ENTRIES:
         raise ValueError(
-            f"An exact diagnostic of {n_parameters:,} parameters on {n_rows:,} states is too large: the limit for their "
-            f"product is {MAX_JACOBIAN_ENTRIES:,}. Use a smaller network, or pass eval_env for estimates."
+            f"An exact diagnostic of {n_parameters:,} parameters on {n_rows:,} states is too large: the limit for "
+            f"their product is {MAX_JACOBIAN_ENTRIES:,}. Use a smaller network, or pass eval_env for estimates."
         )
 
 
@@ -55,7 +55,7 @@ def check_observed(mdp: FiniteMDP, observations: np.ndarray) -> None:
     for observation in observations.reshape(len(observations), -1):
         if not np.isclose(features, observation, atol=1e-6).all(axis=1).any():
             raise ValueError(
-                f"The observation {observation} is no state's features, so a wrapper changes them and nothing exact can "
+                f"The observation {observation} is no state's features, so a wrapper changes them; nothing exact can "
                 "be said. Put the change in the MDP's features, or pass eval_env for estimates."
             )
 

@@ -15,7 +15,10 @@ from sb3_tdac.common.networks import Network, equation_5, hidden_sizes, mlp
 from sb3_tdac.common.policy import EncodingPolicy
 from sb3_tdac.stac.distributions import ActionDistribution, ActionHead
 
-OUTPUT_GAIN = 0.1
+# The actor starts near uniform. Lowering its normalised units leaves about 30% of them active, so that an update in
+# one state disturbs the actions in others less.
+ACTOR = {"output_gain": 0.1, "input_gain": 0.6, "shift": -0.5}
+CRITIC = {"output_gain": 1.0}
 
 
 class MlpPolicy(EncodingPolicy):
@@ -66,19 +69,19 @@ class MlpPolicy(EncodingPolicy):
         self._head = ActionHead(action_space, math.exp(check_range("log_std_init", log_std_init, -20, 5)), learn_std)
         self._generator = np.random.default_rng()
 
-        def build(key: str, n_outputs: int, ortho_gain: float) -> Network:
+        def build(key: str, n_outputs: int, ortho_gain: float, shape: dict[str, float]) -> Network:
             extractor = self.make_features_extractor()
             sizes = [extractor.features_dim, *hidden_sizes(net_arch, key), n_outputs]
             if network == "equation_5":
                 return Network(extractor, equation_5(sizes, activation_fn))
-            built = Network(extractor, mlp(sizes, activation_fn, layer_norm, OUTPUT_GAIN))
+            built = Network(extractor, mlp(sizes, activation_fn, layer_norm, **shape))
             if ortho_init:
                 built.apply(lambda module: self.init_weights(module, math.sqrt(2)))
                 self.init_weights(built.layers[-1], ortho_gain)
             return built
 
-        self.actor = build("pi", self._head.n_outputs, 0.01)
-        self.critic = build("vf", 1, 1.0)
+        self.actor = build("pi", self._head.n_outputs, 0.01, ACTOR)
+        self.critic = build("vf", 1, 1.0, CRITIC)
         self.to(self._arguments["dtype"])
 
     def get_distribution(self, obs: PyTorchObs) -> ActionDistribution:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # With gamma = 1 nothing fixes the level of the values, and normalised steps push it steadily one way. The critic's
 # error therefore loses this share of the mean value, which changes no difference between values.
-ANCHOR = 0.01
+ANCHOR = 0.02
 
 _read_attributes = attrgetter(
     *("learning_rate", "critic_learning_rate", "average_reward_learning_rate", "average_reward_from", "gamma"),
@@ -54,6 +54,7 @@ class Stepper:
         settings[at.FROM_REWARD] = model.average_reward_from == "reward"
         normalised_steps = model.step_rule != "sgd" and model.policy.optimizer_class is not torch.optim.SGD
         settings[at.ANCHOR] = ANCHOR if gamma == 1 and normalised_steps else 0
+        settings[at.WARM_START] = normalised_steps and model.average_reward_from == "td_error"
         settings[at.RESET_DISCOUNT] = gamma ** (1 + delay)
         settings[at.RESET_STEPS] = 1 + delay
         settings[at.RESET_DURATION] = (1 - gamma ** (1 + delay)) / (1 - gamma) if gamma < 1 else 1 + delay

@@ -68,7 +68,7 @@ class TorchLearner:
 
         steps = np.where(terminated, settings[at.RESET_STEPS], 1)
         error = np.mean(rewards - eta * steps if settings[at.FROM_REWARD] else td_errors * scale)
-        estimates[at.AVERAGE_REWARD] += settings[at.AVERAGE_REWARD_RATE] * error
+        estimates[at.AVERAGE_REWARD] += at.average_reward_rate(settings, n_updates) * error
         estimates[at.MEAN_VALUE] += at.MEAN_VALUE_RATE * (values.mean() - estimates[at.MEAN_VALUE])
         for name in ("actor_traces", "critic_traces"):
             self.state[name][self._tensor(endings != at.CONTINUED)] = 0

@@ -109,9 +109,9 @@ def check_support(target_law: Law, behavior_law: Law, target: BoundPolicy, obser
         for row, column in np.argwhere(missing) if missing.any() else ():
             raise ValueError(
                 f"The target policy takes action {column + target.space.start} in "
-                f"{_name_state(target, observations, row)} with probability {wanted[row, column]:.3g}, but the behavior "
-                "policy never does, so its value cannot be learned from this data. Give that action a positive "
-                "probability, for example with FixedPolicy(..., epsilon=0.1)."
+                f"{_name_state(target, observations, row)} with probability {wanted[row, column]:.3g}, but the "
+                "behavior policy never does, so its value cannot be learned from this data. Give that action a "
+                "positive probability, for example with FixedPolicy(..., epsilon=0.1)."
             )
         return
     # Other spaces cannot be listed, so try the target's usual action and its extremes.
