@@ -69,7 +69,7 @@ class TDRC(PolicyEvaluation):
     :param aux_regularization: Kappa.
     """
 
-    _mlp_defaults = (("activation_fn", nn.SiLU), ("layer_norm", True))
+    _mlp_defaults = (("activation_fn", nn.LeakyReLU), ("layer_norm", True))
     _divergence_advice = (
         "Lower learning_rate. TDRC also lacks TDC's guarantee: where TD diverges, lower aux_regularization (kappa)."
     )

@@ -16,6 +16,7 @@ from sb3_tdac.common.policy import EncodingPolicy
 from sb3_tdac.common.spaces import Batch, centre_and_radius
 
 AUX_WIDTHS = (64, 64)
+INPUT_GAIN = 0.3  # under LayerNorm: a faster first layer finds the sharp edges of a value function
 
 
 class ValuePolicy(EncodingPolicy):
@@ -92,7 +93,7 @@ class ValuePolicy(EncodingPolicy):
 
     def _mlp(self, extractor: Any, widths: Sequence[int], activation_fn: Any, layer_norm: bool, gain: float) -> Network:
         sizes = [extractor.features_dim + self._n_extras, *widths, self._n_heads]
-        return Network(extractor, mlp(sizes, activation_fn, layer_norm, gain))
+        return Network(extractor, mlp(sizes, activation_fn, layer_norm, gain, INPUT_GAIN))
 
     def _outputs(self, network: Callable[..., Tensor], encoded: Tensor, extras: Tensor | None = None) -> Tensor:
         more = [extras.to(self.dtype)] if self._n_extras and extras is not None else []
@@ -165,7 +166,7 @@ class MlpPolicy(ValuePolicy):
     A multi-layer perceptron.
 
     :param net_arch: Hidden widths, as a list or ``dict(vf=[...])``; 64 and 64 by default.
-    :param activation_fn: The hidden layers' activation; tanh by default, and SiLU for TDRC.
+    :param activation_fn: The hidden layers' activation; tanh by default, and a leaky ReLU for TDRC.
     :param layer_norm: Whether LayerNorm, without parameters, comes before each activation; on for TDRC.
     :param output_activation_fn: An activation after the last layer.
     :param kwargs: ``dtype``, ``value_net_class``, ``value_net_kwargs``, and SB3's ``features_extractor_class``,
