@@ -8,7 +8,9 @@ from torch import nn
 from sb3_tdac import compare, presets
 
 # SGD's rates are in other units than a normalised step's, so it gets a small grid.
-SGD = {f"sgd-{rate:g}": {"step_rule": "sgd", "learning_rate": rate, "critic_learning_rate": rate} for rate in (3e-4, 3e-3)}
+SGD = {
+    f"sgd-{rate:g}": {"step_rule": "sgd", "learning_rate": rate, "critic_learning_rate": rate} for rate in (3e-4, 3e-3)
+}
 VARIANTS = {
     "defaults": {},
     "no-traces": {"trace_decay": 0.0},

@@ -139,7 +139,9 @@ def test_the_estimated_gradient_norm_is_unbiased(algo):
         estimate = probe()
         found.append((estimate.grad_norm_sq, estimate.objective))
     error = np.std(found, axis=0) / np.sqrt(len(found))
-    assert (np.abs(np.mean(found, axis=0) - (exact.grad_norm_sq, exact.objective)) < 3 * error).all()
+    truth = np.array([exact.grad_norm_sq, exact.objective])
+    # TDC inverts an A from 1,000 states. With 5 states that inflates its square by about 2 * 4 / 1,000.
+    assert (np.abs(np.mean(found, axis=0) - truth) < 3 * error + 0.008 * truth * (algo is TDC)).all()
     assert error[0] < 0.25 * exact.grad_norm_sq
 
 
