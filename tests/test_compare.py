@@ -148,11 +148,12 @@ def test_a_settings_file_as_windows_saves_it(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "text", "message"),
     [
-        (["Nope-v0"], "", "cannot be made"),
-        (["CartPole-v1", "--algos", "pop"], "", "not a known algorithm"),
-        (["CartPole-v1", "--algos", "ppo", "PPO"], "", "names that differ"),
-        (["CartPole-v1", "--seeds", "0"], "", "seeds is 0"),
+        (["Nope-v0"], "[ppo]", "cannot be made"),
+        (["CartPole-v1", "--algos", "pop"], "[ppo]", "not a known algorithm"),
+        (["CartPole-v1", "--algos", "ppo", "PPO"], "[ppo]", "names that differ"),
+        (["CartPole-v1", "--seeds", "0"], "[ppo]", "seeds is 0"),
         (["CartPole-v1"], "[ppo]\ngamma: 1", "line 2"),
+        (["CartPole-v1"], "", "holds no settings"),
         (["CartPole-v1"], "gamma = 1", "belongs to no algorithm"),
         (["CartPole-v1"], '[ppo]\nuse_sde = "False"', "Write use_sde = false"),
     ],

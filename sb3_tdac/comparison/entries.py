@@ -42,11 +42,14 @@ class Entry:
 
 def read_settings(path: str | os.PathLike) -> dict[str, Any]:
     try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        settings = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text, so it cannot be read as TOML. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}. Write lines like n_steps = 64 under [ppo].") from error
+    if not settings:
+        raise ValueError(f"{path} holds no settings, so it would change nothing. Fill it in, or leave it out.")
+    return settings
 
 
 def make_entries(algos: Sequence[Any] | Mapping[str, Any] | None, settings: Mapping[str, Any]) -> list[Entry]:

@@ -41,7 +41,7 @@ _FINGERPRINT = _fingerprint()
 
 def helper(function: _Function) -> _Function:
     """Compile a function that only other kernels call."""
-    return numba.njit(**_OPTIONS | {"no_cpython_wrapper": True})(function)
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)  # type: ignore[call-overload]
 
 
 def kernel(function: _Function) -> _Function:
