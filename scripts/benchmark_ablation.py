@@ -28,7 +28,7 @@ VARIANTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("results/ablation"))
     settings = {name: {"algo": "stac", **changes} for name, changes in VARIANTS.items()}

@@ -167,7 +167,7 @@ def estimate(model: "PolicyEvaluation", starts: Batch, evidence: dict[str, Any] 
     start_error = (
         scipy.special.stdtrit(n_starts - 1, 0.975) * values.std(ddof=1) / np.sqrt(n_starts) if n_starts > 1 else 0
     )
-    error = float(np.hypot(data_error, start_error))
+    error = float(np.hypot(data_error, start_error)) + abs(shift)  # The shift's sign is too uncertain to lean on.
     effective_rows = (psi @ evidence["mean_weight"]) ** 2 / max(psi @ evidence["mean_square_weight"] @ psi, 1e-300)
     margin = 0.1 * (evidence["highest"] - evidence["lowest"])
     encoded = np.concatenate([part[0][0] for part in parts])
@@ -190,4 +190,4 @@ def estimate(model: "PolicyEvaluation", starts: Batch, evidence: dict[str, Any] 
         warnings.append(
             f"Training has not converged: the TD errors would move the value by {shift:+.3g}. Train longer."
         )
-    return Estimate(value, (min(value, value + shift - error), max(value, value + shift + error)), warnings)
+    return Estimate(value, (value - error, value + error), warnings)
