@@ -21,7 +21,8 @@ from sb3_tdac.comparison.runner import Job, run_jobs
 
 TASKS = {"cartpole": "CartPole-v1", "pendulum": "Pendulum-v1"}
 GAMMA, EPSILON, N_ROWS, N_STARTS = 0.98, 0.3, 100_000, 500
-UPDATES = 1_000_000
+# Updates for each method. TDRC also gets a longer run, which still takes under a third of FQE's time.
+RULES = {"TDRC": 10**6, "TDRC long": 3 * 10**6, "TD": 10**6, "TDC": 10**6, "GTD2": 10**6}
 FQE = {"n_steps": 30_000, "learning_rate": 3e-4, "batch_size": 100, "target_update_interval": 100}
 
 
@@ -47,10 +48,11 @@ def monte_carlo(task: str, target: PPO) -> tuple[np.ndarray, float]:
 
 def with_rule(name: str, log: Transitions, target: PPO, starts: np.ndarray, seed: int) -> dict:
     policy = FixedPolicy(target, deterministic=True)
-    build = partial(getattr(sb3_tdac, name), "MlpPolicy", None, gamma=GAMMA, action_values=True, target_policy=policy)
+    algo = getattr(sb3_tdac, name.split()[0])
+    build = partial(algo, "MlpPolicy", None, gamma=GAMMA, action_values=True, target_policy=policy)
     build().learn_from(log, 1)  # loads the kernels
     began = time.perf_counter()
-    found = build(seed=seed).learn_from(log, UPDATES).estimate(starts)
+    found = build(seed=seed).learn_from(log, RULES[name]).estimate(starts)
     seconds = time.perf_counter() - began
     return {"value": found.value, "interval": found.interval, "warnings": found.warnings, "seconds": seconds}
 
@@ -111,7 +113,7 @@ def prepare(task: str, folder: Path, seeds: range) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--methods", nargs="+", default=["TDRC", "TD", "TDC", "GTD2", "FQE"])
+    parser.add_argument("--methods", nargs="+", default=[*RULES, "FQE"])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("results/evaluation"))
@@ -121,7 +123,7 @@ def main() -> None:
         folder, seeds = args.out.resolve() / task, range(args.seeds)
         truth = prepare(task, folder, seeds)
         for method in args.methods:
-            settings = FQE if method == "FQE" else {"updates": UPDATES}
+            settings = FQE if method == "FQE" else {"updates": RULES[method]}
             runs = run_jobs(
                 [Job(method, s, partial(evaluate, method, folder), settings) for s in seeds],
                 folder,

@@ -130,6 +130,12 @@ def test_tdcs_defaults_are_stable_on_its_default_network(name):
     assert np.sign(values.mean()) == np.sign(log.rewards.mean())
 
 
+def test_tdcs_default_ball_holds_it_where_values_are_in_the_hundreds():
+    log = Transitions.collect("Pendulum-v1", None, 3000, seed=0)
+    model = TDC("MlpPolicy", None, action_values=True, seed=0).learn_from(log, 300_000)
+    assert -1700 < model.predict_values(log.observations[:100]).mean() < -100
+
+
 @pytest.mark.parametrize("rule", [TD, TDC, TDRC])
 def test_on_bairds_example_only_td_diverges(rule):
     mdp = gym.make("tdac/Baird-v0").unwrapped.mdp

@@ -70,6 +70,7 @@ class TDRC(PolicyEvaluation):
     """
 
     _mlp_defaults = (("activation_fn", nn.LeakyReLU), ("layer_norm", True))
+    _mlp_radius = None
     _divergence_advice = (
         "Lower learning_rate. TDRC also lacks TDC's guarantee: where TD diverges, lower aux_regularization (kappa)."
     )

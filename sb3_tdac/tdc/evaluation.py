@@ -43,6 +43,7 @@ class PolicyEvaluation(EvaluationSetup):
     :param aux_learning_rate: That of the auxiliary weights (beta).
     :param gamma: The discount.
     :param projection_radius: Radius of the ball round 0 that holds the auxiliary weights; ``None`` for none.
+        ``"auto"`` is 3 for the built-in MLPs, except under TDRC, and otherwise none.
     :param action_values: Whether to learn Q(s, a), which needs no behaviour probabilities.
     :param target_policy: The policy to evaluate; by default the behaviour policy, or else the uniform one.
     :param behavior_policy: The policy that acts. In ``learn`` it defaults to the target.
@@ -58,7 +59,7 @@ class PolicyEvaluation(EvaluationSetup):
     :param device: ``"auto"`` is the CPU, except for a convolutional network where there is a GPU.
     """
 
-    _divergence_advice = "Lower learning_rate and aux_learning_rate, set projection_radius, or use TDRC."
+    _divergence_advice = "Lower learning_rate and aux_learning_rate, set a smaller projection_radius, or use TDRC."
     _source: LiveSource | LogSource | None = None
     _evidence: dict[str, Any] | None = None
     _log_position = (0, 0)  # the length of the last log read in sequence, and its next row

@@ -1,7 +1,7 @@
 """The arguments and networks of policy evaluation, and how they are saved."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -42,6 +42,8 @@ class EvaluationSetup(Learner):
     _rate_names = ("learning_rate", "aux_learning_rate")
     _train_keys = ("td_error_sq", "critic_grad_norm", "aux_norm")
     _mlp_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
+    # The Hessian term grows with the square of omega, and without a bound it blows up on values in the hundreds.
+    _mlp_radius: ClassVar[float | None] = 3.0
     _rule_is_builtin: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -57,7 +59,7 @@ class EvaluationSetup(Learner):
         *,
         aux_learning_rate: Rate | None = None,
         gamma: float = 0.99,
-        projection_radius: float | None = None,
+        projection_radius: float | Literal["auto"] | None = "auto",
         action_values: bool = False,
         target_policy: Any = None,
         behavior_policy: Any = None,
@@ -86,7 +88,8 @@ class EvaluationSetup(Learner):
         )
         self.aux_learning_rate = aux_learning_rate
         self.gamma = gamma
-        self.projection_radius = projection_radius
+        automatic = self._mlp_radius if self._has_builtin_mlp else None
+        self.projection_radius = automatic if projection_radius == "auto" else projection_radius
         self.action_values = action_values
         self.target_policy = target_policy
         self.behavior_policy = behavior_policy
