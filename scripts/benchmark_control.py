@@ -83,7 +83,8 @@ def main() -> None:
             figure, grid = plots.new_figure(1, 2)
             for axes, by in zip(grid[0], ("steps", "seconds"), strict=True):
                 plots.draw_curves(axes, result.runs, result._task, by)
-            figure.suptitle("Pendulum-v1: STAC at its defaults, PPO and A2C with RL Zoo's tuning (10 seeds)")
+            title = "Pendulum-v1: STAC at its defaults, PPO and A2C with RL Zoo's tuning"
+            figure.suptitle(f"{title} ({options['seeds']} seeds)")
             plots.save_figure(figure, args.out / "pendulum.png")
 
 
