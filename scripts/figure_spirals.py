@@ -17,20 +17,16 @@ from tdc_curves import SAMPLING, draw_row, watch
 SPIRALS = {1: "Spiral 1", 2: "Spiral 2"}
 
 
-class Peak(BaseCallback):
-    """Keeps the values' norm every `every` updates."""
-
-    def __init__(self, every: int) -> None:
-        super().__init__()
-        self.every, self.norms = every, []
+class Norms(BaseCallback):
+    """Keeps the values' norm after every update, since TD's last climb takes only a few."""
 
     def _on_training_start(self) -> None:
+        self.states, self.norms = torch.eye(3), []
         self._on_step()
 
+    @torch.no_grad()
     def _on_step(self) -> bool:
-        if self.num_timesteps % self.every == 0:
-            with torch.no_grad():
-                self.norms.append(self.model.policy.value_net(torch.eye(3)).norm().item())
+        self.norms.append(self.model.policy.value_net(self.states).norm().item())
         return True
 
 
@@ -46,15 +42,15 @@ def run(seed: int, steps: int, example: int, iid: bool) -> dict:
 
 
 def run_divergent(seed: int, steps: int, algo: str) -> dict:
-    """A run that overflows keeps its last norm."""
+    """A run that overflows keeps its last norm. One that is thrown back to 0 shows only in its peak."""
     log = Transitions.from_mdp(
         gym.make("tdac/Spiral-v0", direction=-1).unwrapped.mdp, np.ones((3, 1)), steps, seed=seed
     )
-    peak, model = Peak(max(steps // 50, 1)), getattr(sb3_tdac, algo)("SpiralPolicy", None, **settings("divergent"))
+    seen, model = Norms(), getattr(sb3_tdac, algo)("SpiralPolicy", None, **settings("divergent"))
     with contextlib.suppress(DivergenceError):
-        model.learn_from(log, sampling="sequential", callback=peak)
-    timesteps = np.arange(0, steps + 1, peak.every)
-    return {"timesteps": timesteps, "norm": np.pad(peak.norms, (0, len(timesteps) - len(peak.norms)), "edge")}
+        model.learn_from(log, sampling="sequential", callback=seen)
+    norms, points = np.pad(seen.norms, (0, steps + 1 - len(seen.norms)), "edge"), np.linspace(0, steps, 201, dtype=int)
+    return {"timesteps": points, "norm": norms[points], "peak": np.fmax.accumulate(norms)[points]}
 
 
 def main() -> None:
@@ -72,13 +68,13 @@ def main() -> None:
     data = sweep("divergence", run_divergent, {algo: {"algo": algo} for algo in ("TDC", "TD")}, short)
     figure, grid = plots.new_figure(1, 1, size=(6, 3.8))
     for index, (algo, curves) in enumerate(data.items()):
-        shown = np.maximum.accumulate(curves["norm"], axis=1) if algo == "TD" else curves["norm"]
+        shown = curves["peak" if algo == "TD" else "norm"]
         low, median, high = np.quantile(shown / shown[:, :1], [0.05, 0.5, 0.95], axis=0)
         draw_band(
             grid[0, 0], curves["timesteps"][0], median, (low, high), index, algo + ", peak so far" * (algo == "TD")
         )
         print(f"{algo}: the values' norm is multiplied by {median[-1]:.3g} ({low[-1]:.3g} to {high[-1]:.3g})")
-    grid[0, 0].set(yscale="log", xlabel="updates", ylabel="‖V‖ over its first value (the truth is 0)")
+    grid[0, 0].set(yscale="log", ylim=(0.5, 1e5), xlabel="updates", ylabel="‖V‖ over its first value (the truth is 0)")
     grid[0, 0].legend(title=f"median and 5–95% band of {args.seeds} runs")
     plots.save_figure(figure, args.out / "divergence.png")
 
