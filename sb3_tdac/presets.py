@@ -29,6 +29,7 @@ def stac_algorithm_1() -> dict[str, Any]:
         "reset_delay": 0,
         "trace_decay": 0.0,
         "ent_coef": 0.0,
+        "search_flat_rewards": False,
         "step_rule": "sgd",
         "normalize_observations": False,
         "normalize_rewards": False,

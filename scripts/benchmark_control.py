@@ -10,6 +10,7 @@ import stable_baselines3
 from sb3_tdac import STAC, compare
 from sb3_tdac.comparison import plots
 
+NO_SEARCH = {"algo": "stac", "search_flat_rewards": False}
 # RL Zoo's tuned settings, where it has some. Elsewhere they are SB3's defaults, with A2C on 8 environments, and
 # PPO's rollout of 2,048 steps spread over 8 on the queue.
 BASELINES = {
@@ -33,7 +34,9 @@ BASELINES = {
     "acrobot": {
         "ppo": {"n_envs": 16, "normalize": True, "n_steps": 256, "gae_lambda": 0.94, "n_epochs": 4},
         "a2c": {"n_envs": 16, "normalize": True},
+        "no-search": NO_SEARCH,
     },
+    "mountaincar": {"no-search": NO_SEARCH},
     "access": {"ppo": {"n_envs": 8, "n_steps": 256}, "a2c": {"n_envs": 8}},
     "lqr": {"ppo": {}, "a2c": {"n_envs": 8}},
 }
@@ -43,6 +46,7 @@ TASKS = {
     "pendulum": {"env": "Pendulum-v1", "steps": 100_000, "seeds": 10, "target": -250, "eval_episodes": 50},
     "cartpole": {"env": "CartPole-v1", "steps": 100_000, "seeds": 10, "target": 475, "evaluations": 4},
     "acrobot": {"env": "Acrobot-v1", "steps": 300_000, "seeds": 10, "target": -100, "evaluations": 3},
+    "mountaincar": {"env": "MountainCar-v0", "steps": 300_000, "seeds": 10, "target": -150, "evaluations": 3},
     "access": {"env": "tdac/AccessControl-v0", **CONTINUING},
     "lqr": {"env": "tdac/LQR-v0", **CONTINUING},
     "hopper": {"env": "Hopper-v5", **MUJOCO},
@@ -62,7 +66,7 @@ def exact_reward_per_step(folder: Path, name: str, seed: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--algos", nargs="+", default=["stac", "ppo", "a2c"])
+    parser.add_argument("--algos", nargs="+", default=["stac", "ppo", "a2c", "no-search"])
     parser.add_argument("--seeds", type=int, help="in place of each task's own number")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("results/control"))

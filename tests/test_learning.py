@@ -45,7 +45,9 @@ def test_weak_spots(pays, deadly):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "least"), [("Pendulum-v1", -220), ("CartPole-v1", 475), ("Acrobot-v1", -120)])
+@pytest.mark.parametrize(
+    ("name", "least"), [("Pendulum-v1", -220), ("CartPole-v1", 475), ("Acrobot-v1", -120), ("MountainCar-v0", -150)]
+)
 def test_four_of_five_seeds_solve_the_task(name, least):
     scores = [score(STAC("MlpPolicy", name, seed=seed).learn(100_000), name, 50) for seed in range(5)]
     assert sorted(scores)[1] >= least

@@ -10,8 +10,9 @@ RESET_STEPS, RESET_DURATION, RESET_DISCOUNT = range(10, 13)
 WARM_START = 13  # 1 if eta starts as a plain mean
 N_SETTINGS = 14
 
-# Entries of `estimates`: eta in the environment's units, and a running mean of the critic's output.
-AVERAGE_REWARD, MEAN_VALUE = range(2)
+# Entries of `estimates`: eta in the environment's units, a running mean of the critic's output, and the search's state.
+AVERAGE_REWARD, MEAN_VALUE, EVENTS, FIRST_REWARD = range(4)
+N_ESTIMATES = 4
 MEAN_VALUE_RATE = 0.01
 
 # How a step ended.

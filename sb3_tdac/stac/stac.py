@@ -18,6 +18,7 @@ from sb3_tdac.common.vec_env import last_observations, terminations
 from sb3_tdac.compiled.stac import CompiledLearner
 from sb3_tdac.stac import settings as at
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_tdac.stac.search import hold_noise
 from sb3_tdac.stac.stepper import Stepper
 from sb3_tdac.stac.update import TorchLearner
 
@@ -41,6 +42,7 @@ class STAC(Learner):
     :param reset_delay: Idle steps, which pay nothing, charged for a termination.
     :param trace_decay: Lambda of the eligibility traces. Any reset clears them.
     :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error.
+    :param search_flat_rewards: Whether to hold the actions' noise over several steps, until the rewards have varied.
     :param step_rule: ``"rms"``, ``"adagrad"`` or ``"sgd"``. An ``optimizer_class`` in ``policy_kwargs`` replaces it.
     :param normalize_observations: Whether the policy standardises observations.
     :param normalize_rewards: Whether the critic works in units of the rewards' own size.
@@ -77,6 +79,7 @@ class STAC(Learner):
         reset_delay: float = 100,
         trace_decay: float = 0.8,
         ent_coef: float = 0.06,
+        search_flat_rewards: bool = True,
         step_rule: str = "rms",
         normalize_observations: bool = True,
         normalize_rewards: bool = True,
@@ -108,6 +111,7 @@ class STAC(Learner):
         self.reset_delay = reset_delay
         self.trace_decay = trace_decay
         self.ent_coef = ent_coef
+        self.search_flat_rewards = search_flat_rewards
         self.step_rule = step_rule
         self.normalize_observations = normalize_observations
         self.normalize_rewards = normalize_rewards
@@ -148,6 +152,7 @@ class STAC(Learner):
         check_choice("average_reward_from", self.average_reward_from, ("td_error", "reward"))
         check_range("trace_decay", self.trace_decay, 0, 1)
         check_range("ent_coef", self.ent_coef)
+        check_flag("search_flat_rewards", self.search_flat_rewards)
         longest = 1 + check_range("reset_delay", self.reset_delay)
         rate = rate_at("average_reward_learning_rate", self.average_reward_learning_rate, 1.0, self._n_updates)
         if self.average_reward_from == "reward" and longest > 1 and rate * longest > 1:
@@ -166,7 +171,7 @@ class STAC(Learner):
         self._build_optimizer(policy, policy.actor, policy.critic)
         actor, critic = (parameters_to_vector(net.parameters()).detach() for net in (policy.actor, policy.critic))
         self._state = LearnerState(
-            estimates=torch.zeros(2, dtype=torch.float64),
+            estimates=torch.zeros(at.N_ESTIMATES, dtype=torch.float64),
             critic_centre=critic,
             actor_squares=torch.zeros_like(actor),
             critic_squares=torch.zeros_like(critic),
@@ -203,6 +208,8 @@ class STAC(Learner):
         if self._last_obs is not step.raw_observations:
             step.observations = self._encode_checked(self._last_obs)
         self._streams["acting"].random(out=step.uniform)
+        if self.search_flat_rewards and not step.search.is_over():
+            hold_noise(step.uniform, self._weight_seed, self._n_updates)
         if not self._learner.act(step.observations, step.uniform, step.actions):
             raise self._diverged()
         # The score is taken at the action that the environment gets, after rounding to its dtype.
@@ -226,6 +233,9 @@ class STAC(Learner):
             step.observations, step.actions, step.rewards, successors, endings, self._n_updates
         ):
             raise self._diverged()
+        if not step.search.is_over():
+            wrapper = self._vec_normalize_env  # Its scaling makes a flat reward vary.
+            step.search.observe(rewards if wrapper is None else wrapper.get_original_reward(), endings, self._n_updates)
         self._n_updates += 1
         step.raw_observations, step.observations = new_obs, encoded
 

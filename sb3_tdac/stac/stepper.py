@@ -10,6 +10,7 @@ from sb3_tdac.common.schedules import rate_at
 from sb3_tdac.common.spaces import Batch
 from sb3_tdac.common.step_rules import STEP_RULES
 from sb3_tdac.stac import settings as at
+from sb3_tdac.stac.search import Search
 
 if TYPE_CHECKING:
     from sb3_tdac.stac.stac import STAC
@@ -20,7 +21,7 @@ ANCHOR = 0.02
 
 _read_attributes = attrgetter(
     *("learning_rate", "critic_learning_rate", "average_reward_learning_rate", "average_reward_from", "gamma"),
-    *("projection_radius", "reset_delay", "trace_decay", "ent_coef", "step_rule"),
+    *("projection_radius", "reset_delay", "trace_decay", "ent_coef", "step_rule", "search_flat_rewards"),
 )
 
 
@@ -35,6 +36,7 @@ class Stepper:
         self.no_endings = np.full(model.n_envs, at.CONTINUED)
         self.raw_observations: Batch = None
         self.observations = np.zeros(0)
+        self.search = Search(model._state.estimates.numpy())
         self.settings = np.zeros(at.N_SETTINGS)
         self._read: tuple = ()
         self.read_settings(model)
