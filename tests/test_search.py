@@ -6,6 +6,7 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+from helpers import weights
 from sb3_tdac import STAC, presets
 
 
@@ -38,16 +39,8 @@ def normalized(env):
 
 @pytest.mark.parametrize(("event", "options"), [(None, {}), ("time limit", {}), (None, {"wrap": normalized})])
 def test_the_hold_doubles_from_block_to_block_and_starts_again(event, options):
-    assert changes(Flat(event), **options).reshape(8, -1).sum(axis=1).tolist() == [
-        1024,
-        512,
-        256,
-        128,
-        64,
-        32,
-        16,
-        1024,
-    ]
+    per_block = changes(Flat(event), **options).reshape(8, -1).sum(axis=1)
+    assert per_block.tolist() == [1024, 512, 256, 128, 64, 32, 16, 1024]
 
 
 @pytest.mark.parametrize("event", ["reward", "termination"])
@@ -65,7 +58,7 @@ def test_it_can_be_turned_off(options):
 @pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1"])
 def test_informative_tasks_never_meet_it(name):
     on, off = (STAC("MlpPolicy", name, seed=0, search_flat_rewards=flag).learn(3000) for flag in (True, False))
-    assert np.array_equal(on.policy.parameters_to_vector(), off.policy.parameters_to_vector())
+    assert np.array_equal(weights(on), weights(off))
 
 
 @pytest.mark.parametrize("backend", ["compiled", "torch"])

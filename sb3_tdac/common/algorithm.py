@@ -274,11 +274,14 @@ class Learner(SavingAlgorithm):
             self._last_obs = None
             raise
 
+    def _raw_rewards(self, rewards: np.ndarray) -> np.ndarray:
+        """The last step's rewards, before any ``VecNormalize`` scaled them."""
+        return rewards if self._vec_normalize_env is None else self._vec_normalize_env.get_original_reward()
+
     def _count_rewards(self, rewards: np.ndarray) -> None:
         if self._vec_normalize_env is not None:
-            rewards = self._vec_normalize_env.get_original_reward()
             self._last_original_obs = self._vec_normalize_env.get_original_obs()  # type: ignore[assignment]
-        total = sum(rewards.tolist())
+        total = sum(self._raw_rewards(rewards).tolist())
         if not math.isfinite(total):
             raise self._not_finite("a reward", total)
         self._reward_sum += total

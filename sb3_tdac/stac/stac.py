@@ -234,8 +234,7 @@ class STAC(Learner):
         ):
             raise self._diverged()
         if not step.search.is_over():
-            wrapper = self._vec_normalize_env  # Its scaling makes a flat reward vary.
-            step.search.observe(rewards if wrapper is None else wrapper.get_original_reward(), endings, self._n_updates)
+            step.search.observe(self._raw_rewards(rewards), endings, self._n_updates)
         self._n_updates += 1
         step.raw_observations, step.observations = new_obs, encoded
 

@@ -66,8 +66,7 @@ class LiveSource:
             ended, seen = terminations(dones, infos), last_observations(new_obs, infos, dones)
             model._encode_checked(seen)
             raw = map_batch(lambda last, now: np.where(dones, last.T, now.T).T, as_raw(model, seen), raw)
-        if (wrapper := model.get_vec_normalize_env()) is not None:
-            rewards = wrapper.get_original_reward()
+        rewards = model._raw_rewards(rewards)
         steps = [model.num_timesteps - model.n_envs] * model.n_envs
         self._waiting.append((self._raw, self._actions, rewards.copy(), raw, ended, self._seen, seen, steps))
         self.n_waiting += model.n_envs
