@@ -40,8 +40,11 @@ _FINGERPRINT = _fingerprint()
 
 
 def helper(function: _Function) -> _Function:
-    """Compile a function that only other kernels call."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)  # type: ignore[call-overload]
+    """
+    Compile a function that only other kernels call. Unless it is inlined, the process that compiles it calls one copy
+    and the cache holds another, which sums in another order: one seed would give two runs.
+    """
+    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)  # type: ignore[call-overload]
 
 
 def kernel(function: _Function) -> _Function:
