@@ -52,6 +52,23 @@ def updates(model: STAC, n: int) -> None:
         update(step.observations, step.actions, step.rewards, step.observations, step.no_endings, model._n_updates)
 
 
+def minimal_steps(model: STAC, lean: bool, n: int) -> None:
+    """The least loop that learns: both kernels and the environment, bare or as a `VecEnv`, and no checks or logs."""
+    step, learner, vec_env = model._stepper, model._learner, model.env
+    env, states = vec_env.envs[0].env, step.observations
+    for uniform in np.random.default_rng(0).random((n, 1, 1)):
+        learner.act(states, uniform, step.actions)
+        actions = step.shaped_actions.astype(step.action_dtype)
+        if lean:
+            states[...], step.rewards[...], _, _ = vec_env.step(actions)
+        else:
+            states[...], step.rewards[...], _, truncated, _ = env.step(actions[0])
+            if truncated:
+                env.reset()
+        learner.update(states, step.actions, step.rewards, states, step.no_endings, model._n_updates)
+        model._n_updates += 1
+
+
 def stac(width: int = 64, env: object = ENV) -> STAC:
     return STAC("MlpPolicy", env, seed=0, policy_kwargs={"net_arch": [width, width]}).learn(800)
 
@@ -60,6 +77,8 @@ def control(repeats: int) -> None:
     us = race(
         repeats,
         bare=(partial(bare_steps, gym.make(ENV)), 40_000),
+        with_kernels=(partial(minimal_steps, stac(), False), 40_000),
+        with_vec_env=(partial(minimal_steps, stac(), True), 40_000),
         stac=(stac().learn, 40_000),
         stac_8_envs=(stac(env=make_vec_env(ENV, 8)).learn, 40_000),
         update=(partial(updates, stac()), 40_000),
