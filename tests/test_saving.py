@@ -52,6 +52,25 @@ def test_n_steps_and_n_more_are_2n_steps(algo, backend, through_a_file, tmp_path
     assert same_state(state(model.learn(20, reset_num_timesteps=False)), state(build().learn(40)))
 
 
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_saving_or_rebinding_in_mid_run_shifts_no_draw(n_envs, tmp_path):
+    def run(event):
+        def act(callback):
+            if callback.n_calls == 7:
+                event(callback.model)
+
+        model = STAC("MlpPolicy", make_vec_env("Pendulum-v1", n_envs), seed=0).learn(300 * n_envs, Each(act))
+        return weights(model)
+
+    plain = run(lambda _: None)
+    assert np.array_equal(run(lambda model: model.save(tmp_path / "model")), plain)
+    assert np.array_equal(run(lambda model: model.policy.load_from_vector(weights(model))), plain)
+    assert not np.array_equal(run(lambda model: model.set_random_seed(1)), plain)
+
+    saved, stream = STAC.load(tmp_path / "model"), STAC("MlpPolicy", "Pendulum-v1", seed=0)._streams["acting"]
+    assert saved._streams["acting"].random() == stream.random(7 * n_envs + 1)[-1]
+
+
 @pytest.mark.parametrize("sampling", ["iid", "sequential"])
 def test_a_checkpoint_from_the_middle_of_a_log_resumes_exactly(sampling, tmp_path):
     log = Transitions.from_mdp(garnet().unwrapped.mdp, UNIFORM, 40, seed=0)

@@ -106,6 +106,9 @@ def _update(
 ) -> bool:
     n_envs, eta = len(rewards), estimates[at.AVERAGE_REWARD]
     for env in range(n_envs):
+        if not math.isfinite(dot(successors[env], successors[env])):
+            return False
+    for env in range(n_envs):
         rewards[env] = admit(reward_stats, counts, rewards[env])
     scale, decay = reward_stats[SCALE], settings[at.GAMMA] * settings[at.TRACE_DECAY]
     error = error_sq = mean_value = 0.0

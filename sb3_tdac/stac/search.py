@@ -22,7 +22,7 @@ class Search:
         self.estimates = estimates
 
     def is_over(self) -> bool:
-        return self.estimates[at.EVENTS] >= EVENTS_NEEDED
+        return self.estimates.item(at.EVENTS) >= EVENTS_NEEDED
 
     def observe(self, rewards: np.ndarray, endings: np.ndarray, n_updates: int) -> None:
         """Count the events in one step of each environment."""

@@ -146,6 +146,9 @@ class STAC(Learner):
         super().set_random_seed(seed)
         if hasattr(self, "policy"):
             self.policy._generator = self._streams["predict"]
+        if hasattr(self, "_stepper"):
+            self._stepper.draws.put_back()
+            self._stepper.draws.generator = self._streams["acting"]
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -183,9 +186,15 @@ class STAC(Learner):
     def _make_learner(self, compiled: bool) -> CompiledLearner | TorchLearner:
         if self._n_updates == 0:
             self._state.critic_centre.copy_(parameters_to_vector(self.policy.critic.parameters()).detach())
-        self._stepper = Stepper(self)
+        if hasattr(self, "_stepper"):
+            self._stepper.draws.put_back()
+        self._stepper: Stepper = Stepper(self)
         backend = CompiledLearner if compiled else TorchLearner
         return backend(self.policy, self._state, self._stepper.settings, self._train_sums)
+
+    def _data_to_save(self) -> dict[str, Any]:
+        self._stepper.draws.put_back()
+        return super()._data_to_save()
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_stepper"]
@@ -207,10 +216,10 @@ class STAC(Learner):
         step = self._stepper
         if self._last_obs is not step.raw_observations:
             step.observations = self._encode_checked(self._last_obs)
-        self._streams["acting"].random(out=step.uniform)
+        uniform = step.draws.take()
         if self.search_flat_rewards and not step.search.is_over():
-            hold_noise(step.uniform, self._weight_seed, self._n_updates)
-        if not self._learner.act(step.observations, step.uniform, step.actions):
+            hold_noise(uniform, self._weight_seed, self._n_updates)
+        if not self._learner.act(step.observations, uniform, step.actions):
             raise self._diverged()
         # The score is taken at the action that the environment gets, after rounding to its dtype.
         actions = step.shaped_actions.astype(step.action_dtype)
@@ -219,9 +228,10 @@ class STAC(Learner):
 
     def _observe(self, new_obs: Batch, rewards: np.ndarray, dones: np.ndarray, infos: list[dict]) -> None:
         step = self._stepper
-        encoded = successors = self._encode_checked(new_obs)
+        encoded = successors = self._encoder(new_obs)  # The update checks its successors, which is faster.
         endings = step.no_endings
         if True in dones.tolist():
+            self._encode_checked(new_obs)
             # A termination leads on to the next episode's first state; a time limit does not.
             terminated = terminations(dones, infos)
             endings = np.where(terminated, at.TERMINATED, np.where(dones, at.TRUNCATED, at.CONTINUED))
@@ -232,6 +242,7 @@ class STAC(Learner):
         if not self._learner.update(
             step.observations, step.actions, step.rewards, successors, endings, self._n_updates
         ):
+            self._encode_checked(new_obs)  # Blame the environment, if it is at fault.
             raise self._diverged()
         if not step.search.is_over():
             step.search.observe(self._raw_rewards(rewards), endings, self._n_updates)

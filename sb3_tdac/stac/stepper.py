@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from sb3_tdac.common.randomness import Draws
 from sb3_tdac.common.schedules import rate_at
 from sb3_tdac.common.spaces import Batch
 from sb3_tdac.common.step_rules import STEP_RULES
@@ -30,7 +31,8 @@ class Stepper:
 
     def __init__(self, model: "STAC") -> None:
         shape = (model.n_envs, model.policy._head.n_components)
-        self.uniform, self.actions, self.rewards = np.zeros(shape), np.zeros(shape), np.zeros(model.n_envs)
+        self.draws = Draws(model._streams["acting"], shape)
+        self.actions, self.rewards = np.zeros(shape), np.zeros(model.n_envs)
         self.shaped_actions = self.actions.reshape(model.n_envs, *model.policy._head.shape)
         self.action_dtype = model.action_space.dtype
         self.no_endings = np.full(model.n_envs, at.CONTINUED)

@@ -48,6 +48,8 @@ class TorchLearner:
         n_updates: int,
     ) -> bool:
         """Learn from one step of each environment; False, with the weights untouched, if that would diverge."""
+        if not all(np.isfinite(row.dot(row)) for row in successors):
+            return False
         settings, estimates, normalizer = self.settings, self.state["estimates"], self.policy.normalizer
         rewards = np.array([normalizer.admit(reward) for reward in rewards.tolist()])
         scale, eta = float(normalizer.scale), float(estimates[at.AVERAGE_REWARD])
