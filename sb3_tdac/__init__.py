@@ -2,9 +2,9 @@
 
 import tdac_envs  # noqa: F401
 from sb3_tdac import presets
-from sb3_tdac.common.errors import DivergenceError
-from sb3_tdac.common.schedules import ByUpdate
 from sb3_tdac.comparison.compare import compare
+from sb3_tdac.core.errors import DivergenceError
+from sb3_tdac.core.schedules import ByUpdate
 from sb3_tdac.evaluation import evaluate_average_reward
 from sb3_tdac.stac import STAC
 from sb3_tdac.tdc import GTD2, TD, TDC, TDRC, FixedPolicy, PolicyEvaluation, Transitions

@@ -15,12 +15,12 @@ import torch
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
-from sb3_tdac.common.algorithm import Learner
-from sb3_tdac.common.errors import check_count, check_range
-from sb3_tdac.common.periodic import PeriodicCallback
+from sb3_tdac.core.errors import check_count, check_range
 from sb3_tdac.diagnostics.probe import Probe
 from sb3_tdac.diagnostics.update_variance import update_variance
-from sb3_tdac.evaluation import evaluate_average_reward
+from sb3_tdac.sb3.algorithm import Learner
+from sb3_tdac.sb3.periodic import PeriodicCallback
+from sb3_tdac.sb3.scoring import evaluate_average_reward
 from sb3_tdac.stac import STAC
 
 __all__ = ["AverageRewardEvalCallback", "GradientNormCallback", "TrackingErrorCallback", "UpdateVarianceCallback"]

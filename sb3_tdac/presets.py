@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from sb3_tdac.common.errors import check_count, check_range
+from sb3_tdac.core.errors import check_count, check_range
 
 __all__ = ["stac_algorithm_1", "stac_pendulum", "stac_theorem", "tdc_garnet", "tdc_spiral"]
 

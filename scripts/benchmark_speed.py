@@ -17,7 +17,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from threadpoolctl import threadpool_limits
 
 from sb3_tdac import STAC, TDC, TDRC, Transitions, presets
-from sb3_tdac.compiled.jit import kernel
+from sb3_tdac.kernels.jit import kernel
 
 ENV = "Pendulum-v1"
 Work = tuple[Callable[[int], object], int]  # a function that does n units of work, and n

@@ -66,7 +66,7 @@ def test_the_wheel_trains_even_where_no_cache_can_be_written(source, tmp_path):
     assert {"sb3_tdac/py.typed", "tdac_envs/py.typed"} <= set(names)
     python, packages = install(wheel, tmp_path / "venv")
     # A file in place of each cache folder stops even root, which permissions would not.
-    blocked = packages / "sb3_tdac" / "compiled" / "__pycache__"
+    blocked = packages / "sb3_tdac" / "kernels" / "__pycache__"
     shutil.rmtree(blocked)
     blocked.touch()
     check_it_trains(python, packages, **dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked)))

@@ -17,8 +17,8 @@ from stable_baselines3.common.env_util import make_vec_env
 import sb3_tdac
 from helpers import SKEWED, SMALL, UNIFORM, Each, Toy, garnet, same_state, state, weights
 from sb3_tdac import GTD2, STAC, TD, TDC, TDRC, ByUpdate, FixedPolicy, Transitions
-from sb3_tdac.common import saving
 from sb3_tdac.comparison.runner import read_run
+from sb3_tdac.sb3 import saving
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

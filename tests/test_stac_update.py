@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import oracles
 from helpers import DOUBLE, Each, Toy, finite_differences, weights
 from sb3_tdac import STAC, presets
-from sb3_tdac.stac.truncated_normal import TruncatedNormal
+from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
 
 BOX = spaces.Box(0, 4, (1,), np.float64)
 

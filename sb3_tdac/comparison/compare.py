@@ -13,14 +13,14 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_tdac.common.errors import check_count, check_range
-from sb3_tdac.common.files import atomic_write
 from sb3_tdac.comparison import plots
 from sb3_tdac.comparison.entries import make_entries, read_settings
 from sb3_tdac.comparison.runner import Job, Run, file_name, run_jobs, versions
 from sb3_tdac.comparison.summary import as_csv, as_table, summarise
 from sb3_tdac.comparison.task import Task, make_task
 from sb3_tdac.comparison.training import Training
+from sb3_tdac.core.errors import check_count, check_range
+from sb3_tdac.core.files import atomic_write
 
 
 @dataclass(frozen=True)

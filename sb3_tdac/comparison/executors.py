@@ -8,7 +8,7 @@ from typing import Any
 
 import loky
 
-from sb3_tdac.common.errors import check_count
+from sb3_tdac.core.errors import check_count
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _IDLE_SECONDS = 30  # after which a worker exits, so that none outlives a killed sweep for long

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from sb3_tdac.common.files import atomic_write
 from sb3_tdac.comparison.runner import Run
 from sb3_tdac.comparison.summary import interquartile_mean
 from sb3_tdac.comparison.task import Task
+from sb3_tdac.core.files import atomic_write
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Line styles differ too.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

@@ -20,10 +20,10 @@ import torch
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from sb3_tdac.common.errors import DivergenceError
-from sb3_tdac.common.files import atomic_write, check_format
 from sb3_tdac.comparison.executors import open_executor
 from sb3_tdac.comparison.fingerprint import describe
+from sb3_tdac.core.errors import DivergenceError
+from sb3_tdac.core.files import atomic_write, check_format
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"

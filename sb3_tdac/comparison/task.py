@@ -10,8 +10,8 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
-from sb3_tdac.common.errors import check_choice, check_count
-from sb3_tdac.evaluation import evaluate_average_reward
+from sb3_tdac.core.errors import check_choice, check_count
+from sb3_tdac.sb3.scoring import evaluate_average_reward
 
 METRICS = ("auto", "return", "reward_per_step")
 LONGEST_EPISODE = 10_000  # steps, where the environment has no time limit of its own

@@ -16,11 +16,11 @@ from stable_baselines3.common.logger import configure
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
-from sb3_tdac.common.algorithm import Learner
-from sb3_tdac.common.errors import DivergenceError, check_count, check_flag
 from sb3_tdac.comparison.entries import Entry
 from sb3_tdac.comparison.task import SEED_SPACING, Task
-from sb3_tdac.evaluation import Heuristic
+from sb3_tdac.core.errors import DivergenceError, check_count, check_flag
+from sb3_tdac.sb3.algorithm import Learner
+from sb3_tdac.sb3.scoring import Heuristic
 
 
 class Recorder(BaseCallback):

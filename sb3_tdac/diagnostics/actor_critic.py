@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from torch import Tensor, nn
 
-from sb3_tdac.common.spaces import Batch, as_tensors, map_batch
+from sb3_tdac.core.spaces import Batch, as_tensors, map_batch
 from sb3_tdac.stac import STAC
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sb3_tdac.common.spaces import as_tensors
+from sb3_tdac.core.spaces import as_tensors
 from sb3_tdac.diagnostics.actor_critic import ActorCritic
 from sb3_tdac.diagnostics.finite import check_jacobian_size
 from tdac_envs import FiniteMDP

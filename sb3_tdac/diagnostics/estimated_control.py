@@ -9,11 +9,11 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_tdac.common.spaces import Batch, as_tensors, batch_size
+from sb3_tdac.core.actions.reading import as_law
+from sb3_tdac.core.spaces import Batch, as_tensors, batch_size
 from sb3_tdac.diagnostics import rollouts
 from sb3_tdac.diagnostics.actor_critic import ActorCritic
 from sb3_tdac.diagnostics.rollouts import Trajectory, discounted_sums, mean_square_of_mean
-from sb3_tdac.tdc.torch_laws import as_law
 
 N_TRAJECTORIES = 4
 HORIZON = 50  # steps over which a reward is credited to an action, on average

@@ -9,9 +9,9 @@ import torch
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from sb3_tdac.common.flat import FlatWeights
-from sb3_tdac.common.jacobian import row_gradients
-from sb3_tdac.common.spaces import Batch
+from sb3_tdac.core.flat import FlatWeights
+from sb3_tdac.core.jacobian import row_gradients
+from sb3_tdac.core.spaces import Batch
 from sb3_tdac.diagnostics import rollouts
 from sb3_tdac.diagnostics.finite import check_jacobian_size
 from sb3_tdac.diagnostics.projected_error import along, thin_svd

@@ -1,24 +1,15 @@
-"""Finding the finite MDP behind an environment, and whether its tables still describe what a model sees."""
+"""What exact diagnostics ask of a finite MDP and of a network."""
 
 import warnings
 
-import gymnasium as gym
 import numpy as np
-from gymnasium import wrappers
 from stable_baselines3.common import vec_env
-from stable_baselines3.common.monitor import Monitor
 from torch import nn
 
 from tdac_envs import FiniteMDP
 
 MAX_JACOBIAN_ENTRIES = 100_000_000
 LARGEST_VISIT_GAP = 0.05  # in total variation
-
-_TRANSPARENT = (
-    *(Monitor, wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker),
-    *(wrappers.RecordEpisodeStatistics, vec_env.VecMonitor, vec_env.VecNormalize, vec_env.VecCheckNan),
-)
-_CHANGING = (gym.ObservationWrapper, gym.RewardWrapper, gym.ActionWrapper, wrappers.FrameStackObservation)
 
 
 def check_jacobian_size(n_rows: int, network: nn.Module) -> None:
@@ -28,25 +19,6 @@ def check_jacobian_size(n_rows: int, network: nn.Module) -> None:
             f"An exact diagnostic of {n_parameters:,} parameters on {n_rows:,} states is too large: the limit for "
             f"their product is {MAX_JACOBIAN_ENTRIES:,}. Use a smaller network, or pass eval_env for estimates."
         )
-
-
-def obstacle(env: vec_env.VecEnv) -> str | None:
-    """What keeps the MDP's tables from describing ``env``, if anything does."""
-    outer = env
-    while isinstance(outer, vec_env.VecEnvWrapper):
-        if not isinstance(outer, _TRANSPARENT):
-            return f"the wrapper {type(outer).__name__} may change observations or rewards"
-        outer = outer.venv
-    for kind in (*_CHANGING, wrappers.NormalizeReward):
-        if any(env.env_is_wrapped(kind)):
-            return f"a wrapper ({kind.__name__}) changes observations, actions or rewards"
-    first, *others = env.get_attr("mdp")
-    for name in ("transitions", "rewards", "features", "start", "terminal"):
-        if not all(np.array_equal(getattr(first, name), getattr(other, name)) for other in others):
-            return f"the environments of the vector differ in their {name}"
-    if env.observation_space.shape != first.features.shape[1:]:
-        return "a wrapper changes the shape of the observations"
-    return None
 
 
 def check_observed(mdp: FiniteMDP, observations: np.ndarray) -> None:

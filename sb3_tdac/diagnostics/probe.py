@@ -6,15 +6,15 @@ import numpy as np
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_tdac.common.algorithm import Learner
-from sb3_tdac.common.spaces import Batch
-from sb3_tdac.common.vec_env import find_mdp
+from sb3_tdac.core.spaces import Batch
 from sb3_tdac.diagnostics import finite
 from sb3_tdac.diagnostics.actor_critic import ActorCritic
 from sb3_tdac.diagnostics.control import ExactControl
 from sb3_tdac.diagnostics.estimated_control import EstimatedControl
 from sb3_tdac.diagnostics.estimated_evaluation import EstimatedEvaluation
 from sb3_tdac.diagnostics.projected_error import ProjectedError, default_ridge
+from sb3_tdac.sb3.algorithm import Learner
+from sb3_tdac.sb3.finite import find_mdp, obstacle
 from sb3_tdac.tdc import PolicyEvaluation
 from sb3_tdac.tdc.sources import LogSource, as_seen
 from tdac_envs import FiniteMDP
@@ -73,10 +73,10 @@ class Probe:
         if self.log is not None and self.log._mdp is not None:
             return self.log._mdp
         mdp = find_mdp(model.env)
-        obstacle = "the data do not come from a FiniteMDP" if mdp is None else finite.obstacle(model.env)
-        if mdp is None or obstacle:
+        reason = "the data do not come from a FiniteMDP" if mdp is None else obstacle(model.env)
+        if mdp is None or reason:
             raise ValueError(
-                f"Exact diagnostics are not possible, because {obstacle}. Train on a plain FiniteMDPEnv, or pass "
+                f"Exact diagnostics are not possible, because {reason}. Train on a plain FiniteMDPEnv, or pass "
                 "eval_env, a second copy of the environment, to GradientNormCallback or TrackingErrorCallback."
             )
         if self.log is None:

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sb3_tdac.common.errors import DivergenceError
-from sb3_tdac.common.flat import FlatWeights
-from sb3_tdac.common.jacobian import row_gradients
-from sb3_tdac.common.networks import Network, Spiral
+from sb3_tdac.core.errors import DivergenceError
+from sb3_tdac.core.flat import FlatWeights
+from sb3_tdac.core.jacobian import row_gradients
+from sb3_tdac.core.networks import Network, Spiral
 from sb3_tdac.diagnostics.finite import check_jacobian_size
 from tdac_envs import FiniteMDP
 

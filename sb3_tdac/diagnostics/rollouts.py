@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_tdac.common.spaces import Batch, concatenate, map_batch, take
-from sb3_tdac.common.vec_env import last_observations, terminations
+from sb3_tdac.core.spaces import Batch, concatenate, map_batch, take
+from sb3_tdac.sb3.vec_env import last_observations, terminations
 
 
 class Trajectory(NamedTuple):

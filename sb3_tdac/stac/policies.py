@@ -10,10 +10,10 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
-from sb3_tdac.common.errors import check_choice, check_range
-from sb3_tdac.common.networks import Network, equation_5, hidden_sizes, mlp
-from sb3_tdac.common.policy import EncodingPolicy
-from sb3_tdac.stac.distributions import ActionDistribution, ActionHead
+from sb3_tdac.core.actions.heads import ActionDistribution, ActionHead
+from sb3_tdac.core.errors import check_choice, check_range
+from sb3_tdac.core.networks import Network, equation_5, hidden_sizes, mlp
+from sb3_tdac.sb3.policy import ActingPolicy
 
 # The actor starts near uniform. Lowering its normalised units leaves about 30% of them active, so that an update in
 # one state disturbs the actions in others less.
@@ -21,7 +21,7 @@ ACTOR = {"output_gain": 0.1, "input_gain": 0.6, "shift": -0.5}
 CRITIC = {"output_gain": 1.0}
 
 
-class MlpPolicy(EncodingPolicy):
+class MlpPolicy(ActingPolicy):
     """
     An actor and a critic that share no weights. Observations are raw; actions and values are in the environment's
     units.
@@ -84,7 +84,7 @@ class MlpPolicy(EncodingPolicy):
         self.critic = build("vf", 1, 1.0, CRITIC)
         self.to(self._arguments["dtype"])
 
-    def get_distribution(self, obs: PyTorchObs) -> ActionDistribution:
+    def get_distribution(self, obs: PyTorchObs, action_masks: Any = None) -> ActionDistribution:
         """The distribution of actions for a batch of observations."""
         return self._distribution(self._encode(obs))
 
@@ -133,3 +133,6 @@ class MultiInputPolicy(MlpPolicy):
     """:class:`MlpPolicy` on Dict observations, through SB3's ``CombinedExtractor``."""
 
     default_extractor = CombinedExtractor
+
+
+ActingPolicy.saved_names.update(MlpPolicy=MlpPolicy, CnnPolicy=CnnPolicy, MultiInputPolicy=MultiInputPolicy)

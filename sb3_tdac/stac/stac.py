@@ -8,15 +8,15 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from torch.nn.utils import parameters_to_vector
 
-from sb3_tdac.common.algorithm import Learner
-from sb3_tdac.common.errors import DivergenceError, check_choice, check_flag, check_range
-from sb3_tdac.common.normalization import OBSERVATIONS
-from sb3_tdac.common.saving import LearnerState
-from sb3_tdac.common.schedules import Rate, rate_at
-from sb3_tdac.common.spaces import Batch
-from sb3_tdac.common.vec_env import last_observations, terminations
-from sb3_tdac.compiled.stac import CompiledLearner
+from sb3_tdac.core.errors import DivergenceError, check_choice, check_flag, check_range
+from sb3_tdac.core.normalization import OBSERVATIONS
+from sb3_tdac.core.schedules import Rate, rate_at
+from sb3_tdac.core.spaces import Batch
+from sb3_tdac.sb3.algorithm import Learner
+from sb3_tdac.sb3.saving import LearnerState
+from sb3_tdac.sb3.vec_env import last_observations, terminations
 from sb3_tdac.stac import settings as at
+from sb3_tdac.stac.kernel import CompiledLearner
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_tdac.stac.search import hold_noise
 from sb3_tdac.stac.stepper import Stepper

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from sb3_tdac.common.randomness import Draws
-from sb3_tdac.common.schedules import rate_at
-from sb3_tdac.common.spaces import Batch
-from sb3_tdac.common.step_rules import STEP_RULES
+from sb3_tdac.core.randomness import Draws
+from sb3_tdac.core.schedules import rate_at
+from sb3_tdac.core.spaces import Batch
+from sb3_tdac.core.step_rules import STEP_RULES
 from sb3_tdac.stac import settings as at
 from sb3_tdac.stac.search import Search
 

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sb3_tdac.common.flat import FlatWeights
-from sb3_tdac.common.saving import LearnerState
-from sb3_tdac.common.step_rules import apply_optimizer, apply_step, is_safe, project
+from sb3_tdac.core.flat import FlatWeights
+from sb3_tdac.core.step_rules import apply_optimizer, apply_step, is_safe, project
+from sb3_tdac.sb3.saving import LearnerState
 from sb3_tdac.stac import settings as at
 from sb3_tdac.stac.policies import MlpPolicy
 

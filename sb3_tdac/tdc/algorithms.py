@@ -9,8 +9,8 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import LinearSchedule
 from torch import Tensor, nn
 
-from sb3_tdac.common.errors import check_range
-from sb3_tdac.common.schedules import Rate
+from sb3_tdac.core.errors import check_range
+from sb3_tdac.core.schedules import Rate
 from sb3_tdac.tdc.evaluation import PolicyEvaluation
 from sb3_tdac.tdc.policies import ValuePolicy
 from sb3_tdac.tdc.update import Step

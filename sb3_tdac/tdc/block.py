@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.common.spaces import Batch, bounds, map_batch, take
-from sb3_tdac.tdc.action_laws import Law
-from sb3_tdac.tdc.fixed_policy import BoundPolicy, as_rows
+from sb3_tdac.core.actions.laws import Law
+from sb3_tdac.core.spaces import Batch, bounds, map_batch, take
+from sb3_tdac.fixed.policy import BoundPolicy, as_rows
+from sb3_tdac.fixed.state_table import StateTable
 from sb3_tdac.tdc.policies import ValuePolicy
-from sb3_tdac.tdc.state_table import StateTable
 
 
 class Rows(NamedTuple):

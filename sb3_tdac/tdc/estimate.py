@@ -14,8 +14,8 @@ import numpy as np
 import scipy
 import torch
 
-from sb3_tdac.common.jacobian import row_gradients
-from sb3_tdac.common.spaces import Batch, batch_size, take
+from sb3_tdac.core.jacobian import row_gradients
+from sb3_tdac.core.spaces import Batch, batch_size, take
 from sb3_tdac.tdc.block import Block, Rows, target_inputs
 from sb3_tdac.tdc.policies import ValuePolicy
 from sb3_tdac.tdc.sources import LiveSource, LogSource, as_raw

@@ -10,18 +10,18 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger
 from torch import Tensor
 
-from sb3_tdac.common.errors import DivergenceError, check_choice, check_count
-from sb3_tdac.common.periodic import next_due
-from sb3_tdac.common.schedules import rates_at
-from sb3_tdac.common.spaces import Batch, as_batch, batch_size, channels_first, check_spaces, map_batch
-from sb3_tdac.common.step_rules import STEP_RULES
-from sb3_tdac.common.vec_env import find_mdp
+from sb3_tdac.core.errors import DivergenceError, check_choice, check_count
+from sb3_tdac.core.schedules import rates_at
+from sb3_tdac.core.spaces import Batch, as_batch, batch_size, channels_first, check_spaces, map_batch
+from sb3_tdac.core.step_rules import STEP_RULES
+from sb3_tdac.logs.columns import action_space_of, check_column, observation_space_of
+from sb3_tdac.logs.transitions import Transitions
+from sb3_tdac.sb3.finite import find_mdp
+from sb3_tdac.sb3.periodic import next_due
 from sb3_tdac.tdc.block import Block, Rows, make_block
-from sb3_tdac.tdc.columns import action_space_of, check_column, observation_space_of
 from sb3_tdac.tdc.estimate import Estimate, estimate, gather_evidence, state_values
 from sb3_tdac.tdc.setup import EvaluationSetup
 from sb3_tdac.tdc.sources import LiveSource, LogSource, as_raw
-from sb3_tdac.tdc.transitions import Transitions
 from sb3_tdac.tdc.update import Settings, Step
 
 BLOCK_ROWS = 4096

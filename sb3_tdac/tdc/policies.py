@@ -10,10 +10,10 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
-from sb3_tdac.common.encoder import Encoder
-from sb3_tdac.common.networks import Network, Spiral, hidden_sizes, mlp
-from sb3_tdac.common.policy import EncodingPolicy
-from sb3_tdac.common.spaces import Batch, centre_and_radius
+from sb3_tdac.core.encoder import Encoder
+from sb3_tdac.core.networks import Network, Spiral, hidden_sizes, mlp
+from sb3_tdac.core.spaces import Batch, centre_and_radius
+from sb3_tdac.sb3.policy import EncodingPolicy
 
 AUX_WIDTHS = (64, 64)
 INPUT_GAIN = 0.3  # under LayerNorm: a faster first layer finds the sharp edges of a value function

@@ -11,18 +11,18 @@ from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from sb3_tdac.common.algorithm import Learner
-from sb3_tdac.common.errors import check_flag
-from sb3_tdac.common.randomness import torch_seed
-from sb3_tdac.common.saving import LearnerState
-from sb3_tdac.common.schedules import Rate
-from sb3_tdac.common.vec_env import find_mdp
-from sb3_tdac.compiled.layout import Unsupported
-from sb3_tdac.compiled.tdc import CompiledLearner
+from sb3_tdac.core.errors import check_flag
+from sb3_tdac.core.randomness import torch_seed
+from sb3_tdac.core.schedules import Rate
+from sb3_tdac.fixed.policy import BoundPolicy, FixedPolicy
+from sb3_tdac.fixed.state_table import StateTable
+from sb3_tdac.kernels.layout import Unsupported
+from sb3_tdac.sb3.algorithm import Learner
+from sb3_tdac.sb3.finite import find_mdp
+from sb3_tdac.sb3.saving import LearnerState
 from sb3_tdac.tdc.block import check_support
-from sb3_tdac.tdc.fixed_policy import BoundPolicy, FixedPolicy
+from sb3_tdac.tdc.kernel import CompiledLearner
 from sb3_tdac.tdc.policies import CnnPolicy, LinearPolicy, MlpPolicy, MultiInputPolicy, SpiralPolicy, ValuePolicy
-from sb3_tdac.tdc.state_table import StateTable
 from sb3_tdac.tdc.update import AuxVector, Step, TorchLearner
 from tdac_envs import FiniteMDP
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_tdac.common.spaces import Batch, as_batch, concatenate, map_batch, take
-from sb3_tdac.common.vec_env import last_observations, terminations
+from sb3_tdac.core.spaces import Batch, as_batch, concatenate, map_batch, take
+from sb3_tdac.logs.columns import check_column
+from sb3_tdac.logs.transitions import Transitions
+from sb3_tdac.sb3.vec_env import last_observations, terminations
 from sb3_tdac.tdc.block import Rows
-from sb3_tdac.tdc.columns import check_column
-from sb3_tdac.tdc.transitions import Transitions
 
 if TYPE_CHECKING:
     from sb3_tdac.tdc.evaluation import PolicyEvaluation

@@ -1,1 +1,0 @@
-"""Numba kernels, and the flat arrays that they work on."""

@@ -1,0 +1,1 @@
+"""Errors, spaces, networks, action distributions, normalisation, step rules, randomness and files."""

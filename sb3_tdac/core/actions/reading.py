@@ -1,0 +1,77 @@
+"""Reads what a policy function or an SB3 policy returns as a :class:`Law`."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import distributions as td
+
+from sb3_tdac.core.actions.laws import Choices, FromTorch, Gaussian, Law, certain_law
+from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
+from sb3_tdac.core.spaces import choices
+
+
+def as_law(result: Any, space: spaces.Space, n_rows: int) -> Law:
+    """
+    :param result: A distribution, a list with one for each discrete component, or the actions themselves.
+    """
+    shape = (n_rows, math.prod(space.shape or ()))
+    if isinstance(result, np.ndarray | torch.Tensor):
+        actions = np.asarray(result)
+        if actions.size != math.prod(shape):
+            raise _misfit(f"an array of shape {actions.shape}", space, n_rows)
+        return certain_law(space, actions.reshape(shape))
+    parts = result if isinstance(result, list | tuple) else [result]
+    if not all(isinstance(part, td.Distribution) for part in parts):
+        raise _misfit(f"a {type(result).__name__}", space, n_rows)
+    parts = [_componentwise(part) for part in parts]
+    try:
+        return _box_law(parts, space, shape) if isinstance(space, spaces.Box) else _discrete_law(parts, space, shape)
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        raise _misfit(repr(result), space, n_rows) from error
+
+
+def _componentwise(distribution: Any) -> Any:
+    if isinstance(distribution, td.Independent):
+        return _componentwise(distribution.base_dist)
+    if type(distribution) is td.TransformedDistribution and distribution.event_shape:
+        return td.TransformedDistribution(_componentwise(distribution.base_dist), distribution.transforms)
+    if isinstance(distribution, td.MultivariateNormal) and not distribution.scale_tril.tril(-1).any():
+        return td.Normal(distribution.mean, distribution.stddev)
+    return distribution
+
+
+def _rows(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """A parameter with one row for each observation. One without rows holds for them all."""
+    tensor = tensor.cpu()
+    return tensor.reshape(shape) if tensor.numel() == math.prod(shape) else tensor.reshape(1, -1).expand(shape)
+
+
+def _box_law(parts: list[Any], space: spaces.Space, shape: tuple[int, int]) -> Law:
+    (distribution,) = parts
+    if isinstance(distribution, td.Normal):
+        return Gaussian(space, td.Normal(_rows(distribution.loc, shape), _rows(distribution.scale, shape)))
+    if distribution.event_shape or isinstance(distribution, td.Categorical | td.Bernoulli):
+        raise TypeError("clipping is defined only for independent continuous components")
+    return FromTorch(space, distribution if isinstance(distribution, TruncatedNormal) else distribution.expand(shape))
+
+
+def _discrete_law(parts: list[Any], space: spaces.Space, shape: tuple[int, int]) -> Law:
+    sizes, starts = choices(space)
+    tables = [torch.stack([1 - p.probs, p.probs], -1) if isinstance(p, td.Bernoulli) else p.probs for p in parts]
+    if len(tables) != len(sizes):
+        (joint,) = tables
+        tables = list(_rows(joint, (shape[0], int(sizes.sum()))).split(sizes.tolist(), dim=1))
+    if [table.shape[-1] for table in tables] != sizes.tolist():
+        raise TypeError("wrong number of actions")
+    arrays = [_rows(table, (shape[0], table.shape[-1])).double().numpy() for table in tables]
+    return Choices([array / array.sum(axis=1, keepdims=True) for array in arrays], starts)
+
+
+def _misfit(what: str, space: spaces.Space, n_rows: int) -> ValueError:
+    return ValueError(
+        f"For {n_rows} observations the policy returned {what}, which does not describe actions in {space}. Return a "
+        "torch distribution of independent components, such as Categorical or Normal, with a row for each observation."
+    )

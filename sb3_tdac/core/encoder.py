@@ -1,0 +1,66 @@
+"""Observations as flat vectors."""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_tdac.core.spaces import Batch, choices
+
+
+class Encoder:
+    """Lays an observation out as one float64 vector, as SB3 does: discrete parts one-hot, images divided by 255."""
+
+    def __init__(self, space: spaces.Space, normalize_images: bool = True) -> None:
+        self.space = space
+        parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+        self.parts = {key: _Part(part, normalize_images) for key, part in parts.items()}
+        self.sizes = [part.size for part in self.parts.values()]
+        self.size = sum(self.sizes)
+        self.is_pixel = np.repeat([part.is_image for part in self.parts.values()], self.sizes)
+        self._only = self.parts.get(None)
+
+    def __call__(self, batch: Batch) -> np.ndarray:
+        """Always in C order, which the kernels rely on."""
+        if self._only:
+            return self._only.encode(batch)
+        return np.ascontiguousarray(np.hstack([part.encode(batch[key]) for key, part in self.parts.items()]))
+
+    def tensor(self, batch: Batch) -> torch.Tensor:
+        """The same in torch, so that a policy can be exported whole."""
+        return torch.cat([part.tensor(batch if key is None else batch[key]) for key, part in self.parts.items()], 1)
+
+    def split(self, vectors: torch.Tensor) -> Batch:
+        """Cut vectors into the shapes that SB3's features extractors take."""
+        pieces = zip(self.parts.items(), vectors.split(self.sizes, dim=1), strict=True)
+        batch = {key: piece.reshape(-1, *part.shape) for (key, part), piece in pieces}
+        return batch[None] if self._only else batch
+
+
+class _Part:
+    def __init__(self, space: spaces.Space, normalize_images: bool) -> None:
+        self.one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+        self.size = int(spaces.flatdim(space))
+        self.shape = (self.size,) if self.one_hot else space.shape or (1,)
+        self.is_image = is_image_space(space, normalized_image=not normalize_images)
+        self.divisor = 255 if self.is_image and normalize_images else 1
+        if self.one_hot:
+            self.n_values, self.starts = choices(space)
+            self.shifts = np.cumsum(self.n_values) - self.n_values - self.starts
+
+    def encode(self, batch: np.ndarray) -> np.ndarray:
+        if self.one_hot:
+            vectors = np.zeros((len(batch), self.size))
+            vectors[np.arange(len(batch))[:, None], batch.reshape(len(batch), -1).astype(np.int64) + self.shifts] = 1
+            return vectors
+        vectors = batch.astype(np.float64, "C")
+        if vectors.ndim != 2 or vectors.shape[1] != self.size:
+            vectors = vectors.reshape(-1, self.size)
+        return vectors if self.divisor == 1 else vectors / self.divisor
+
+    def tensor(self, batch: torch.Tensor) -> torch.Tensor:
+        if self.one_hot:
+            columns = batch.reshape(-1, len(self.starts)).long().unbind(1)
+            pairs = zip(columns, self.starts.tolist(), self.n_values.tolist(), strict=True)
+            return torch.cat([torch.nn.functional.one_hot(x - start, n) for x, start, n in pairs], 1).double()
+        return batch.reshape(-1, self.size).double() / self.divisor

@@ -1,0 +1,1 @@
+"""Numba primitives on plain arrays."""

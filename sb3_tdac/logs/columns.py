@@ -1,0 +1,131 @@
+"""Checks on the columns of a log. They work in chunks and copy nothing, so a long log takes no more memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import maybe_transpose
+
+from sb3_tdac.core.spaces import Batch, bounds
+
+CHUNK_NUMBERS = 2**20
+
+
+def as_column(name: str, values: Any) -> Batch:
+    """A numeric array, or a dict of them, from arrays, lists, pandas columns or a list of dicts."""
+    if isinstance(values, dict):
+        return {key: as_column(f"{name}[{key!r}]", part) for key, part in values.items()}
+    try:
+        array = np.asarray(values)
+        if array.dtype == object and array.ndim and len(array):
+            rows = array.tolist()
+            if isinstance(rows[0], dict):
+                return as_column(name, {key: [row[key] for row in rows] for key in rows[0]})
+            array = np.array(rows)
+    except ValueError as error:
+        rows = list(values)
+        row = next((i for i, row in enumerate(rows) if np.shape(row) != np.shape(rows[0])), 0)
+        raise ValueError(
+            f"{name} changes shape at row {row}, so it is not an array. Give every row one shape."
+        ) from error
+    if array.ndim == 0 or len(array) == 0:
+        raise ValueError(f"{name} is empty, so there is nothing to learn from. Give it one entry for each transition.")
+    if array.dtype.kind not in "biuf":
+        cells = np.asarray(values, dtype=object).reshape(len(array), -1).tolist()
+        row = next((i for i, row in enumerate(cells) if not all(map(_is_number, row))), 0)
+        raise ValueError(
+            f"{name} holds {cells[row][0] if len(cells[row]) == 1 else cells[row]!r} at row {row}, which is not a "
+            "number. Convert text to numbers, and drop or fill missing values."
+        )
+    return array
+
+
+def _is_number(cell: Any) -> bool:
+    try:
+        float(cell)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def refuse_rows(name: str, array: np.ndarray, wrong: Callable[[np.ndarray], np.ndarray], problem: str) -> None:
+    """:param wrong: Marks the bad entries in a chunk of rows, flattened to two dimensions."""
+    size = max(CHUNK_NUMBERS // max(array[0].size, 1), 1)
+    for first in range(0, len(array), size):
+        chunk = array[first : first + size]
+        if (marks := wrong(chunk.reshape(len(chunk), -1))).any():
+            row = first + int(marks.any(axis=1).argmax())
+            raise ValueError(f"{name} is {array[row]} at row {row}, {problem}")
+
+
+def check_finite(name: str, array: np.ndarray) -> None:
+    refuse_rows(
+        name, array, lambda rows: ~np.isfinite(rows), "and NaN or infinity would spoil every value. Drop or fix it."
+    )
+
+
+def scalar_column(name: str, values: Any) -> np.ndarray:
+    array = as_column(name, values)
+    if isinstance(array, dict) or array.size != len(array):
+        raise ValueError(f"{name} has more than one number in a row. Give it one for each transition.")
+    check_finite(name, array)
+    return array.reshape(-1)
+
+
+def flag_column(name: str, values: Any) -> np.ndarray:
+    array = scalar_column(name, values)
+    if array.dtype != bool:
+        refuse_rows(name, array, lambda rows: (rows != 0) & (rows != 1), "which is not a flag. Use True or False.")
+    return array.astype(bool, copy=False)
+
+
+def check_column(name: str, column: Batch, space: spaces.Space, finite: bool = True) -> Batch:
+    """
+    The column with rows of the space's shape. Box observations may leave their bounds, as many environments' do.
+
+    :param finite: False skips the search for NaN in a column that has had it.
+    """
+    if isinstance(space, spaces.Dict) != isinstance(column, dict) or (
+        isinstance(space, spaces.Dict) and set(space.spaces) != set(column)
+    ):
+        raise ValueError(f"{name} does not have the keys of {space}. Pass the data that belongs to that space.")
+    if isinstance(space, spaces.Dict):
+        return {key: check_column(f"{name}[{key!r}]", column[key], part, finite) for key, part in space.items()}
+    shape = space.shape or ()
+    if len(column) == 0:
+        raise ValueError(f"{name} is empty. Give at least one.")
+    if column.ndim == 4:
+        column = maybe_transpose(column, space)
+    if column.shape[1:] != shape and not column[0].size == np.prod(shape) == 1:
+        raise ValueError(f"The rows of {name} have shape {column.shape[1:]}, but {space} needs {shape}.")
+    column = column.reshape(len(column), *shape)
+    if finite:
+        check_finite(name, column)
+    low, high = bounds(space)
+    problem = f"which is outside {space}. Log it as the environment had it, after any clipping."
+    if not isinstance(space, spaces.Box):
+        refuse_rows(name, column, lambda rows: (rows < low) | (rows > high) | (rows != rows.round()), problem)
+    elif name == "actions":
+        slack = 1e-6 * np.maximum(np.abs(low), np.abs(high))
+        refuse_rows(name, column, lambda rows: (rows < low - slack) | (rows > high + slack), problem)
+    return column
+
+
+def observation_space_of(column: Batch) -> spaces.Space:
+    if isinstance(column, dict):
+        return spaces.Dict({key: observation_space_of(part) for key, part in column.items()})
+    if column.dtype == np.uint8 and column.ndim == 4:
+        return spaces.Box(0, 255, column.shape[1:], np.uint8)
+    return spaces.Box(-np.inf, np.inf, column.shape[1:] or (1,), np.float32)
+
+
+def action_space_of(column: np.ndarray) -> spaces.Space:
+    """Whole numbers are taken for Discrete actions. The bounds of continuous ones cannot be told from a sample."""
+    if column.dtype.kind in "biu" and column.size == len(column):
+        start = min(int(column.min()), 0)
+        return spaces.Discrete(int(column.max()) - start + 1, start=start)
+    raise ValueError(
+        "The log has no action_space, and its actions are not integers, so their range is unknown. "
+        "Pass action_space to Transitions, or env to the model."
+    )

@@ -1,0 +1,1 @@
+"""The base algorithm, the loops over an environment, and saving."""

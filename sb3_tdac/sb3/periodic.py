@@ -1,0 +1,68 @@
+"""A callback that measures something on a schedule, and keeps what it finds."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable
+
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+
+from sb3_tdac.core.errors import check_count
+from sb3_tdac.sb3.algorithm import Learner, Progress
+
+
+class PeriodicCallback(BaseCallback):
+    """
+    Fires at the start and the end of every ``learn``, and in between as ``eval_freq`` says.
+
+    :ivar history: A list for each logged key, and for ``"timesteps"``.
+    """
+
+    def __init__(self, eval_freq: int | Iterable[int], verbose: int = 0) -> None:
+        super().__init__(verbose)
+        self.eval_freq = (
+            sorted({check_count("A step in eval_freq", step, low=0) for step in eval_freq})
+            if isinstance(eval_freq, Iterable)
+            else check_count("eval_freq", eval_freq)
+        )
+        self.history: dict[str, list[float]] = {"timesteps": []}
+
+    @abstractmethod
+    def _measure(self) -> dict[str, float]: ...
+
+    def _on_training_start(self) -> None:
+        self._stride = self.locals.get("timesteps_per_step", self.model.n_envs)
+        self._fire()
+
+    def _on_step(self) -> bool:
+        if self.num_timesteps >= self._due:
+            self._fire()
+        return True
+
+    def _on_training_end(self) -> None:
+        if self.history["timesteps"][-1] == self.model.num_timesteps:
+            if isinstance(self.model, Learner):
+                return
+            for values in self.history.values():  # PPO and A2C train once more after their last step.
+                values.pop()
+        self._fire()
+
+    def _fire(self) -> None:
+        timesteps, measured = self.model.num_timesteps, self._measure()
+        for key, value in {"timesteps": timesteps, **measured}.items():
+            self.history.setdefault(key, []).append(value)
+        for key, value in measured.items():
+            self.logger.record(key, value)
+        self.logger.dump(timesteps)
+        step, freq = timesteps // self._stride, self.eval_freq
+        due = (step // freq + 1) * freq if isinstance(freq, int) else next((s for s in freq if s > step), math.inf)
+        self._due = due * self._stride
+
+
+def next_due(callback: BaseCallback) -> float:
+    """The first step at which a callback may do anything; 0 if that is not known."""
+    if type(callback) is CallbackList:
+        return min(map(next_due, callback.callbacks), default=math.inf)
+    if type(callback)._on_step is PeriodicCallback._on_step:
+        return callback._due  # type: ignore[attr-defined]
+    idle = type(callback) is ConvertCallback and callback.callback is None
+    return math.inf if idle or type(callback) is Progress else 0

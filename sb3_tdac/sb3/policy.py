@@ -1,0 +1,99 @@
+"""What the policies of both learners share."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
+from stable_baselines3.common.type_aliases import PyTorchObs
+
+from sb3_tdac.core.actions.heads import ActionDistribution
+from sb3_tdac.core.encoder import Encoder
+from sb3_tdac.core.files import atomic_write
+from sb3_tdac.core.normalization import Normalizer
+from sb3_tdac.core.spaces import Batch, map_batch
+
+
+class EncodingPolicy(BasePolicy):
+    """A policy that takes raw observations, and encodes and normalises them itself."""
+
+    default_extractor: type[BaseFeaturesExtractor] = FlattenExtractor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        *,
+        normalize_observations: bool = False,
+        reward_unit: float = 0.0,
+        dtype: torch.dtype = torch.float32,
+        features_extractor_class: type[BaseFeaturesExtractor] | None = None,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        normalize_images: bool = True,
+        optimizer_class: type[torch.optim.Optimizer] | None = None,
+        optimizer_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        if dtype not in (torch.float32, torch.float64):
+            raise ValueError(f"dtype is {dtype!r}, which is not supported. Use torch.float32 or torch.float64.")
+        if optimizer_kwargs and optimizer_class is None:
+            raise ValueError("optimizer_kwargs would be ignored, since step_rule is used. Give optimizer_class too.")
+        super().__init__(
+            observation_space,
+            action_space,
+            features_extractor_class or self.default_extractor,
+            dict(features_extractor_kwargs or {}),
+            normalize_images=normalize_images,
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=optimizer_kwargs,
+        )
+        self._arguments = arguments
+        self._encoder = Encoder(observation_space, normalize_images)
+        self.normalizer = Normalizer(self._encoder.is_pixel, normalize_observations, reward_unit)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    def save(self, path: str) -> None:
+        with atomic_write(path) as file:
+            torch.save({"state_dict": self.state_dict(), "data": self._get_constructor_parameters()}, file)
+
+    def load_from_vector(self, vector: np.ndarray) -> None:
+        """SB3's would round float64 weights to float32, and share memory with ``vector``."""
+        sizes = [parameter.numel() for parameter in self.parameters()]
+        if np.shape(vector) != (sum(sizes),):
+            raise ValueError(f"The vector has shape {np.shape(vector)}. Give one number a parameter: ({sum(sizes)},).")
+        for parameter, part in zip(self.parameters(), torch.as_tensor(np.array(vector)).split(sizes), strict=True):
+            parameter.data.copy_(part.view_as(parameter))
+
+    def _check_not_overridden(self, base: type, *methods: str) -> None:
+        """The updates work on the networks directly, so they would ignore a subclass's version of these methods."""
+        for name in methods:
+            if getattr(type(self), name) is not getattr(base, name):
+                raise ValueError(
+                    f"{type(self).__name__} overrides {name}, which the update does not call, so it would have no "
+                    "effect on learning. Put the change in a features extractor or in the networks."
+                )
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {**self._arguments, "dtype": self.dtype}
+
+    def _encode(self, observations: Batch) -> torch.Tensor:
+        return self._encoder.tensor(map_batch(lambda part: torch.as_tensor(part, device=self.device), observations))
+
+    def _inputs(self, encoded: torch.Tensor) -> Batch:
+        """What a network takes. Normalising comes before the cast, so a large offset costs no precision."""
+        return self._encoder.split(self.normalizer(encoded).to(self.dtype))
+
+
+class ActingPolicy(EncodingPolicy):
+    """A policy of this package that chooses actions. It has A2C's ``get_distribution``."""
+
+    # The built-in classes, by the names under which files store them. The module that defines them fills this in.
+    saved_names: ClassVar[dict[str, type["ActingPolicy"]]] = {}
+
+    def get_distribution(self, obs: PyTorchObs, action_masks: Any = None) -> ActionDistribution:
+        raise NotImplementedError
