@@ -1,0 +1,125 @@
+"""How kernels are compiled and cached."""
+
+import contextlib
+import hashlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import numba
+from numba.core import caching
+from numba.extending import register_jitable
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they need no reference counts, whose atomic operations cost more than a small layer.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+# These flags let sums vectorise and keep the NaN checks, which `fastmath=True` would delete.
+_REORDERING = {"reassoc", "contract", "nsz", "arcp"}
+_NATIVE = sorted(Path(__file__).parent.glob("*.py"))
+
+
+def helper(function: _Function) -> _Function:
+    """Let kernels call a function. It stays an ordinary one for Python, so a reference and a kernel can share it."""
+    return register_jitable(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def inlined(function: _Function) -> _Function:
+    """A :func:`helper` for the body of a hot loop."""
+    return register_jitable(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+
+
+def reordered(function: _Function) -> _Function:
+    """
+    A :func:`helper` that may add in any order. Unless it is inlined, the process that compiles it calls one copy and
+    the cache holds another, which adds in another order: one seed would give two runs.
+    """
+    return register_jitable(no_cpython_wrapper=True, forceinline=True, fastmath=_REORDERING, **_OPTIONS)(function)
+
+
+class Kernel:
+    """
+    A function that is compiled on first use, and cached on disk if any cache folder is writable.
+
+    :param options: Numba's, in place of ours.
+    """
+
+    announced: ClassVar[bool] = False
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self.function, self.options = function, _OPTIONS | options
+        self._dispatcher: Any = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.entry_point(*arguments)(*arguments)
+
+    def entry_point(self, *arguments: Any) -> Callable[..., Any]:
+        """The kernel without its dispatch, which costs a microsecond. Later arguments must have exactly these types."""
+        return self.compiled(tuple(map(numba.typeof, arguments))).entry_point
+
+    def compiled(self, signature: Any) -> Any:
+        """Numba's record of the machine code for these types."""
+        if self._dispatcher is None:
+            dispatcher: Any = numba.njit(**self.options)(self.function)
+            with contextlib.suppress(RuntimeError):
+                dispatcher._cache = _Cache(self.function)
+            self._dispatcher = dispatcher
+        self._dispatcher.compile(signature)
+        return self._dispatcher.overloads[getattr(signature, "args", signature)]
+
+
+def _sources(function: Any) -> list[Path]:
+    """The files of a function's module, and of every function and module of its package that it can reach."""
+    package, modules, waiting = function.__module__.partition(".")[0], {function.__module__}, [function]
+    seen = {function}
+    while waiting:
+        user = waiting.pop()
+        for used in map(user.__globals__.get, user.__code__.co_names):
+            name = getattr(used, "__module__", None) or getattr(used, "__name__", "")
+            if isinstance(name, str) and name.partition(".")[0] == package:
+                modules.add(name)
+                if hasattr(used, "__globals__") and used not in seen:
+                    seen.add(used)
+                    waiting.append(used)
+    return [Path(str(sys.modules[name].__file__)) for name in sorted(modules)]
+
+
+class _Stamped:
+    """Numba checks only a kernel's own file for changes, but it bakes in helpers and constants from others."""
+
+    def __init__(self, py_func: Any, py_file: str) -> None:
+        super().__init__(py_func, py_file)  # type: ignore[call-arg]
+        self.function = py_func
+
+    def get_source_stamp(self) -> str:
+        sources = b"".join(path.read_bytes() for path in [*_NATIVE, *_sources(self.function)])
+        return hashlib.sha256(sources).hexdigest()
+
+    def get_disambiguator(self) -> str:
+        return "checked" if os.environ.get("NUMBA_BOUNDSCHECK") == "1" else "plain"
+
+
+class _Chosen(_Stamped, caching.UserProvidedCacheLocator):
+    pass
+
+
+class _UserWide(_Stamped, caching.UserWideCacheLocator):
+    pass
+
+
+class _Folders(caching.CompileResultCacheImpl):
+    # Never the package's own folder: pip would leave the files there, where they hide a later install.
+    _locator_classes: ClassVar = [_Chosen, _UserWide]  # type: ignore[misc]
+
+
+class _Cache(caching.FunctionCache):
+    _impl_class = _Folders
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        found = super().load_overload(sig, target_context)
+        if found is None and not Kernel.announced:
+            Kernel.announced = True
+            print("sb3-tdac: compiling kernels, which takes some seconds the first time...", file=sys.stderr)
+        return found

@@ -1,0 +1,119 @@
+"""An environment as machine code and arrays: what a compiled loop needs in order to step it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from tdac_envs.native.jit import Kernel, helper
+from tdac_envs.native.pointers import call, code
+
+_VECTOR, _GENERATOR = types.float64[::1], types.npy_rng
+SIGNATURES = {
+    "reset": types.none(_VECTOR, _VECTOR, _GENERATOR),
+    "step": types.Tuple((types.float64, types.boolean))(_VECTOR, _VECTOR, _VECTOR, _GENERATOR),
+    "observe": types.none(_VECTOR, _VECTOR, _VECTOR),
+    "action_mask": types.none(_VECTOR, _VECTOR, types.boolean[::1]),
+}
+# An environment's code may allocate, and behaves as in Python: a bad index or a division by zero raises.
+OPTIONS: dict[str, Any] = {"_nrt": True, "boundscheck": True, "error_model": "python"}
+
+
+class Simulator(NamedTuple):
+    """Four pointers to code with the ``SIGNATURES``, and their arguments. ``mask`` is empty if there is none."""
+
+    reset: Any
+    step: Any
+    observe: Any
+    action_mask: Any
+    state: np.ndarray
+    action: np.ndarray
+    params: np.ndarray
+    observation: np.ndarray
+    mask: np.ndarray
+    rng: np.random.Generator
+
+
+class Simulated:
+    """An environment that a compiled loop can step without calling its methods."""
+
+    def _simulation(self) -> AbstractContextManager[Any]:
+        """Yields a pinned :class:`Simulator` in the present state, and takes the state back afterwards."""
+        raise NotImplementedError
+
+    def _obstacle(self) -> str | None:
+        """Why the machine code would not do what the methods do, if there is a reason."""
+        owner = next(kind for kind in type(self).__mro__ if "_simulation" in vars(kind))
+        for name in ("reset", "step", "action_masks"):
+            if getattr(type(self), name, None) is not getattr(owner, name, None) or self._is_patched(name):
+                return f"{type(self).__name__} has its own {name} method"
+        return None
+
+    def _is_patched(self, name: str) -> bool:
+        return name in vars(self) and getattr(vars(self)[name], "__self__", None) is not self
+
+
+@cache
+def built_in(role: str, function: Callable[..., Any]) -> Any:
+    """The code of one of this package's functions, which is cached on disk."""
+    return code(Kernel(function, **OPTIONS).compiled(SIGNATURES[role]))
+
+
+def observe_state(state: np.ndarray, params: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = state[i]
+
+
+def no_mask(state: np.ndarray, params: np.ndarray, out: np.ndarray) -> None:
+    pass
+
+
+@helper
+def restart(simulator: Simulator) -> None:
+    _clear(simulator.state)
+    call(simulator.reset, simulator.state, simulator.params, simulator.rng)
+    _look(simulator)
+
+
+@helper
+def advance(simulator: Simulator) -> tuple[float, bool]:
+    """Take ``simulator.action``, and return the reward and whether the episode terminated."""
+    result = call(simulator.step, simulator.state, simulator.action, simulator.params, simulator.rng)
+    _look(simulator)
+    return result
+
+
+@helper
+def fill_mask(simulator: Simulator) -> None:
+    _clear(simulator.mask)
+    call(simulator.action_mask, simulator.state, simulator.params, simulator.mask)
+
+
+@helper
+def _look(simulator: Simulator) -> None:
+    _clear(simulator.observation)
+    call(simulator.observe, simulator.state, simulator.params, simulator.observation)
+
+
+@helper
+def _clear(values: np.ndarray) -> None:
+    for i in range(len(values)):
+        values[i] = 0
+
+
+RESTART, ADVANCE, FILL_MASK = range(3)
+
+
+@Kernel
+def operate(simulator: Simulator, what: int) -> tuple[float, bool]:
+    """The three helpers above, for Python to call."""
+    if what == ADVANCE:
+        return advance(simulator)
+    if what == RESTART:
+        restart(simulator)
+    else:
+        fill_mask(simulator)
+    return 0.0, False
