@@ -15,12 +15,13 @@ import torch
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
+from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_count, check_range
 from sb3_tdac.diagnostics.probe import Probe
 from sb3_tdac.diagnostics.update_variance import update_variance
-from sb3_tdac.sb3.algorithm import Learner
+from sb3_tdac.sb3.configuration import wrap_env
 from sb3_tdac.sb3.periodic import PeriodicCallback
-from sb3_tdac.sb3.scoring import evaluate_average_reward
+from sb3_tdac.sb3.scoring import score
 from sb3_tdac.stac import STAC
 
 __all__ = ["AverageRewardEvalCallback", "GradientNormCallback", "TrackingErrorCallback", "UpdateVarianceCallback"]
@@ -109,7 +110,7 @@ class UpdateVarianceCallback(_Diagnostic):
 
 class AverageRewardEvalCallback(PeriodicCallback):
     """
-    Logs ``eval/reward_per_step`` for any SB3 model, with the model's own ``reset_delay`` if it has one. Every
+    Logs ``eval/reward_per_step`` for any SB3 model, with STAC's own idle steps after a termination. Every
     evaluation uses the same seed, so that checkpoints differ by their policies alone.
 
     :param eval_env: A second copy of the environment, with the same wrappers. It may be one that never ends.
@@ -131,7 +132,7 @@ class AverageRewardEvalCallback(PeriodicCallback):
         verbose: int = 0,
     ) -> None:
         super().__init__(eval_freq, verbose)
-        self.eval_env = Learner._wrap_env(eval_env, monitor_wrapper=False)  # type: ignore[arg-type]
+        self.eval_env = wrap_env(eval_env, monitor=False)
         self.n_steps, self.deterministic = check_count("n_steps", n_steps), deterministic
         self.best_model_save_path, self.best_mean_reward = best_model_save_path, -float("inf")
 
@@ -143,11 +144,9 @@ class AverageRewardEvalCallback(PeriodicCallback):
                 sync_envs_normalization(self.training_env, self.eval_env)
             except (AttributeError, AssertionError) as error:
                 raise ValueError("The model trains under VecNormalize. Give eval_env the same wrappers.") from error
-        delay = getattr(model, "reset_delay", 0)
+        idling = model._idling() if isinstance(model, STAC) else Idling()
         with torch.random.fork_rng(devices=[], enabled=not self.deterministic):  # PPO samples from the global one.
-            result = evaluate_average_reward(
-                model, self.eval_env, self.n_steps, self.deterministic, delay, _EVALUATION_SEED
-            )
+            result = score(model, self.eval_env, self.n_steps, self.deterministic, idling, _EVALUATION_SEED)
         if result.mean > self.best_mean_reward:
             self.best_mean_reward = result.mean
             if self.best_model_save_path is not None:

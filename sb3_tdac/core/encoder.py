@@ -5,7 +5,16 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_tdac.core.spaces import Batch, choices
+from sb3_tdac.core.spaces import Batch, bounds, choices
+
+# One record for each number of an observation, for kernels to do as `Encoder` and the boundary's checks do. A whole
+# number must lie from `low` to `high`. A category is one-hot, from the place `offset`.
+COLUMN = np.dtype(
+    [
+        *((name, np.int64) for name in ("offset", "is_category", "is_whole", "is_single")),
+        *((name, np.float64) for name in ("low", "high", "divisor")),
+    ]
+)
 
 
 class Encoder:
@@ -26,6 +35,15 @@ class Encoder:
             return self._only.encode(batch)
         return np.ascontiguousarray(np.hstack([part.encode(batch[key]) for key, part in self.parts.items()]))
 
+    @property
+    def is_identity(self) -> bool:
+        """Whether an observation is a vector that only needs casting."""
+        return isinstance(self.space, spaces.Box) and len(self.space.shape) == 1
+
+    def columns(self) -> np.ndarray:
+        offsets = np.cumsum(self.sizes) - self.sizes
+        return np.concatenate([part.columns(at) for part, at in zip(self.parts.values(), offsets, strict=True)])
+
     def tensor(self, batch: Batch) -> torch.Tensor:
         """The same in torch, so that a policy can be exported whole."""
         return torch.cat([part.tensor(batch if key is None else batch[key]) for key, part in self.parts.items()], 1)
@@ -39,6 +57,7 @@ class Encoder:
 
 class _Part:
     def __init__(self, space: spaces.Space, normalize_images: bool) -> None:
+        self.space = space
         self.one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         self.size = int(spaces.flatdim(space))
         self.shape = (self.size,) if self.one_hot else space.shape or (1,)
@@ -47,6 +66,20 @@ class _Part:
         if self.one_hot:
             self.n_values, self.starts = choices(space)
             self.shifts = np.cumsum(self.n_values) - self.n_values - self.starts
+
+    def columns(self, offset: int) -> np.ndarray:
+        space, dtype = self.space, np.dtype(self.space.dtype)
+        widths = self.n_values if self.one_hot else np.ones(self.size, np.int64)
+        table = np.zeros(len(widths), COLUMN)
+        table["offset"], table["divisor"] = offset + np.cumsum(widths) - widths, self.divisor
+        table["is_category"], table["is_whole"], table["is_single"] = (
+            self.one_hot,
+            dtype.kind != "f",
+            dtype == "float32",
+        )
+        is_integer_box = isinstance(space, spaces.Box) and dtype.kind in "iu"
+        table["low"], table["high"] = (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_integer_box else bounds(space)
+        return table
 
     def encode(self, batch: np.ndarray) -> np.ndarray:
         if self.one_hot:

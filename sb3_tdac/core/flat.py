@@ -14,23 +14,10 @@ class FlatWeights:
     def __init__(self, module: nn.Module, fixed: tuple[torch.Tensor, ...] = ()) -> None:
         self.parameters = list(module.parameters())
         tensors = [*self.parameters, *fixed]
-        self.storage = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+        self.storage = _shared_storage(tensors)
         self.vector = self.storage[: sum(parameter.numel() for parameter in self.parameters)]
-        for tensor, view in zip(tensors, self.storage.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.data = view.view(tensor.shape)
-        self._slots: list[tuple[dict, str]] = [
-            (owner._parameters, name) for owner in module.modules() for name, _ in owner.named_parameters(recurse=False)
-        ]
-        self._bound_addresses = self._addresses()
         self._trained = [parameter for parameter in self.parameters if parameter.requires_grad]
         self.trainable = self._join({p: torch.ones_like(p) for p in self._trained})
-
-    def is_bound(self) -> bool:
-        """``vector_to_parameters``, ``share_memory`` and the like give parameters new storage without a word."""
-        return self._addresses() == self._bound_addresses
-
-    def _addresses(self) -> list[int]:
-        return [slots[name].data_ptr() for slots, name in self._slots]
 
     def gradient(self, output: torch.Tensor, create_graph: bool = False) -> torch.Tensor:
         """The gradient of a scalar; 0 for weights that are frozen or play no part."""
@@ -48,3 +35,18 @@ class FlatWeights:
 
     def _join(self, parts: dict[nn.Parameter, torch.Tensor]) -> torch.Tensor:
         return torch.cat([(parts[p] if p in parts else torch.zeros_like(p)).reshape(-1) for p in self.parameters])
+
+
+def _shared_storage(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """One vector of which all are views. If there is one already it stays, since others may hold it."""
+    sizes, first = [tensor.numel() for tensor in tensors], tensors[0].detach()
+    if first.untyped_storage().nbytes() == sum(sizes) * first.element_size():
+        storage = first.as_strided((sum(sizes),), (1,), 0)
+        pairs = zip(tensors, storage.split(sizes), strict=True)
+        if all(tensor.data_ptr() == view.data_ptr() and tensor.is_contiguous() for tensor, view in pairs):
+            return storage
+    with torch.inference_mode(False):  # Weights made in that mode could never be trained.
+        storage = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+        for tensor, view in zip(tensors, storage.split(sizes), strict=True):
+            tensor.data = view.view(tensor.shape)
+    return storage

@@ -1,11 +1,14 @@
-"""Running statistics of observations and rewards. ``compiled/normalization.py`` is the same in Numba."""
+"""Running statistics of observations and rewards. ``kernels/normalization.py`` has the former in Numba."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import nn
+
+from tdac_envs.native.jit import helper
 
 # Rows of ``observation_stats``, and the values of its MODE row.
 MEAN, VARIANCE, MODE = range(3)
@@ -20,9 +23,24 @@ REWARD_CLIP = 10.0  # times the largest reward so far
 FLOOR = 1e-30
 
 
-def sample_weight(count: int) -> float:
+@helper
+def sample_weight(count: float) -> float:
     """Weighs sample ``i`` in proportion to ``i (i + 1)``: a bad start is forgotten, and the statistics still settle."""
     return 3 / (count + 2)
+
+
+@helper
+def admit(stats: np.ndarray, counts: np.ndarray, reward: float) -> float:
+    """Add a reward to the statistics, and return it clipped."""
+    if stats[UNIT] == 0 or reward == 0:
+        return reward
+    if stats[PEAK] > 0:
+        reward = min(max(reward, -REWARD_CLIP * stats[PEAK]), REWARD_CLIP * stats[PEAK])
+    counts[REWARDS] += 1
+    stats[PEAK] = max(stats[PEAK], abs(reward))
+    stats[MEAN_SQUARE] += sample_weight(counts[REWARDS]) * (reward * reward - stats[MEAN_SQUARE])
+    stats[SCALE] = stats[UNIT] * max(math.sqrt(max(stats[MEAN_SQUARE], 0.0)), FLOOR)
+    return reward
 
 
 class Normalizer(nn.Module):
@@ -50,7 +68,8 @@ class Normalizer(nn.Module):
             stats[MODE] = torch.from_numpy(np.where(is_pixel, UNTOUCHED, BINARY))
         self.register_buffer("observation_stats", stats)
         self.register_buffer("reward_stats", torch.tensor([0, 0, 1, reward_unit], dtype=torch.float64))
-        self.register_buffer("counts", torch.zeros(2, dtype=torch.int64))
+        # Not integers, so that code which averages or perturbs every entry of a state_dict works.
+        self.register_buffer("counts", torch.zeros(2, dtype=torch.float64))
 
     @property
     def scale(self) -> torch.Tensor:
@@ -70,8 +89,9 @@ class Normalizer(nn.Module):
             return vectors
         mean, variance, mode = self.observation_stats
         standard = ((vectors - mean) / variance.clamp(min=FLOOR).sqrt()).clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+        mode = mode.round()
         left_alone = (mode == UNTOUCHED) | ((mode == BINARY) & ((vectors == 0) | (vectors == 1)))
-        return torch.where(left_alone | (self.counts[OBSERVATIONS] == 0), vectors, standard * (variance > 0))
+        return torch.where(left_alone | (self.counts[OBSERVATIONS] < 0.5), vectors, standard * (variance > 0))
 
     def observe(self, vectors: torch.Tensor) -> None:
         """Add encoded observations to the statistics."""
@@ -80,22 +100,22 @@ class Normalizer(nn.Module):
         mean, variance, mode = self.observation_stats
         for vector in vectors:
             self.counts[OBSERVATIONS] += 1
-            weight = sample_weight(int(self.counts[OBSERVATIONS]))
+            weight = sample_weight(float(self.counts[OBSERVATIONS]))
             limit = torch.where(variance > 0, DEVIATION_CLIP * variance.clamp(min=FLOOR).sqrt(), math.inf)
             deviation = (vector - mean).clamp(-limit, limit)
             mean += weight * deviation
             variance.copy_((1 - weight) * (variance + weight * deviation * deviation))
-            mode[(mode == BINARY) & (vector != 0) & (vector != 1)] = STANDARDISED
+            mode[(mode.round() == BINARY) & (vector != 0) & (vector != 1)] = STANDARDISED
+
+    @contextmanager
+    def host_arrays(self) -> Iterator[tuple[np.ndarray, ...]]:
+        """:meth:`arrays` on any device. Changes to them are kept."""
+        buffers = self.observation_stats, self.reward_stats, self.counts
+        copies = [buffer.cpu() for buffer in buffers]
+        yield tuple(copy.numpy() for copy in copies)
+        for buffer, copy in zip(buffers, copies, strict=True):
+            buffer.copy_(copy)
 
     def admit(self, reward: float) -> float:
-        """Add a reward to the statistics, and return it clipped."""
-        peak, mean_square, _, unit = self.reward_stats.tolist()
-        if unit == 0 or reward == 0:
-            return reward
-        if peak > 0:
-            reward = min(max(reward, -REWARD_CLIP * peak), REWARD_CLIP * peak)
-        self.counts[REWARDS] += 1
-        mean_square += sample_weight(int(self.counts[REWARDS])) * (reward * reward - mean_square)
-        stats = [max(peak, abs(reward)), mean_square, unit * max(math.sqrt(mean_square), FLOOR), unit]
-        self.reward_stats.copy_(torch.tensor(stats, dtype=torch.float64))
-        return reward
+        with self.host_arrays() as (_, stats, counts):
+            return float(admit(stats, counts, reward))

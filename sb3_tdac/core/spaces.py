@@ -78,18 +78,20 @@ def centre_and_radius(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
 def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
     parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
     if not all(isinstance(part, SIMPLE_SPACES) for part in parts):
+        way_out = "FlattenObservation" if observation_space.is_np_flattenable else "TransformObservation, to give a Box"
         raise ValueError(
             f"Observations in {observation_space} are not supported. "
-            "Wrap the environment in gymnasium.wrappers.FlattenObservation."
+            f"Wrap the environment in gymnasium.wrappers.{way_out}."
         )
     if not isinstance(action_space, SIMPLE_SPACES):
         raise ValueError(
-            f"Actions in {action_space} are not supported. Use Box, Discrete, MultiDiscrete or MultiBinary actions."
+            f"Actions in {action_space} are not supported. Wrap the environment in gymnasium.wrappers.TransformAction, "
+            "so that it takes Box, Discrete, MultiDiscrete or MultiBinary actions."
         )
-    if isinstance(action_space, spaces.Box) and not (action_space.is_bounded() and action_space.dtype.kind == "f"):
+    if isinstance(action_space, spaces.Box) and not action_space.is_bounded():
         raise ValueError(
-            f"The action space {action_space} is not a float Box with finite bounds, so actions cannot be drawn from "
-            "it. Declare finite bounds (remove ClipAction, which hides them), or use MultiDiscrete for integers."
+            f"The action space {action_space} has no finite bounds, so actions cannot be drawn from it. "
+            "Declare finite bounds (remove ClipAction, which hides them)."
         )
 
 

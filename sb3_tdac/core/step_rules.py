@@ -1,8 +1,9 @@
-"""How a direction becomes a change of weights. ``compiled/step_rules.py`` is the same in Numba."""
+"""How a direction becomes a change of weights. ``kernels/step_rules.py`` is the same in Numba."""
 
 import torch
 
 from sb3_tdac.core.flat import FlatWeights
+from tdac_envs.native.jit import helper
 
 STEP_RULES = ("sgd", "rms", "adagrad")
 SGD, RMS, ADAGRAD = range(3)
@@ -12,6 +13,7 @@ FLOOR = 1e-24  # of a mean square: avoids 0 / 0 and subnormal numbers
 LARGEST_STEP = 1e15  # a direction or step of greater norm counts as divergence, long before float32 overflows
 
 
+@helper
 def square_weight(rule: int, n_updates: int) -> float:
     """
     The weight of the newest square in the running mean of a direction's squares.
@@ -21,6 +23,7 @@ def square_weight(rule: int, n_updates: int) -> float:
     return 1 / (min(n_updates + 1, RMS_MEMORY) if rule == RMS else n_updates + 1)
 
 
+@helper
 def is_safe(norm: float, rate: float) -> bool:
     """False for NaN too."""
     return norm < LARGEST_STEP and norm * rate < LARGEST_STEP and rate < LARGEST_STEP

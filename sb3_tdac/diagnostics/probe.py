@@ -13,7 +13,7 @@ from sb3_tdac.diagnostics.control import ExactControl
 from sb3_tdac.diagnostics.estimated_control import EstimatedControl
 from sb3_tdac.diagnostics.estimated_evaluation import EstimatedEvaluation
 from sb3_tdac.diagnostics.projected_error import ProjectedError, default_ridge
-from sb3_tdac.sb3.algorithm import Learner
+from sb3_tdac.sb3.configuration import wrap_env
 from sb3_tdac.sb3.finite import find_mdp, obstacle
 from sb3_tdac.tdc import PolicyEvaluation
 from sb3_tdac.tdc.sources import LogSource, as_seen
@@ -34,7 +34,7 @@ class Probe:
             raise ValueError(f"ridge belongs to TDC's objective, so {type(model).__name__} would ignore it. Remove it.")
         self.ridge = default_ridge(model.policy.network) if ridge is None and self.evaluates else ridge or 0.0
         self.prefix = "exact" if eval_env is None else "estimated"
-        self.env: VecEnv | None = None if eval_env is None else Learner._wrap_env(eval_env, monitor_wrapper=False)  # type: ignore[arg-type]
+        self.env: VecEnv | None = None if eval_env is None else wrap_env(eval_env, monitor=False)
         if self.env is None:
             self.mdp = self._find_mdp()
             self.tables = self._tables() if self.evaluates else None

@@ -78,7 +78,7 @@ class ProjectedError:
         # Rows are states, or pairs in the order (s, a). `mix[s]` averages a state's rows as the target would.
         self.weights = torch.tensor((self.mu[:, None] * behavior).ravel() if policy.action_values else self.mu)
         self.mix = torch.tensor(target if policy.action_values else np.ones((mdp.n_states, 1)))
-        encoded = np.repeat(policy._encoder(observations), n_actions, axis=0)
+        encoded = np.repeat(policy.encoder(observations), n_actions, axis=0)
         actions = np.tile(np.arange(n_actions), mdp.n_states)
         self.inputs = [torch.tensor(array) for array in (encoded, *policy._extras_and_heads(actions))]
         self.values = self.scale * policy._values(policy.network, *self.inputs)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_tdac.core.spaces import Batch, concatenate, map_batch, take
-from sb3_tdac.sb3.vec_env import last_observations, terminations
+from sb3_tdac.core.spaces import Batch, concatenate, take
+from sb3_tdac.sb3.boundary import Boundary
 
 
 class Trajectory(NamedTuple):
@@ -39,14 +39,13 @@ def run(
     trajectories = []
     for _ in range(n_rounds):
         env.seed(int(generator.integers(2**30, 2**31)))
-        observations, steps = env.reset(), []
+        boundary, steps = Boundary(env), []
+        boundary.reset()
         for _ in range(max(n_steps // (n_rounds * env.num_envs), 1)):
-            recorded, executed = act(observations)
-            new_obs, rewards, dones, infos = env.step(executed)
-            successors = last_observations(new_obs, infos, dones)
-            new_obs = map_batch(np.array, new_obs)
-            steps.append((observations, recorded, rewards, successors, new_obs, terminations(dones, infos), dones))
-            observations = new_obs
+            recorded, executed = act(boundary.observations)
+            step = boundary.step(executed)
+            after = boundary.observations, step.terminations, boundary.starts
+            steps.append((step.observations, recorded, step.rewards, step.next_observations, *after))
         columns = [concatenate(list(column)) for column in zip(*steps, strict=True)]
         for index in range(env.num_envs):
             trajectories.append(Trajectory(*(take(column, slice(index, None, env.num_envs)) for column in columns)))

@@ -1,153 +1,125 @@
-"""Sampling actions, and the gradient of ``log pi + bonus * entropy`` with respect to the actor's outputs."""
+"""
+``core.actions.heads`` on arrays: choosing actions, and the gradient of ``log pi + bonus * entropy`` with respect to
+the actor's outputs. A ``mask`` has a flag for each output; an empty one allows everything.
+"""
 
 import math
 
 import numpy as np
-from gymnasium import spaces
 from numpy import ndarray
 
-from sb3_tdac.core.actions import truncated_normal
-from sb3_tdac.core.actions.heads import MIN_STD, ActionHead
-from sb3_tdac.core.actions.truncated_normal import FAR_TAIL, HALF_LOG_TWO_PI
-from sb3_tdac.core.spaces import bounds
-from sb3_tdac.kernels.jit import helper
-
-# Columns of a head, which has a row for each component of an action. SIZE is 0 for a Box; STD is 0 if it is learnt.
-SIZE, LOW, HIGH, CENTRE, RADIUS, STD, STD_OFFSET = range(7)
-
-_tail_series = helper(truncated_normal.tail_series)
-
-
-def describe_head(head: ActionHead, space: spaces.Space) -> ndarray:
-    table = np.zeros((head.n_components, STD_OFFSET + 1))
-    table[:, LOW], table[:, HIGH] = bounds(space)
-    if head.is_box:
-        table[:, CENTRE], table[:, RADIUS] = head.centre, head.radius
-        table[:, STD], table[:, STD_OFFSET] = 0 if head.learn_std else head.std, head.std_offset
-    else:
-        table[:, SIZE] = head.sizes
-    return table
+from sb3_tdac.core.actions.heads import MIN_STD
+from sb3_tdac.kernels.truncated_normal import moments, quantile
+from tdac_envs.native.jit import helper
 
 
 @helper
-def sample(head: ndarray, outputs: ndarray, uniform: ndarray, action: ndarray) -> None:
-    first = 0
+def choose(head: ndarray, outputs: ndarray, mask: ndarray, uniform: ndarray, action: ndarray) -> bool:
+    """
+    Fill in the action that uniform draws stand for, or with no draws the most likely one. False if it is not finite.
+
+    :param head: ``ActionHead.components``.
+    """
+    start = 0
     for i in range(len(head)):
-        size = int(head[i, SIZE])
-        if size:
-            action[i] = head[i, LOW] + _categorical_quantile(outputs[first : first + size], uniform[i])
-            first += size
+        part, share = head[i], uniform[i] if len(uniform) else -1.0
+        if part.n_values:
+            action[i] = part.low + _category(outputs[start : start + part.n_values], mask[start:], share)
+            start += part.n_values
         else:
-            unit = _truncated_quantile(np.float64(outputs[i]), _spread(head, outputs, i)[0], uniform[i])
-            value = head[i, CENTRE] + head[i, RADIUS] * unit
-            action[i] = head[i, LOW] if value < head[i, LOW] else head[i, HIGH] if value > head[i, HIGH] else value
+            mean = unit = np.float64(outputs[i])
+            if share >= 0:
+                std = _spread(head, outputs, i)[0]
+                unit = mean + std * quantile((-1 - mean) / std, (1 - mean) / std, share)
+            value = part.centre + part.radius * unit
+            value = np.rint(value) if part.is_whole else np.float32(value) if part.is_single else value
+            action[i] = part.low if value < part.low else part.high if value > part.high else value
+        if not math.isfinite(action[i]):
+            return False
+    return True
 
 
 @helper
-def score(head: ndarray, outputs: ndarray, action: ndarray, bonus: float, out: ndarray) -> None:
-    first = 0
+def score(head: ndarray, outputs: ndarray, mask: ndarray, action: ndarray, bonus: float, out: ndarray) -> None:
+    start = 0
     for i in range(len(head)):
-        size = int(head[i, SIZE])
-        if size:
-            _categorical_score(outputs[first : first + size], int(action[i] - head[i, LOW]), bonus, out[first:])
-            first += size
+        part = head[i]
+        if part.n_values:
+            logits = outputs[start : start + part.n_values]
+            _categorical_score(logits, mask[start:], int(action[i] - part.low), bonus, out[start:])
+            start += part.n_values
         else:
             std, slope = _spread(head, outputs, i)
-            unit = (action[i] - head[i, CENTRE]) / head[i, RADIUS]
-            out[i], by_std = _truncated_score(np.float64(outputs[i]), std, unit, bonus)
-            if head[i, STD] == 0:
+            unit, margin = (action[i] - part.centre) / part.radius, part.is_whole / (2 * part.radius)
+            out[i], by_std = _gaussian_score(np.float64(outputs[i]), std, unit, margin, bonus)
+            if part.std == 0:
                 out[len(head) + i] = by_std * slope
 
 
 @helper
-def _log_sum_exp(logits: ndarray) -> float:
-    largest, total = -math.inf, 0.0
+def _largest(logits: ndarray, mask: ndarray) -> int:
+    """The first of the largest allowed logits."""
+    best = -1
     for i in range(len(logits)):
-        largest = max(largest, logits[i])
-    for i in range(len(logits)):
-        total += math.exp(logits[i] - largest)
-    return largest + math.log(total)
+        if (len(mask) == 0 or mask[i] > 0) and (best < 0 or logits[i] > logits[best]):
+            best = i
+    return best
 
 
 @helper
-def _categorical_quantile(logits: ndarray, uniform: float) -> int:
-    normaliser, below = _log_sum_exp(logits), 0.0
-    for i in range(len(logits) - 1):
-        below += math.exp(logits[i] - normaliser)
-        if uniform < below:
+def _weight(logits: ndarray, mask: ndarray, i: int, top: float) -> float:
+    """A probability before it is normalised. The smallest count as 0, since subnormal numbers are slow."""
+    return 0.0 if (len(mask) > 0 and mask[i] == 0) or logits[i] - top < -40 else math.exp(logits[i] - top)
+
+
+@helper
+def _category(logits: ndarray, mask: ndarray, share: float) -> float:
+    best = _largest(logits, mask)
+    top, total = np.float64(logits[best]), 0.0
+    if share < 0:
+        return best + 0 * top  # NaN if the actor has overflowed
+    for i in range(len(logits)):
+        total += _weight(logits, mask, i, top)
+    left = share * total
+    for i in range(len(logits)):
+        left -= _weight(logits, mask, i, top)
+        if left < 0:
             return i
-    return len(logits) - 1
+    return best + 0 * total
 
 
 @helper
-def _categorical_score(logits: ndarray, chosen: int, bonus: float, out: ndarray) -> None:
-    normaliser, entropy = _log_sum_exp(logits), 0.0
+def _categorical_score(logits: ndarray, mask: ndarray, chosen: int, bonus: float, out: ndarray) -> None:
+    """A logit's gap to the mean logit is ``log pi + entropy``."""
+    top, total, mean = np.float64(logits[_largest(logits, mask)]), 0.0, 0.0
     for i in range(len(logits)):
-        entropy -= math.exp(logits[i] - normaliser) * (logits[i] - normaliser)
+        out[i] = weight = _weight(logits, mask, i, top)
+        total, mean = total + weight, mean + weight * (logits[i] - top)
     for i in range(len(logits)):
-        log_prob = logits[i] - normaliser
-        out[i] = (i == chosen) - math.exp(max(log_prob, -40.0)) * (1 + bonus * (log_prob + entropy)) * (log_prob > -40)
+        out[i] = (i == chosen) - out[i] / total * (1 + bonus * (logits[i] - top - mean / total))
 
 
 @helper
 def _spread(head: ndarray, outputs: ndarray, i: int) -> tuple[float, float]:
     """The standard deviation, and its derivative with respect to its output."""
-    if head[i, STD]:
-        return head[i, STD], 0.0
-    x = outputs[len(head) + i] + head[i, STD_OFFSET]
-    return max(x, 0.0) + math.log1p(math.exp(-abs(x))) + MIN_STD, 1 / (1 + math.exp(-x))
+    if head[i].std:
+        return head[i].std, 0.0
+    x = outputs[len(head) + i] + head[i].std_offset
+    small = math.exp(-abs(x))
+    return max(x, 0.0) + math.log1p(small) + MIN_STD, (1.0 if x > 0 else small) / (1 + small)
 
 
 @helper
-def _scaled_log_cdf(x: float) -> float:
-    if x > FAR_TAIL:
-        return math.log(math.erfc(-x / math.sqrt(2)) / 2) + min(x, 0.0) ** 2 / 2
-    return math.log1p(_tail_series(x)) - math.log(-x) - HALF_LOG_TWO_PI  # type: ignore[arg-type]
-
-
-@helper
-def _interval(mean: float, std: float) -> tuple[float, float, float, float, float]:
-    """``a``, ``b`` and ``t`` of ``TruncatedNormal``, then the logs of the mass below ``a`` and inside, plus t^2/2."""
-    a, b = (-1 - abs(mean)) / std, (1 - abs(mean)) / std
-    t = min(b, 0.0)
-    lower, upper = _scaled_log_cdf(a) - (a - t) * (a + t) / 2, _scaled_log_cdf(b)
-    return a, b, t, lower, upper + math.log(-math.expm1(lower - upper))
-
-
-@helper
-def _truncated_quantile(mean: float, std: float, uniform: float) -> float:
-    _, _, t, below, inside = _interval(mean, std)
-    sign, share = (1.0, uniform) if mean >= 0 else (-1.0, 1 - uniform)
-    log_cdf = min(np.logaddexp(below, math.log(share) + inside) - t * t / 2, -1e-300)
-    if log_cdf > -math.log(2):
-        return mean - sign * std * _lower_quantile(math.log(-math.expm1(log_cdf)))
-    return mean + sign * std * _lower_quantile(log_cdf)
-
-
-@helper
-def _lower_quantile(log_cdf: float) -> float:
-    """Solve ``log Phi(x) = log_cdf <= log 1/2``: Hastings' rational approximation, then two Newton steps."""
-    r = math.sqrt(-2 * log_cdf)
-    x = (2.515517 + r * (0.802853 + r * 0.010328)) / (1 + r * (1.432788 + r * (0.189269 + r * 0.001308))) - r
-    for _ in range(2):
-        scaled = _scaled_log_cdf(x)
-        x -= (scaled - min(x, 0.0) ** 2 / 2 - log_cdf) * math.exp(scaled + max(x, 0.0) ** 2 / 2 + HALF_LOG_TWO_PI)
-    return x
-
-
-@helper
-def _truncated_score(mean: float, std: float, action: float, bonus: float) -> tuple[float, float]:
+def _gaussian_score(mean: float, std: float, action: float, margin: float, bonus: float) -> tuple[float, float]:
     """
     Derivatives by the mean and by the spread, from the moments ``m`` of the standardised action ``x``. The scores are
     ``(x - m1) / std`` and ``(x^2 - m2) / std``; the entropy's derivatives are their covariances with ``x^2 / 2``.
+
+    :param margin: A whole-number action stands for all within this distance, and takes the mean of their scores.
     """
-    a, b, t, _, inside = _interval(mean, std)
-    sign = 1.0 if mean >= 0 else -1.0
-    x = sign * (action - mean) / std
-    at_a = math.exp(-(a - t) * (a + t) / 2 - HALF_LOG_TWO_PI - inside)
-    at_b = math.exp(-(b - t) * (b + t) / 2 - HALF_LOG_TWO_PI - inside)
-    m1 = at_a - at_b
-    m2 = 1 + a * at_a - b * at_b
-    m3 = 2 * m1 + a**2 * at_a - b**2 * at_b
-    m4 = 3 * m2 + a**3 * at_a - b**3 * at_b
-    return sign * (x - m1 + bonus * (m3 - m1 * m2) / 2) / std, (x * x - m2 + bonus * (m4 - m2 * m2) / 2) / std
+    m1, m2, m3, m4 = moments((-1 - mean) / std, (1 - mean) / std)
+    x = (action - mean) / std
+    x_sq = x * x
+    if margin > 0:
+        x, x_sq, _, _ = moments(x - margin / std, x + margin / std)
+    return (x - m1 + bonus * (m3 - m1 * m2) / 2) / std, (x_sq - m2 + bonus * (m4 - m2 * m2) / 2) / std

@@ -1,6 +1,8 @@
 """Describes a torch network as data that the kernels can run."""
 
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.networks import Network, ScaledLinear, Shift, Spiral
+from sb3_tdac.core.watch import has_hooks
 
 IDENTITY, LEAKY_RELU, TANH, SIGMOID, ELU, SILU, GELU = range(7)
 SPIRAL = -1  # in place of an activation: the layer is a whole spiral network
@@ -52,16 +55,21 @@ def describe(network: nn.Module) -> np.ndarray:
         raise Unsupported(f"{type(network).__name__} is a user's own network", obvious=True)
     _check_extractor(network.features_extractor)
     _check_weights(network)
+    for module in network.modules():
+        if has_hooks(module) or "forward" in vars(module):
+            raise Unsupported(f"a {type(module).__name__} in the network has hooks")
     records: list[np.void] = []
     offset = 0
     for module in network.layers:
-        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
-            raise Unsupported(f"the layer {module} has hooks")
         if type(module) in (nn.Linear, ScaledLinear, Spiral):
             records.append(_record(module, offset))
             offset += sum(tensor.numel() for tensor in module.state_dict().values())
         elif not (records and _extend(records[-1], module)):
             raise Unsupported(f"the kernels have no {module!r}")
+    if not records or any(below["n_out"] != above["n_in"] for below, above in pairwise(records)):
+        raise ValueError("The sizes of the network's layers do not follow on from each other. Make them match.")
+    if offset != sum(tensor.numel() for tensor in (*network.parameters(), *network.buffers())):
+        raise Unsupported("some layers share their weights, or the network has weights outside its layers")
     return np.array(records, dtype=LAYER)
 
 
@@ -75,6 +83,8 @@ def _check_weights(network: nn.Module) -> None:
     for name, parameter in network.named_parameters():
         if parameter.device.type != "cpu":
             raise Unsupported(f"the model is on {parameter.device}, not the CPU", obvious=True)
+        if parameter.dtype not in (torch.float32, torch.float64):
+            raise Unsupported(f"{name} is of type {parameter.dtype}")
         if not parameter.requires_grad:
             raise Unsupported(f"{name} is frozen")
 
@@ -115,12 +125,32 @@ class CompiledNetwork:
     The arrays that the kernels need for one network.
 
     :param n_workspaces: How many inputs' activations must be kept at once.
+    :param sizes: The numbers of inputs and outputs that the kernels will assume.
     """
 
-    def __init__(self, network: nn.Module, n_workspaces: int) -> None:
+    def __init__(self, network: nn.Module, n_workspaces: int, sizes: tuple[int, int] | None = None) -> None:
         self.layers = describe(network)
+        if sizes not in (None, found := (int(self.layers[0]["n_in"]), int(self.layers[-1]["n_out"]))):
+            raise ValueError(f"The network has {found} inputs and outputs, but the spaces need {sizes}. Resize it.")
         self.flat = FlatWeights(network, fixed=tuple(network.buffers()))
         self.weights = self.flat.storage.numpy()
         width = -(-max(self.layers["n_in"].max(), self.layers["n_out"].max()) // 16) * 16
         shape = (n_workspaces, len(self.layers) + 1, SPREAD + 1, width)
         self.work = torch.zeros(shape, dtype=self.flat.storage.dtype).numpy()  # torch aligns it to a cache line
+
+
+class TracedNetwork(NamedTuple):
+    """
+    A network that learns along eligibility traces, with a workspace and a trace for each stream.
+
+    :param scratch: Room for a gradient, and for a few lanes more.
+    :param norms: Two numbers: the norm of the last direction, and that of the first stream's trace.
+    """
+
+    layers: np.ndarray
+    weights: np.ndarray
+    work: np.ndarray
+    traces: np.ndarray
+    squares: np.ndarray
+    scratch: np.ndarray
+    norms: np.ndarray

@@ -1,30 +1,13 @@
-"""The three primitives: forward pass, gradient and Hessian-vector product. ``layout.py`` describes the arrays."""
+"""A network's forward pass and gradient. ``layout.py`` describes the arrays."""
 
-import math
+from typing import Any
 
-import numpy as np
 from numpy import ndarray
 
-from sb3_tdac.kernels.jit import helper
-from sb3_tdac.kernels.layout import (
-    ADJOINT,
-    BEFORE,
-    CURVATURE,
-    ELU,
-    IDENTITY,
-    LEAKY_RELU,
-    NORMED,
-    OUTPUT,
-    SIGMOID,
-    SILU,
-    SLOPE,
-    SPIRAL,
-    SPREAD,
-    TANGENT,
-    TANGENT_ADJOINT,
-    TANGENT_BEFORE,
-    TANH,
-)
+from sb3_tdac.kernels.activations import activate, pull_back, spiral
+from sb3_tdac.kernels.lanes import WIDTH, load, magnitude, multiply_add, repeat, store, total, totals, where_greater
+from sb3_tdac.kernels.layout import ADJOINT, BEFORE, NORMED, OUTPUT, SLOPE, SPIRAL
+from tdac_envs.native.jit import helper, inlined
 
 # Decayed traces below this become 0: subnormal numbers are very slow on some processors.
 NEGLIGIBLE = 1e-18
@@ -33,203 +16,134 @@ NEGLIGIBLE = 1e-18
 @helper
 def forward(layers: ndarray, weights: ndarray, work: ndarray) -> None:
     """Compute every layer's output, and its activation's derivatives, from ``work[0, OUTPUT]``."""
-    real = weights.dtype.type
     if layers[0].activation == SPIRAL:
-        _spiral(layers[0].n_in, weights, work)
+        spiral(layers[0].n_in, weights, work)
         return
     for index in range(len(layers)):
-        layer = layers[index]
-        n_in, n_out, gain = layer.n_in, layer.n_out, real(layer.gain)
-        inputs, sums = work[index, OUTPUT], work[index + 1, NORMED]
-        _multiply(weights[layer.offset :], inputs, sums, n_in, n_out)
-        bias = weights[layer.offset + n_in * n_out :]
-        for i in range(n_out):
-            sums[i] = gain * sums[i] + bias[i] if layer.has_bias else gain * sums[i]
-        if layer.norm_epsilon > 0:
-            work[index + 1, SPREAD, 0] = _layer_norm(sums, n_out, layer.norm_epsilon)
-        _activate(layer.activation, real(layer.slope), real(layer.shift), n_out, work[index + 1])
+        layer, sums = layers[index], work[index + 1, NORMED]
+        n_in, n_out, gain = layer.n_in, layer.n_out, repeat(weights, layer.gain)
+        for i in range(0, n_out, WIDTH):
+            products = _products(weights, layer.offset + i * n_in, n_out - i, n_in, work[index, OUTPUT], sums[i:])
+            bias = load(weights, layer.offset + n_in * n_out + i, (n_out - i) * layer.has_bias)
+            store(sums, i, WIDTH, multiply_add(gain, products, bias))
+        activate(layer, work[index + 1])
+
+
+@helper
+def backward(layers: ndarray, weights: ndarray, work: ndarray) -> float:
+    """
+    Differentiate ``work[-1, ADJOINT] . output`` by every layer's sums. Call :func:`forward` first. The gradient of a
+    row of weights is then ``gain * work[layer + 1, BEFORE, row] * work[layer, OUTPUT]``.
+
+    :return: The square of the whole gradient's norm.
+    """
+    norm_sq = 0.0
+    for index in range(len(layers) - 1, -1, -1):
+        layer, before = layers[index], work[index + 1, BEFORE]
+        pull_back(layer, work[index + 1])
+        inputs_sq = layer.is_trained * layer.gain * layer.gain * square(work[index, OUTPUT], layer.n_in)
+        norm_sq += square(before, layer.n_out) * (inputs_sq + layer.has_bias)
+        if index > 0:
+            _multiply_transposed(weights, layer, before, work[index, ADJOINT])
+    return norm_sq
 
 
 @helper
 def gradient(layers: ndarray, weights: ndarray, work: ndarray, out: ndarray, decay: float) -> None:
     """``out = decay * out + gradient`` of ``work[-1, ADJOINT] . output``. Call :func:`forward` first."""
-    real = weights.dtype.type
-    keep = real(decay)
     if layers[0].activation == SPIRAL:
-        out[0] = _decayed(keep, out[0], real(NEGLIGIBLE)) + work[1, ADJOINT, 0] * work[1, SLOPE, 0]
+        _add_span(out, 0, 1, work[1, SLOPE], work[1, ADJOINT, 0], decay)
         return
-    for index in range(len(layers) - 1, -1, -1):
-        layer = layers[index]
-        n_in, n_out, gain = layer.n_in, layer.n_out, real(layer.gain)
-        inputs, before = work[index, OUTPUT], work[index + 1, BEFORE]
+    backward(layers, weights, work)
+    add_gradient(layers, work, out, decay)
+
+
+@helper
+def add_gradient(layers: ndarray, work: ndarray, out: ndarray, decay: float) -> None:
+    """The second half of :func:`gradient`, which follows :func:`backward`."""
+    for index in range(len(layers)):
+        layer, inputs, before = layers[index], work[index, OUTPUT], work[index + 1, BEFORE]
+        n_in, n_out, offset, gain = layer.n_in, layer.n_out, layer.offset, layer.gain
+        for i in range(n_out * layer.is_trained):
+            _add_span(out, offset + i * n_in, n_in, inputs, gain * before[i], decay)
+        _add_span(out, offset + n_in * n_out, n_out * layer.has_bias, before, 1.0, decay)
+
+
+@inlined
+def decayed(keep: Any, values: Any) -> Any:
+    kept = keep * values
+    return where_greater(magnitude(kept), repeat(kept, NEGLIGIBLE), kept, repeat(kept, 0))
+
+
+@inlined
+def square(vector: ndarray, n: int) -> float:
+    """The sum of the first ``n`` squares."""
+    sums, whole = repeat(vector, 0), n & -WIDTH
+    for i in range(0, whole, WIDTH):
+        sums = multiply_add(load(vector, i, WIDTH), load(vector, i, WIDTH), sums)
+    rest = load(vector, whole, n - whole)
+    return total(multiply_add(rest, rest, sums))
+
+
+@inlined
+def _add_span(out: ndarray, start: int, n: int, vector: ndarray, factor: float, decay: float) -> None:
+    keep, by, whole = repeat(out, decay), repeat(out, factor), n & -WIDTH
+    for j in range(0, whole, WIDTH):
+        store(
+            out, start + j, WIDTH, multiply_add(by, load(vector, j, WIDTH), decayed(keep, load(out, start + j, WIDTH)))
+        )
+    real, span = out.dtype.type, out[start:]
+    for j in range(whole, n):
+        kept = real(decay) * span[j]
+        span[j] = real(factor) * vector[j] + (kept if abs(kept) > NEGLIGIBLE else real(0))
+
+
+@inlined
+def _products(matrix: ndarray, start: int, n_rows: int, n: int, vector: ndarray, spare: ndarray) -> Any:
+    """The products of ``vector`` with the next eight rows, or with as many as are left."""
+    zero, whole = repeat(matrix, 0), n & -WIDTH
+    if n_rows >= WIDTH:
+        sums = (zero, zero, zero, zero, zero, zero, zero, zero)
+        for j in range(0, whole, WIDTH):
+            sums = _eight_rows(sums, matrix, start + j, n, WIDTH, load(vector, j, WIDTH))
+        if whole < n:
+            sums = _eight_rows(sums, matrix, start + whole, n, n - whole, load(vector, whole, n - whole))
+        return totals(sums)
+    for i in range(n_rows):
+        row = load(matrix, start + i * n + whole, n - whole) * load(vector, whole, n - whole)
+        for j in range(0, whole, WIDTH):
+            row = multiply_add(load(matrix, start + i * n + j, WIDTH), load(vector, j, WIDTH), row)
+        spare[i] = total(row)
+    return load(spare, 0, n_rows)
+
+
+@inlined
+def _eight_rows(sums: Any, matrix: ndarray, start: int, stride: int, count: int, x: Any) -> Any:
+    return (
+        multiply_add(load(matrix, start, count), x, sums[0]),
+        multiply_add(load(matrix, start + stride, count), x, sums[1]),
+        multiply_add(load(matrix, start + 2 * stride, count), x, sums[2]),
+        multiply_add(load(matrix, start + 3 * stride, count), x, sums[3]),
+        multiply_add(load(matrix, start + 4 * stride, count), x, sums[4]),
+        multiply_add(load(matrix, start + 5 * stride, count), x, sums[5]),
+        multiply_add(load(matrix, start + 6 * stride, count), x, sums[6]),
+        multiply_add(load(matrix, start + 7 * stride, count), x, sums[7]),
+    )
+
+
+@inlined
+def _multiply_transposed(matrix: ndarray, layer: Any, vector: ndarray, out: ndarray) -> None:
+    """``out = gain * W' vector``. It takes 64 columns at a time while it can, so that eight sums run side by side."""
+    n_in, n_out, offset, gain, zero = layer.n_in, layer.n_out, layer.offset, repeat(out, layer.gain), repeat(out, 0)
+    whole = n_in & -(WIDTH * WIDTH)
+    for j in range(0, whole, WIDTH * WIDTH):
+        sums = (zero, zero, zero, zero, zero, zero, zero, zero)
         for i in range(n_out):
-            before[i] = work[index + 1, ADJOINT, i] * work[index + 1, SLOPE, i]
-        if layer.norm_epsilon > 0:
-            _layer_norm_adjoint(before, work[index + 1, NORMED], n_out, work[index + 1, SPREAD, 0])
-        if layer.has_bias:
-            bias = out[layer.offset + n_in * n_out :]
-            for i in range(n_out):
-                bias[i] = _decayed(keep, bias[i], real(NEGLIGIBLE)) + before[i]
-        if layer.is_trained:
-            for i in range(n_out):
-                row, factor = out[layer.offset + i * n_in :], gain * before[i]
-                for j in range(n_in):
-                    row[j] = _decayed(keep, row[j], real(NEGLIGIBLE)) + factor * inputs[j]
-        if index > 0:
-            _multiply_transposed(weights[layer.offset :], before, gain, work[index, ADJOINT], n_in, n_out)
-
-
-@helper
-def hessian_product(layers: ndarray, weights: ndarray, work: ndarray, vector: ndarray, out: ndarray, by: float) -> None:
-    """
-    ``out += by * Hessian @ vector``, as the derivative of :func:`gradient` along ``vector``. Call that first.
-
-    It covers the layers of value networks without LayerNorm: gain 1, and all trained.
-    """
-    real = weights.dtype.type
-    scale, last = real(by), len(layers)
-    if layers[0].activation == SPIRAL:
-        out[0] += scale * work[1, ADJOINT, 0] * work[1, CURVATURE, 0] * vector[0]
-        return
-    for index in range(last):
-        layer, below, here = layers[index], work[index], work[index + 1]
-        n_in, n_out = layer.n_in, layer.n_out
+            sums = _eight_rows(sums, matrix, offset + i * n_in + j, WIDTH, WIDTH, repeat(out, vector[i]))
+        for k in range(WIDTH):
+            store(out, j + k * WIDTH, WIDTH, gain * sums[k])
+    for j in range(whole, n_in, WIDTH):
+        column = zero
         for i in range(n_out):
-            row, change = weights[layer.offset + i * n_in :], vector[layer.offset + i * n_in :]
-            total = vector[layer.offset + n_in * n_out + i] if layer.has_bias else real(0)
-            for j in range(n_in):
-                total += change[j] * below[OUTPUT, j] + row[j] * below[TANGENT, j]
-            here[TANGENT_BEFORE, i] = total
-            here[TANGENT, i] = here[SLOPE, i] * total
-    for index in range(last - 1, -1, -1):
-        layer, below, here = layers[index], work[index], work[index + 1]
-        n_in, n_out = layer.n_in, layer.n_out
-        for j in range(n_in):
-            below[TANGENT_ADJOINT, j] = 0
-        for i in range(n_out):
-            start, before = layer.offset + i * n_in, here[BEFORE, i]
-            row, change, result = weights[start:], vector[start:], out[start:]
-            moved = here[TANGENT_ADJOINT, i] * here[SLOPE, i]
-            moved += here[ADJOINT, i] * here[CURVATURE, i] * here[TANGENT_BEFORE, i]
-            for j in range(n_in):
-                result[j] += scale * (moved * below[OUTPUT, j] + before * below[TANGENT, j])
-                below[TANGENT_ADJOINT, j] += moved * row[j] + before * change[j]
-            if layer.has_bias:
-                out[layer.offset + n_in * n_out + i] += scale * moved
-
-
-@helper
-def _decayed(keep: float, value: float, negligible: float) -> float:
-    kept = keep * value
-    return kept if abs(kept) > negligible else negligible - negligible
-
-
-@helper
-def _multiply(matrix: ndarray, vector: ndarray, out: ndarray, n_in: int, n_out: int) -> None:
-    """Four rows at a time, so that each load of the vector serves four products."""
-    zero = out.dtype.type(0)
-    for i in range(0, n_out - 3, 4):
-        a, b, c, d = matrix[i * n_in :], matrix[(i + 1) * n_in :], matrix[(i + 2) * n_in :], matrix[(i + 3) * n_in :]
-        sum_a = sum_b = sum_c = sum_d = zero
-        for j in range(n_in):
-            sum_a += a[j] * vector[j]
-            sum_b += b[j] * vector[j]
-            sum_c += c[j] * vector[j]
-            sum_d += d[j] * vector[j]
-        out[i], out[i + 1], out[i + 2], out[i + 3] = sum_a, sum_b, sum_c, sum_d
-    for i in range(n_out - n_out % 4, n_out):
-        row, total = matrix[i * n_in :], zero
-        for j in range(n_in):
-            total += row[j] * vector[j]
-        out[i] = total
-
-
-@helper
-def _multiply_transposed(matrix: ndarray, vector: ndarray, gain: float, out: ndarray, n_in: int, n_out: int) -> None:
-    for j in range(n_in):
-        out[j] = 0
-    for i in range(0, n_out - 3, 4):
-        a, b, c, d = matrix[i * n_in :], matrix[(i + 1) * n_in :], matrix[(i + 2) * n_in :], matrix[(i + 3) * n_in :]
-        x, y, z, w = gain * vector[i], gain * vector[i + 1], gain * vector[i + 2], gain * vector[i + 3]
-        for j in range(n_in):
-            out[j] += x * a[j] + y * b[j] + z * c[j] + w * d[j]
-    for i in range(n_out - n_out % 4, n_out):
-        row, x = matrix[i * n_in :], gain * vector[i]
-        for j in range(n_in):
-            out[j] += x * row[j]
-
-
-@helper
-def _layer_norm(values: ndarray, n: int, epsilon: float) -> float:
-    """Standardise in place, and return the standard deviation."""
-    real = values.dtype.type
-    mean = variance = real(0)
-    for i in range(n):
-        mean += values[i]
-    mean /= real(n)
-    for i in range(n):
-        values[i] -= mean
-        variance += values[i] * values[i]
-    spread = np.sqrt(variance / real(n) + real(epsilon))
-    for i in range(n):
-        values[i] /= spread
-    return spread
-
-
-@helper
-def _layer_norm_adjoint(adjoint: ndarray, normed: ndarray, n: int, spread: float) -> None:
-    real = adjoint.dtype.type
-    mean = alignment = real(0)
-    for i in range(n):
-        mean += adjoint[i]
-        alignment += adjoint[i] * normed[i]
-    mean, alignment = mean / real(n), alignment / real(n)
-    for i in range(n):
-        adjoint[i] = (adjoint[i] - mean - alignment * normed[i]) / spread
-
-
-@helper
-def _activate(activation: int, leak: float, shift: float, n: int, work: ndarray) -> None:
-    """Fill in the value, slope and curvature. ``leak`` is a leaky ReLU's negative slope, or ELU's alpha."""
-    real = work.dtype.type
-    one, two = real(1), real(2)
-    inputs, value, slope, curvature = work[NORMED], work[OUTPUT], work[SLOPE], work[CURVATURE]
-    if activation in (IDENTITY, LEAKY_RELU):
-        below = one if activation == IDENTITY else leak
-        for i in range(n):
-            x = inputs[i] + shift
-            slope[i] = one if x > 0 else below
-            value[i] = slope[i] * x
-        return
-    for i in range(n):
-        x = inputs[i] + shift
-        if activation == TANH:
-            y = math.tanh(x)
-            value[i], slope[i], curvature[i] = y, one - y * y, -two * y * (one - y * y)
-        elif activation == ELU:
-            y = leak * math.exp(x) if x <= 0 else real(0)
-            value[i], slope[i], curvature[i] = (y - leak, y, y) if x <= 0 else (x, one, y)
-        elif activation in (SIGMOID, SILU):
-            y = one / (one + math.exp(-x))
-            dy = y * (one - y)
-            ddy = dy * (one - two * y)
-            silu = (x * y, y + x * dy, two * dy + x * ddy)
-            value[i], slope[i], curvature[i] = (y, dy, ddy) if activation == SIGMOID else silu
-        else:
-            mass, density = math.erfc(-x / math.sqrt(2)) / 2, math.exp(-x * x / 2) / math.sqrt(2 * math.pi)
-            value[i], slope[i], curvature[i] = x * mass, mass + x * density, (2 - x * x) * density
-
-
-@helper
-def _spiral(n: int, weights: ndarray, work: ndarray) -> None:
-    """The value is the real part of ``(a - ib) exp((epsilon + ik) theta)``; each derivative is one more factor."""
-    theta, k, epsilon = weights[0], weights[1], weights[2]
-    a = b = 0.0
-    for j in range(n):
-        a += weights[3 + j] * work[0, OUTPUT, j]
-        b += weights[3 + n + j] * work[0, OUTPUT, j]
-    factor = complex(epsilon, k)
-    value = complex(a, -b) * complex(math.cos(k * theta), math.sin(k * theta)) * math.exp(epsilon * theta)
-    work[1, OUTPUT, 0] = value.real
-    work[1, SLOPE, 0] = (value * factor).real
-    work[1, CURVATURE, 0] = (value * factor * factor).real
+            column = multiply_add(load(matrix, offset + i * n_in + j, n_in - j), repeat(out, vector[i]), column)
+        store(out, j, WIDTH, gain * column)

@@ -2,10 +2,10 @@
 
 from numpy import ndarray
 
-from sb3_tdac.kernels.jit import helper, kernel
+from tdac_envs.native.jit import Kernel, helper
 
 
-@kernel
+@Kernel
 def walk(starts: ndarray, policy: ndarray, moves: ndarray, restarts: ndarray, uniform: ndarray, path: ndarray) -> None:
     """Fill ``path`` with rows ``(s, a, s')``. The first three tables are cumulative probabilities."""
     for t in range(len(path)):

@@ -8,13 +8,16 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from sb3_tdac.core.errors import check_count
 from sb3_tdac.core.spaces import check_spaces, concatenate, map_batch, take
-from sb3_tdac.sb3.vec_env import as_vec_env, last_observations, terminations
+from sb3_tdac.sb3.vec_env import as_vec_env
+from sb3_tdac.sb3.boundary import Boundary
+from sb3_tdac.core.record import Steps
 from sb3_tdac.kernels.walk import walk
 from sb3_tdac.sb3.finite import find_mdp, obstacle
 from sb3_tdac.fixed.policy import BoundPolicy, as_rows
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 from tdac_envs.finite_env import cumulative
 
+_COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 # The columns, then the finite MDP and the policy's table, if there are such.
 Sample = tuple[dict[str, Any], FiniteMDP | None, np.ndarray | None]
 
@@ -58,23 +61,22 @@ def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
     (generator,) = np.random.default_rng(seed).spawn(1)
     if seed is not None:
         venv.seed(seed)
-    observations, episodes, steps = venv.reset(), np.arange(venv.num_envs), []
+    boundary, parts, log_probs = Boundary(venv), [], []
+    boundary.reset()
     for _ in range(-(-n // venv.num_envs)):
-        law = actor(observations)
-        actions = actor.as_actions(law.sample(actor.uniform(venv.num_envs, generator)))
-        new_obs, rewards, dones, infos = venv.step(actions.copy())
-        ended = terminations(dones, infos)
-        step = {"observations": observations, "actions": actions, "rewards": rewards, "episode_ids": episodes.copy()}
-        step |= {"terminations": ended, "truncations": dones & ~ended}
-        step["next_observations"] = last_observations(new_obs, infos, dones)
+        law = actor(boundary.observations, boundary.masks())
+        parts.append(boundary.step(actor.as_actions(law.sample(actor.uniform(venv.num_envs, generator)))))
         if law.has_density:
-            step["behavior_log_probs"] = law.log_prob(as_rows(actions))
-        steps.append(step)
-        episodes[dones] = episodes.max() + 1 + np.arange(dones.sum())
-        observations = map_batch(np.array, new_obs)
+            log_probs.append(law.log_prob(as_rows(parts[-1].actions)))
     table = actor(mdp.features).table() if mdp else None
-    by_env = np.argsort(np.arange(n) % venv.num_envs, kind="stable")
-    columns = {name: take(concatenate([step[name] for step in steps]), by_env) for name in steps[0]}
+    steps = Steps.join(parts)
+    by_env = np.argsort(steps.streams[:n], kind="stable")
+    columns = {name: take(getattr(steps, name), by_env) for name in _COLUMNS}
+    # Episodes are numbered in the order in which they start.
+    numbers = np.where(steps.starts, steps.starts.cumsum() - 1, 0).reshape(-1, venv.num_envs)
+    columns["episode_ids"] = np.maximum.accumulate(numbers).ravel()[by_env]
+    if log_probs:
+        columns["behavior_log_probs"] = np.concatenate(log_probs)[by_env]
     return {**columns, "observation_space": venv.observation_space, "action_space": venv.action_space}, mdp, table
 
 

@@ -1,178 +1,87 @@
-"""The SB3 plumbing that both learners share: construction, seeds, backends and the loop over an environment."""
+"""The SB3 plumbing that both learners share: the loop over an environment, its callbacks and its logs."""
 
-import math
 import time
-import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
-import gymnasium as gym
 import numpy as np
-import torch
-from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
-from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_tdac.core.encoder import Encoder
-from sb3_tdac.core.errors import check_choice, check_count, check_range
-from sb3_tdac.core.flat import FlatWeights
-from sb3_tdac.core.randomness import GLOBAL_GENERATOR_LOCK, make_streams, torch_seed
-from sb3_tdac.core.schedules import rate_at
-from sb3_tdac.core.spaces import Batch, check_spaces
-from sb3_tdac.core.step_rules import STEP_RULES
-from sb3_tdac.kernels.layout import Unsupported
-from sb3_tdac.sb3.saving import SavingAlgorithm
-from sb3_tdac.sb3.vec_env import lean_vec_env
+from sb3_tdac.core.errors import DivergenceError, check_count
+from sb3_tdac.core.record import Steps
+from sb3_tdac.core.schedules import ByUpdate, rate_at, rates_at
+from sb3_tdac.core.spaces import Batch
+from sb3_tdac.kernels.loop import Agent
+from sb3_tdac.sb3.boundary import Boundary
+from sb3_tdac.sb3.cadence import Progress, members, next_due, skip
+from sb3_tdac.sb3.compiled_loop import CompiledLoop, Stretch, loop_obstacle
+from sb3_tdac.sb3.configuration import ConfiguredAlgorithm
+from sb3_tdac.sb3.step_locals import show_step
 
 ROLLOUT_STEPS = 1000  # between the rollout events of callbacks, when there are no log dumps to mark them
 
 
-class Progress(ProgressBarCallback):
-    """SB3's bar, moved by the model's own count, which also exists without an environment."""
+class Learner(ConfiguredAlgorithm):
+    """An algorithm that learns from each transition as it comes."""
 
-    def _on_step(self) -> bool:
-        self.pbar.update(self.num_timesteps - self.model._num_timesteps_at_start - self.pbar.n)
-        return True
-
-
-class Learner(SavingAlgorithm):
-    """An algorithm with two backends that learns from each transition as it comes."""
-
-    _rate_names: ClassVar[tuple[str, ...]]
     _train_keys: ClassVar[tuple[str, ...]]
+    _transient = (*ConfiguredAlgorithm._transient, "_boundary", "_compiled_loop", "_last_loop")
     _last_obs: Any
-    _learner: Any
-    backend: str
-    step_rule: str
-    projection_radius: float | None
-    gamma: float
+    _boundary: Boundary
+    _compiled_loop: CompiledLoop | None = None
+    _last_loop: str | None = None
 
     def __init__(self, policy: Any, env: GymEnv | str | None, learning_rate: Any, **arguments: Any) -> None:
-        if env is not None:
-            env = maybe_make_env(env, arguments["verbose"])
-            check_spaces(env.observation_space, env.action_space)
-        self._device_is_auto = arguments["device"] == "auto"
-        arguments["policy_kwargs"] = dict(arguments["policy_kwargs"] or {})
-        super().__init__(policy, env, learning_rate, support_multi_env=True, **arguments)
-        self._streams: dict[str, np.random.Generator] = {}
-        self._reported_obstacle = ""
+        super().__init__(policy, env, learning_rate, **arguments)
         # The number of updates since the last dump, and their sums for each of the `train/` keys.
         self._train_sums = np.zeros(1 + len(self._train_keys))
         self._reward_sum, self._reward_count = 0.0, 0
 
     @property
-    def active_backend(self) -> str:
-        """``"compiled"`` or ``"torch"``: the one that runs."""
-        return self._learner.backend
+    def active_loop(self) -> str:
+        """``"compiled"`` or ``"python"``: the loop of the last ``learn``, or before any, the one that it would pick."""
+        return self._last_loop or ("python" if self._loop_obstacle(None) else "compiled")
 
     @abstractmethod
-    def _make_learner(self, compiled: bool) -> Any:
-        """Bind a backend to the current weights and settings; raise ``Unsupported`` if the kernels cannot."""
+    def _act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
+        """The actions to take."""
 
     @abstractmethod
-    def _act(self) -> np.ndarray:
-        """The actions to take at ``_last_obs``."""
-
-    @abstractmethod
-    def _observe(self, new_obs: Batch, rewards: np.ndarray, dones: np.ndarray, infos: list[dict]) -> None:
-        """Learn from the step that followed :meth:`_act`."""
+    def _observe(self, steps: Steps, new_obs: Batch) -> None:
+        """Learn from the step that followed :meth:`_act`. After an episode's end ``new_obs`` is the next one's."""
 
     def _begin_episodes(self) -> None:
         """Called when the environments have been reset from outside the loop."""
 
-    def _flush(self) -> None:
-        """Apply any updates that are waiting."""
+    def _agent_obstacle(self) -> str | None:
+        """Why this model cannot act and learn inside the compiled loop, if there is a reason."""
+        return f"{type(self).__name__} acts in Python"
 
-    def _check_arguments(self) -> None:
-        check_choice("backend", self.backend, ("auto", "compiled", "torch"))
-        check_choice("step_rule", self.step_rule, STEP_RULES)
-        check_range("gamma", self.gamma, 0, 1)
-        if self.projection_radius not in (None, math.inf):
-            check_range("projection_radius", self.projection_radius)
-        for name in self._rate_names:
-            if getattr(self, name) is not None:
-                rate_at(name, getattr(self, name), 1.0, self._n_updates)
+    def _agent(self) -> Agent:
+        """What the compiled loop calls. Give the same object for as long as it is valid."""
+        raise NotImplementedError
 
-    def _build_policy(self, **arguments: Any) -> Any:
-        if not self._streams:
-            self.set_random_seed(self.seed)
-        self._setup_lr_schedule()
-        for name in sorted(arguments.keys() & self.policy_kwargs.keys()):
-            raise ValueError(f"policy_kwargs holds {name}, which the model sets itself. Remove it from there.")
-        with torch_seed(self._weight_seed):
-            policy = self.policy_class(
-                self.observation_space, self.action_space, self.lr_schedule, **arguments, **self.policy_kwargs
-            )
-        # One transition at a time through a small network is faster on the CPU than on any accelerator.
-        if self._device_is_auto and not any(isinstance(module, torch.nn.Conv2d) for module in policy.modules()):
-            self.device = torch.device("cpu")
-        self._encoder: Encoder = policy._encoder  # type: ignore[assignment]
-        policy.set_training_mode(False)
-        return policy.to(self.device)
+    def _longest_stretch(self) -> int:
+        """The most steps of the vector that the agent can take before it needs Python again."""
+        return 4096
 
-    def _build_optimizer(self, policy: Any, *networks: torch.nn.Module) -> None:
-        if policy.optimizer_class is not None:
-            groups = [{"params": list(network.parameters())} for network in networks]
-            policy.optimizer = policy.optimizer_class(groups, lr=1e-3, **policy.optimizer_kwargs)
+    def _after_stretch(self, stretch: Stretch) -> None:
+        """Called after the compiled loop has run, and ``num_timesteps`` has moved on."""
 
-    def _bind(self) -> None:
-        """Choose the backend anew, since the user may have changed weights, modules or settings."""
-        self._check_arguments()
-        self._state.follow(self.policy)
-        if self.backend != "torch":
-            try:
-                if self.policy.optimizer_class is not None:
-                    raise Unsupported("policy_kwargs has an optimizer_class", obvious=True)
-                self._learner = self._make_learner(compiled=True)
-                return
-            except Unsupported as obstacle:
-                self._report(obstacle)
-        self._learner = self._make_learner(compiled=False)
+    def _diverged(self) -> DivergenceError:
+        raise NotImplementedError
 
-    def _report(self, obstacle: Unsupported) -> None:
-        if self.backend == "compiled":
-            raise ValueError(f"The compiled backend cannot run this model: {obstacle.reason}. Use backend='auto'.")
-        if obstacle.reason != self._reported_obstacle:
-            self._reported_obstacle = obstacle.reason
-            message = f"Using the torch backend, which is much slower, because {obstacle.reason}."
-            if not obstacle.obvious:
-                warnings.warn(f"{message} Pass backend='torch' to accept that.", stacklevel=5)
-            elif self.verbose:
-                print(message)
-
-    def _refresh(self) -> None:
-        """Take up whatever a callback has changed."""
-        if not all(map(FlatWeights.is_bound, self._learner.flats)):
-            self._bind()
-
-    @property
-    def _radius(self) -> float:
-        return math.inf if self.projection_radius is None else float(self.projection_radius)
-
-    def set_random_seed(self, seed: int | None = None) -> None:
-        """Restart the model's own generators; given a seed, also the global ones and the environment's, as in SB3."""
-        if seed is None and self._streams:
-            return
-        with GLOBAL_GENERATOR_LOCK:
-            super().set_random_seed(None if seed is None else check_count("seed", seed, low=0))
-        self._streams = make_streams(np.random.randint(2**31) if seed is None else int(seed))
-        self._weight_seed = int(self._streams["weights"].integers(2**63))
-
-    @staticmethod
-    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        if isinstance(env, str):
-            env = maybe_make_env(env, verbose)
-        if isinstance(env, gym.Env):
-            env = lean_vec_env(env, monitor_wrapper)
-        return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        self._flush()
+        super().set_env(env, force_reset)
+        self._last_loop = None
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_learner", "_encoder", "_device_is_auto", "_train_sums", "lr_schedule"]
-        return [*super()._excluded_save_params(), *rebuilt]
+        return [*super()._excluded_save_params(), "_train_sums"]
 
     def _learn_live(
         self,
@@ -186,19 +95,19 @@ class Learner(SavingAlgorithm):
     ) -> Self:
         if self.env is None:
             raise ValueError("This model has no environment to learn from. Call set_env(env) first.")
-        if self.env.has_attr("action_masks"):
-            warnings.warn(f"{type(self).__name__} does not use action_masks(): it may take any action.", stacklevel=3)
         total_timesteps = check_count("total_timesteps", total_timesteps, low=0)
-        resets = reset_num_timesteps or self._last_obs is None
-        total_timesteps, hooks = self._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name)
-        with self._restart_on_error():
-            self._encode_checked(self._last_obs)
         self._bind()
+        resets = reset_num_timesteps or self._last_obs is None
+        self._boundary = Boundary(self.env, 0 if reset_num_timesteps else self.num_timesteps)
+        with self._restart_on_error(), self._boundary.naming_the_step():
+            total_timesteps, hooks = self._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name)
+            self._last_obs = self._boundary.resume(self._last_obs, self._last_episode_starts)
         if resets:
             self._begin_episodes()
         end = total_timesteps if stop_after is None else self.num_timesteps + stop_after
         watched = callback is not None or progress_bar
         with self._training(hooks, progress_bar, log_interval, tb_log_name, self.n_envs) as hooks:
+            self._choose_loop(hooks)
             going = True
             while going and self.num_timesteps < end:
                 hooks.on_rollout_start()
@@ -217,7 +126,7 @@ class Learner(SavingAlgorithm):
             bar.init_callback(self)
             hooks = CallbackList([hooks, bar])
             hooks.model = self
-        self._current_progress_remaining = 1 - self.num_timesteps / max(self._total_timesteps, 1)
+        self._move_progress()
         names = {"self": self, "total_timesteps": self._total_timesteps, "tb_log_name": tb_log_name}
         try:
             hooks.on_training_start({**names, "log_interval": log_interval, "timesteps_per_step": stride}, globals())
@@ -237,68 +146,138 @@ class Learner(SavingAlgorithm):
         if log_interval is not None:
             self.dump_logs()
 
+    def _loop_obstacle(self, hooks: BaseCallback | None) -> str | None:
+        if hooks is not None and next_due(hooks, self.num_timesteps, self.n_envs) == 0:
+            return "a callback needs to see every step"
+        return "there is no environment" if self.env is None else self._agent_obstacle() or loop_obstacle(self.env)
+
+    def _choose_loop(self, hooks: BaseCallback | None) -> None:
+        obstacle = self._loop_obstacle(hooks)
+        self._last_loop, self._compiled_loop = "python" if obstacle else "compiled", None
+        if obstacle and self.verbose:
+            print(f"Using the Python loop, because {obstacle}.")
+
     def _rollout(self, end: int, hooks: BaseCallback | None) -> bool:
         """Step until ``end``. Each step is finished before callbacks see it, since they may predict or save."""
-        self._refresh()
+        self._catch_up(hooks)
         while self.num_timesteps < end:
-            env: Any = self.env
-            if self._last_obs is None:  # A callback has called set_env.
-                self._last_obs = env.reset()
-                self._begin_episodes()
-            try:
-                actions = self._act()
-                new_obs, rewards, dones, infos = env.step(actions)
-                self.num_timesteps += self.n_envs
-                self._count_rewards(rewards)
-                self._observe(new_obs, rewards, dones, infos)
-            except BaseException:
-                self._last_obs = None
-                raise
-            self._last_obs, self._last_episode_starts = new_obs, dones
-            progress = 1 - self.num_timesteps / self._total_timesteps
-            self._current_progress_remaining = progress if progress > 0 else 0.0
-            self._update_info_buffer(infos, dones)
+            if self._last_loop == "compiled" and self._run_compiled(end, hooks):
+                continue
+            steps = self._step()
             if hooks is not None:
-                step = {"actions": actions, "new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos}
-                hooks.update_locals(step)
-                if not hooks.on_step():
+                if not show_step(hooks, steps, self._boundary, self.device):
                     return False
-                self._refresh()
+                self._catch_up(hooks)
         return True
+
+    def _catch_up(self, hooks: BaseCallback | None) -> None:
+        """Take up whatever a callback has changed."""
+        self._refresh()
+        assert self.env is not None
+        is_new = self.env is not self._boundary.env
+        if is_new:
+            self._boundary = Boundary(self.env)
+            self._bind()
+        if is_new or self._last_loop is None or (self._last_loop == "compiled" and self._agent_obstacle()):
+            self._choose_loop(hooks)
+        self._boundary.n_steps = self.num_timesteps
+        if self._last_obs is None:
+            self._last_obs = self._boundary.reset()
+            self._begin_episodes()
+        elif self._last_obs is not self._boundary.observations:
+            with self._restart_on_error():
+                self._last_obs = self._boundary.resume(self._last_obs, self._last_episode_starts)
+
+    def _step(self) -> Steps:
+        """One turn of the Python loop."""
+        boundary = self._boundary
+        try:
+            try:
+                steps = boundary.step(self._act(boundary.observations, boundary.masks()))
+            finally:
+                self.num_timesteps = boundary.n_steps
+            if self._vec_normalize_env is not None:
+                self._last_original_obs = self._vec_normalize_env.get_original_obs()  # type: ignore[assignment]
+            self._reward_sum += sum(self._raw_rewards(steps.rewards).tolist())
+            self._reward_count += self.n_envs
+            self._observe(steps, boundary.observations)
+        except BaseException:
+            self._last_obs = None
+            raise
+        self._last_obs, self._last_episode_starts = boundary.observations, boundary.starts
+        self._move_progress()
+        for info in boundary.infos:
+            if "episode" in info or "is_success" in info:
+                self._update_info_buffer(boundary.infos, boundary.starts)
+                break
+        return steps
+
+    def _run_compiled(self, end: int, hooks: BaseCallback | None) -> bool:
+        """Run up to ``end``, or to the step before a callback's next. False if that is no step at all."""
+        now, stride = self.num_timesteps, self.n_envs
+        due = end + stride if hooks is None else min(next_due(hooks, now, stride), end + stride)
+        n_steps = min(-((now - end) // stride), int(-((now - due) // stride)) - 1, self._longest_stretch())
+        if n_steps < 1:
+            return False
+        agent = self._agent()
+        if self._compiled_loop is None or self._compiled_loop.agent is not agent:
+            self._compiled_loop = CompiledLoop(self._boundary, agent)
+        loop = self._compiled_loop
+        with self._restart_on_error():
+            try:
+                loop.run(self._rates_ahead(min(n_steps, loop.longest)))
+            finally:
+                self._account_for(loop.settle(), hooks)
+            if loop.has_diverged:
+                raise self._diverged()
+        return True
+
+    def _rates_ahead(self, n_steps: int) -> np.ndarray:
+        """A row of step sizes for each of the next steps."""
+        progress = np.maximum(1 - (self.num_timesteps + self.n_envs * np.arange(n_steps)) / self._total_timesteps, 0)
+        rates = [(name, getattr(self, name)) for name in self._rate_names]
+        return np.stack([rates_at(name, rate or 0, progress, self._n_updates) for name, rate in rates], axis=1)
+
+    def _account_for(self, stretch: Stretch, hooks: BaseCallback | None) -> None:
+        first = self.num_timesteps
+        listeners = [one for one in members(hooks) if getattr(one, "sees_episode_ends", False)] if hooks else []
+        assert self.ep_info_buffer is not None
+        for step, episode in stretch.episodes:
+            self.ep_info_buffer.append(episode)
+            self.num_timesteps = first + (step + 1) * self.n_envs
+            for listener in listeners:
+                listener.update_locals({"infos": [{"episode": episode}]})
+                listener.on_step()
+                listener.n_calls -= 1
+        self.num_timesteps = self._boundary.n_steps
+        self._last_obs, self._last_episode_starts = self._boundary.observations, self._boundary.starts
+        self._reward_sum += float(stretch.rewards.astype(np.float32).sum(dtype=np.float64))
+        self._reward_count += stretch.rewards.size
+        self._move_progress()
+        self._after_stretch(stretch)
+        if hooks is not None:
+            skip(hooks, len(stretch.rewards), self.num_timesteps)
+
+    def _move_progress(self) -> None:
+        progress = 1 - self.num_timesteps / (self._total_timesteps or 1)
+        self._current_progress_remaining = progress if progress > 0 else 0.0
+
+    @property
+    def _counts_updates(self) -> bool:
+        """Whether any rate depends on the number of updates."""
+        return any(isinstance(getattr(self, name), ByUpdate) for name in self._rate_names)
 
     @contextmanager
     def _restart_on_error(self) -> Iterator[None]:
         try:
             yield
-        except ValueError:
+        except BaseException:
             self._last_obs = None
             raise
 
     def _raw_rewards(self, rewards: np.ndarray) -> np.ndarray:
         """The last step's rewards, before any ``VecNormalize`` scaled them."""
         return rewards if self._vec_normalize_env is None else self._vec_normalize_env.get_original_reward()
-
-    def _count_rewards(self, rewards: np.ndarray) -> None:
-        if self._vec_normalize_env is not None:
-            self._last_original_obs = self._vec_normalize_env.get_original_obs()  # type: ignore[assignment]
-        total = sum(self._raw_rewards(rewards).tolist())
-        if not math.isfinite(total):
-            raise self._not_finite("a reward", total)
-        self._reward_sum += total
-        self._reward_count += self.n_envs
-
-    def _encode_checked(self, observations: Batch) -> np.ndarray:
-        encoded = self._encoder(observations)
-        flat = encoded.ravel()
-        if not math.isfinite(flat.dot(flat)):
-            raise self._not_finite("an observation", flat[np.argmax(np.abs(flat))])
-        return encoded
-
-    def _not_finite(self, what: str, value: float) -> ValueError:
-        return ValueError(
-            f"At step {self.num_timesteps} the environment returned {what} with the value {value} (NaN or infinite), "
-            "so that step was not learnt from. The model is intact: fix the environment and call learn again."
-        )
 
     def dump_logs(self) -> None:
         """Write the means since the last dump to the logger."""

@@ -6,6 +6,7 @@ from gymnasium import wrappers
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 
+from sb3_tdac.sb3.vec_env import has_attribute
 from tdac_envs import FiniteMDP
 
 _TRANSPARENT = (
@@ -17,7 +18,7 @@ _CHANGING = (gym.ObservationWrapper, gym.RewardWrapper, gym.ActionWrapper, wrapp
 
 def find_mdp(env: vec_env.VecEnv | None) -> FiniteMDP | None:
     """The tables of the first environment, if it is a finite MDP."""
-    mdp = env.get_attr("mdp", 0)[0] if env is not None and env.has_attr("mdp") else None
+    mdp = env.get_attr("mdp", 0)[0] if env is not None and has_attribute(env, "mdp") else None
     return mdp if isinstance(mdp, FiniteMDP) else None
 
 

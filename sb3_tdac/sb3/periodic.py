@@ -4,10 +4,11 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable
 
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_tdac.core.errors import check_count
-from sb3_tdac.sb3.algorithm import Learner, Progress
+from sb3_tdac.sb3.algorithm import Learner
+from sb3_tdac.sb3.cadence import behaves_as
 
 
 class PeriodicCallback(BaseCallback):
@@ -28,6 +29,10 @@ class PeriodicCallback(BaseCallback):
 
     @abstractmethod
     def _measure(self) -> dict[str, float]: ...
+
+    def next_due(self) -> float:
+        """The next ``num_timesteps`` at which it measures. A loop may leave out the calls before that."""
+        return self._due if behaves_as(self, PeriodicCallback) else 0
 
     def _on_training_start(self) -> None:
         self._stride = self.locals.get("timesteps_per_step", self.model.n_envs)
@@ -56,13 +61,3 @@ class PeriodicCallback(BaseCallback):
         step, freq = timesteps // self._stride, self.eval_freq
         due = (step // freq + 1) * freq if isinstance(freq, int) else next((s for s in freq if s > step), math.inf)
         self._due = due * self._stride
-
-
-def next_due(callback: BaseCallback) -> float:
-    """The first step at which a callback may do anything; 0 if that is not known."""
-    if type(callback) is CallbackList:
-        return min(map(next_due, callback.callbacks), default=math.inf)
-    if type(callback)._on_step is PeriodicCallback._on_step:
-        return callback._due  # type: ignore[attr-defined]
-    idle = type(callback) is ConvertCallback and callback.callback is None
-    return math.inf if idle or type(callback) is Progress else 0

@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from sb3_tdac.core.actions.heads import ActionDistribution
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.files import atomic_write
+from sb3_tdac.core.networks import Network
 from sb3_tdac.core.normalization import Normalizer
 from sb3_tdac.core.spaces import Batch, map_batch
 
@@ -50,12 +51,37 @@ class EncodingPolicy(BasePolicy):
             optimizer_kwargs=optimizer_kwargs,
         )
         self._arguments = arguments
-        self._encoder = Encoder(observation_space, normalize_images)
-        self.normalizer = Normalizer(self._encoder.is_pixel, normalize_observations, reward_unit)
+        self.encoder = Encoder(observation_space, normalize_images)
+        self.normalizer = Normalizer(self.encoder.is_pixel, normalize_observations, reward_unit)
 
     @property
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
+
+    @property  # type: ignore[override]
+    def features_extractor(self) -> nn.Module | None:
+        """That of the first network: the actor's, or the value network's."""
+        return next((child.features_extractor for child in self.children() if isinstance(child, Network)), None)
+
+    @features_extractor.setter
+    def features_extractor(self, extractor: None) -> None:
+        """SB3's constructor assigns ``None``."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.endswith("features_extractor") and value is not None:
+            raise ValueError(
+                f"Each network holds its own extractor, so setting policy.{name} would have no effect. "
+                "Set that of a network, such as policy.actor.features_extractor."
+            )
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 had another name for the encoder."""
+        super().__setstate__({"encoder": state.get("_encoder"), **state})
+
+    def extract_features(self, obs: PyTorchObs, features_extractor: Any = None) -> torch.Tensor:  # type: ignore[override]
+        """The features of raw observations, after the policy's own normalisation."""
+        return (features_extractor or self.features_extractor)(self._inputs(self._encode(obs)))  # type: ignore[misc]
 
     def save(self, path: str) -> None:
         with atomic_write(path) as file:
@@ -82,11 +108,11 @@ class EncodingPolicy(BasePolicy):
         return {**self._arguments, "dtype": self.dtype}
 
     def _encode(self, observations: Batch) -> torch.Tensor:
-        return self._encoder.tensor(map_batch(lambda part: torch.as_tensor(part, device=self.device), observations))
+        return self.encoder.tensor(map_batch(lambda part: torch.as_tensor(part, device=self.device), observations))
 
     def _inputs(self, encoded: torch.Tensor) -> Batch:
         """What a network takes. Normalising comes before the cast, so a large offset costs no precision."""
-        return self._encoder.split(self.normalizer(encoded).to(self.dtype))
+        return self.encoder.split(self.normalizer(encoded).to(self.dtype))
 
 
 class ActingPolicy(EncodingPolicy):

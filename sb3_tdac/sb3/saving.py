@@ -6,6 +6,7 @@ import json
 import os
 import zipfile
 import zlib
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -16,43 +17,22 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, save_to_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
-from torch import nn
 
 from sb3_tdac.core.files import atomic_write, check_format
 from sb3_tdac.core.randomness import make_streams
+from sb3_tdac.sb3.legacy import released_module_names
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = "sb3_tdac"
-
-
-class LearnerState(nn.Module):
-    """The tensors, besides the policy's, that a learner needs to go on. ``estimates`` are float64 scalars."""
-
-    def __init__(self, **tensors: torch.Tensor) -> None:
-        super().__init__()
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor)
-
-    def follow(self, policy: nn.Module) -> None:
-        """Take the policy's dtype and device."""
-        estimates = getattr(self, "estimates", None)
-        self.to(next(policy.parameters()))
-        if estimates is not None:
-            self.estimates: torch.Tensor = estimates.cpu()
-
-    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        """Traces belong to particular environments, so they start afresh if the number of those has changed."""
-        state_dict = dict(state_dict)
-        for name, own in self.named_buffers():
-            if name.endswith("_traces") and len(state_dict.get(name, own)) != len(own):
-                state_dict[name] = torch.zeros_like(own)
-        return super().load_state_dict(state_dict, strict, assign)
 
 
 class SavingAlgorithm(BaseAlgorithm):
     """Atomic, versioned saves that hold all of a learner's state, and loads that touch nothing else."""
 
     _algorithm: ClassVar[str]
+    _fixed_settings: ClassVar[tuple[str, ...]] = ("normalize_observations", "normalize_rewards")
+    # Arguments that a format version added, with the values that older files behaved as if they had.
+    _added_in: ClassVar[dict[int, dict[str, Any]]] = {}
     _streams: dict[str, np.random.Generator]
     _state: Any
 
@@ -115,16 +95,7 @@ class SavingAlgorithm(BaseAlgorithm):
         header = cls._read_header(path)
         if "stats_window_size" in kwargs:
             kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
-        data, parameters, _ = load_from_zip_file(
-            path, custom_objects={**(custom_objects or {}), **kwargs}, device="cpu", print_system_info=print_system_info
-        )
-        assert data is not None
-        for name in sorted(set(header["attributes"]) - set(data)):
-            raise ValueError(
-                f"The saved {name} could not be restored, so the model would not be the one that was saved. "
-                f"Make its code importable, or pass custom_objects={{{name!r}: ...}}."
-            )
-        del data[_HEADER]
+        data, parameters = cls._read(path, header, {**(custom_objects or {}), **kwargs}, print_system_info)
         if env is not None:
             env = cls._wrap_env(env, data["verbose"])
             check_for_correct_spaces(env, data["observation_space"], data["action_space"])
@@ -137,11 +108,46 @@ class SavingAlgorithm(BaseAlgorithm):
             model.set_random_seed(kwargs["seed"])
         return model
 
+    @classmethod
+    def _read(cls, path: Any, header: dict, changes: dict[str, Any], print_system_info: bool) -> tuple[dict, dict]:
+        """The saved attributes, brought up to this format and with the user's changes, and the tensors."""
+        if "lr_schedule" in changes:
+            changes = {"learning_rate": changes["lr_schedule"], **changes}
+        free = {name: value for name, value in changes.items() if name not in cls._fixed_settings}
+        with released_module_names():
+            data, parameters, _ = load_from_zip_file(
+                path, custom_objects=free, device="cpu", print_system_info=print_system_info
+            )
+        assert data is not None
+        if lost := sorted(set(header["attributes"]) - set(data)):
+            raise ValueError(
+                f"The saved {lost[0]} could not be restored, so the model would not be the one that was saved. "
+                f"Make its code importable, or pass custom_objects={{{lost[0]!r}: ...}}."
+            )
+        del data[_HEADER]
+        for version, added in cls._added_in.items():
+            if header["format_version"] < version:
+                data |= {name: free.get(name, value) for name, value in added.items()}
+        for name in changes.keys() & data.keys() - free.keys():
+            cls._check_unchanged(name, data[name], changes[name])
+        return data, parameters
+
+    @staticmethod
+    def _check_unchanged(name: str, old: Any, new: Any) -> None:
+        if new != old:
+            raise ValueError(
+                f"{name} is {old!r}, and the weights were made for that, so it cannot become {new!r}. "
+                "Leave it as it is, or build a new model."
+            )
+
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
         self._streams = make_streams(0)
         for name, state in data.pop("_streams", {}).items():
             self._streams[name].bit_generator.state = state
         self.__dict__.update(data)
+        for name in ("ep_info_buffer", "ep_success_buffer"):
+            if getattr(self, name) is not None:
+                setattr(self, name, deque(getattr(self, name), self._stats_window_size))
         self._setup_model()
         try:
             self.set_parameters(parameters)

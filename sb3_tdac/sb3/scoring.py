@@ -1,5 +1,7 @@
-"""Measuring reward per step, also on tasks that never end."""
+"""Scoring a policy by its reward per step."""
 
+import inspect
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +11,11 @@ import scipy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
+from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_count, check_range
 from sb3_tdac.core.spaces import Batch, batch_size, take
-from sb3_tdac.sb3.vec_env import as_vec_env, frozen_statistics, terminations
+from sb3_tdac.sb3.boundary import Boundary
+from sb3_tdac.sb3.vec_env import as_vec_env, frozen_statistics
 
 N_BATCHES = 10
 
@@ -49,31 +53,58 @@ def evaluate_average_reward(
     as a tenth of the run is much longer than the task's memory. Rewards are raw, also under ``VecNormalize``.
 
     :param model: Anything with SB3's ``predict``, or a function from one observation to one action.
+        If ``predict`` takes ``action_masks``, it gets the environment's.
     :param env: An environment, a vector of them, or an id. It is reset first.
     :param n_steps: The number of transitions, over all environments together.
     :param deterministic: Passed to ``predict``.
-    :param reset_delay: Idle steps charged for each termination, as in STAC.
+    :param reset_delay: Idle steps, which pay 0, charged for each termination.
     :param seed: Seeds the environment.
     """
-    check_range("reset_delay", reset_delay)
+    return score(model, env, n_steps, deterministic, Idling(check_range("reset_delay", reset_delay)), seed)
+
+
+def score(
+    model: Any, env: GymEnv | str, n_steps: int, deterministic: bool, idling: Idling, seed: int | None
+) -> AverageReward:
+    """:func:`evaluate_average_reward`, with any kind of idle steps."""
     actor, venv = model if hasattr(model, "predict") else Heuristic(model), as_vec_env(env)
     length = -(-check_count("n_steps", n_steps) // venv.num_envs)
     if seed is not None:
         venv.seed(seed)
-    normalizer = unwrap_vec_normalize(venv)
+    boundary, normalizer = Boundary(venv), unwrap_vec_normalize(venv)
+    predict = _predictor(actor, boundary)
     paid, elapsed = np.zeros((2, min(N_BATCHES, length)))
+    last_rewards: list[list[float]] = [[] for _ in paid]  # of the episodes that terminated
     with frozen_statistics(venv):
-        observations, state, dones = venv.reset(), None, np.ones(venv.num_envs, bool)
+        boundary.reset()
+        state = None
         for step in range(length):
-            actions, state = actor.predict(observations, state=state, episode_start=dones, deterministic=deterministic)
-            observations, rewards, dones, infos = venv.step(actions)
-            total = sum((normalizer.get_original_reward() if normalizer else rewards).tolist())
-            if not np.isfinite(total):
-                raise ValueError(f"The reward at step {step + 1} is {total}, so there is no mean. Fix the environment.")
-            batch = step * len(paid) // length
-            paid[batch] += total
-            elapsed[batch] += venv.num_envs + (reset_delay * terminations(dones, infos).sum() if dones.any() else 0)
-    return _ratio_estimate(paid, elapsed)
+            actions, state = predict(state=state, episode_start=boundary.starts, deterministic=deterministic)
+            steps, batch = boundary.step(actions), step * len(paid) // length
+            rewards = normalizer.get_original_reward() if normalizer else steps.rewards
+            paid[batch] += sum(rewards.tolist())
+            elapsed[batch] += venv.num_envs
+            if idling.delay and True in boundary.starts.tolist():
+                last_rewards[batch] += steps.rewards[steps.terminations].tolist()
+    idle = np.array([idling.delays(np.array(rewards), paid.sum()).sum() for rewards in last_rewards])
+    return _ratio_estimate(paid + idling.pay * idle, elapsed + idle)
+
+
+def takes_masks(model: Any) -> bool:
+    return "action_masks" in inspect.signature(model.predict).parameters
+
+
+def _predictor(actor: Any, boundary: Boundary) -> Callable[..., tuple[np.ndarray, Any]]:
+    """``predict`` at the boundary's observations, with its masks if there are any."""
+    if boundary.has_masks and takes_masks(actor):
+        return lambda **options: actor.predict(boundary.observations, action_masks=boundary.masks(), **options)
+    if boundary.has_masks and not isinstance(actor, Heuristic):
+        warnings.warn(
+            f"The environment has action_masks(), but {type(actor).__name__} cannot take them, so it may choose "
+            "actions that are not allowed. Use STAC or MaskablePPO.",
+            stacklevel=4,
+        )
+    return lambda **options: actor.predict(boundary.observations, **options)
 
 
 def _ratio_estimate(paid: np.ndarray, elapsed: np.ndarray) -> AverageReward:

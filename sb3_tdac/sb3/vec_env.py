@@ -1,6 +1,5 @@
 """Vector environments: the lean one that we choose for a single environment, and how to read any."""
 
-import copy
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,82 +12,126 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_tdac.core.spaces import Batch, concatenate, map_batch
+from sb3_tdac.core.checks import Misfit, ObservationCheck, check_flags, check_reward
+from sb3_tdac.core.spaces import Batch, check_spaces, take
+
+
+def _checked_result(result: Any) -> tuple[Any, float, bool, bool, dict]:
+    """All but the observation of what one environment's ``step`` returned."""
+    try:
+        observation, reward, terminated, truncated, info = result
+    except (TypeError, ValueError):
+        raise Misfit(f"{result!r:.80}", "Return observation, reward, terminated, truncated and info.") from None
+    if terminated is not False or truncated is not False:
+        terminated = bool(check_flags("a terminated flag", terminated, 1)[0])
+        truncated = bool(check_flags("a truncated flag", truncated, 1)[0])
+    if not hasattr(info, "keys"):
+        raise Misfit(f"the info {info!r:.80}", "Return a dict, which may be empty.")
+    return observation, check_reward(reward), terminated, truncated, info
 
 
 class LeanMonitor(Monitor):
     """A ``Monitor`` that keeps a running sum instead of every reward, so an endless episode takes no memory."""
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        self._return, self._first_step = 0.0, self.total_steps
+        self.episode_return, self.episode_length = 0.0, 0
         return super().reset(**kwargs)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if self.needs_reset:
             raise RuntimeError("Tried to step environment that needs reset")
-        result = _, reward, terminated, truncated, info = self.env.step(action)
-        self._return += float(reward)
+        result = _checked_result(self.env.step(action))
+        self.episode_return += result[1]
+        self.episode_length += 1
         self.total_steps += 1
-        if terminated or truncated:
+        if result[2] or result[3]:
             self.needs_reset = True
-            length, seconds = self.total_steps - self._first_step, time.time() - self.t_start
-            self.episode_returns.append(self._return)
-            self.episode_lengths.append(length)
-            self.episode_times.append(seconds)
-            return *result[:4], {**info, "episode": {"r": round(self._return, 6), "l": length, "t": round(seconds, 6)}}
+            episode = record_episode(self, self.episode_return, self.episode_length)
+            return *result[:4], {**result[4], "episode": episode}
         return result
 
 
+def record_episode(monitor: Monitor, total: float, length: int) -> dict[str, float]:
+    """Enter a finished episode in a monitor's books, and return what ``info["episode"]`` holds."""
+    seconds = time.time() - monitor.t_start
+    monitor.episode_returns.append(total)
+    monitor.episode_lengths.append(length)
+    monitor.episode_times.append(seconds)
+    episode = {"r": round(total, 6), "l": length, "t": round(seconds, 6)}
+    if monitor.results_writer:
+        monitor.results_writer.write_row(episode)
+    return episode
+
+
 class LeanVecEnv(DummyVecEnv):
-    """A ``DummyVecEnv`` of one environment that builds fresh arrays instead of deep-copying its buffers."""
+    """
+    A ``DummyVecEnv`` of one environment that builds fresh arrays instead of deep-copying its buffers. It checks what
+    the environment returns first, since writing to a buffer would broadcast or round it.
+    """
 
     def __init__(self, env: gym.Env) -> None:
+        check_spaces(env.observation_space, env.action_space)
         super().__init__([lambda: env])
-        self._is_dict = isinstance(self.observation_space, gym.spaces.Dict)
+        self._check = ObservationCheck(env.observation_space)
+
+    def reset(self) -> Batch:
+        observations = self._restart(seed=self._seeds[0], **({"options": self._options[0]} if self._options[0] else {}))
+        self._reset_seeds()
+        self._reset_options()
+        return observations
 
     def step_wait(self) -> VecEnvStepReturn:
         return self.step(self.actions)
 
     def step(self, actions: np.ndarray) -> VecEnvStepReturn:
         env = self.envs[0]
-        observation, reward, terminated, truncated, info = env.step(actions[0])
+        result = env.step(actions[0])
+        observation, reward, terminated, truncated, info = (
+            result if type(env) is LeanMonitor else _checked_result(result)
+        )
+        observations = self._check.one(observation)
         info = {**info, "TimeLimit.truncated": truncated and not terminated}
         rewards, dones = self.buf_rews.copy(), self.buf_dones.copy()
         rewards[0] = reward
         if terminated or truncated:
             dones[0] = True
-            info["terminal_observation"] = copy.deepcopy(observation)
-            observation, self.reset_infos[0] = env.reset()
-        if self._is_dict:
-            self._save_obs(0, observation)
-            return {key: value.copy() for key, value in self.buf_obs.items()}, rewards, dones, [info]
-        observations = self.buf_obs[None].copy()  # type: ignore[index]
-        observations[0] = observation
+            info["terminal_observation"] = take(observations, 0)
+            observations = self._restart()
         return observations, rewards, dones, [info]
+
+    def _restart(self, **arguments: Any) -> Batch:
+        result = self.envs[0].reset(**arguments)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise Misfit(f"{result!r:.80} from reset", "Return the observation and an info dict.")
+        self.reset_infos[0] = result[1]
+        return self._check.one(result[0])
 
 
 def lean_vec_env(env: gym.Env, monitor: bool = True) -> LeanVecEnv:
     return LeanVecEnv(LeanMonitor(env) if monitor and not is_wrapped(env, Monitor) else env)
 
 
-def last_observations(new_obs: Batch, infos: list[dict], ended: np.ndarray) -> Batch:
-    """``new_obs``, with the episode's own last observation for each environment marked in ``ended``."""
-    rows = []
-    for index, info in enumerate(infos):
-        row = map_batch(lambda part, index=index: part[index : index + 1], new_obs)
-        if ended[index]:
-            last = info["terminal_observation"]
-            row = map_batch(lambda like, part: np.asarray(part, like.dtype).reshape(like.shape), row, last)
-        rows.append(row)
-    return concatenate(rows)
+def check_not_gymnasium_vector(env: Any) -> None:
+    if isinstance(env, gym.vector.VectorEnv):
+        raise ValueError(
+            "This is a Gymnasium VectorEnv, which resets in another way than SB3's vector environments, so it cannot "
+            "be used. Make the vector with stable_baselines3.common.env_util.make_vec_env."
+        )
 
 
-def terminations(dones: np.ndarray, infos: list[dict]) -> np.ndarray:
-    return dones & ~np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
+def has_attribute(env: VecEnv, name: str) -> bool:
+    """A hand-written ``VecEnv`` need not implement ``get_attr``."""
+    try:
+        if type(env.unwrapped).has_attr is VecEnv.has_attr:  # which takes a stub's None for an attribute
+            return any(value is not None for value in env.get_attr(name) or ())
+        return env.has_attr(name)
+    except (AttributeError, NotImplementedError):
+        return False
 
 
 def as_vec_env(env: gym.Env | VecEnv | str) -> VecEnv:
     """For evaluation and logging, which need no ``Monitor``."""
+    check_not_gymnasium_vector(env)
     return env if isinstance(env, VecEnv) else LeanVecEnv(gym.make(env) if isinstance(env, str) else env)
 
 

@@ -1,168 +1,197 @@
-"""``stac.update.TorchLearner`` as kernels."""
+"""``reference.TorchEngine`` as kernels."""
 
 import math
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from sb3_tdac.core.normalization import SCALE
-from sb3_tdac.kernels.actions import describe_head, sample, score
-from sb3_tdac.kernels.jit import entry_point, helper, kernel
-from sb3_tdac.kernels.layout import ADJOINT, OUTPUT, CompiledNetwork
-from sb3_tdac.kernels.network import forward, gradient
-from sb3_tdac.kernels.normalization import admit, normalize, observe
-from sb3_tdac.kernels.step_rules import apply_step, dot, is_safe, project
-from sb3_tdac.sb3.saving import LearnerState
-from sb3_tdac.stac import settings as at
-from sb3_tdac.stac.policies import MlpPolicy
+from sb3_tdac.core.record import CONTINUED
+from sb3_tdac.core.step_rules import is_safe
+from sb3_tdac.kernels.actions import choose, score
+from sb3_tdac.kernels.lanes import WIDTH
+from sb3_tdac.kernels.layout import ADJOINT, OUTPUT, CompiledNetwork, TracedNetwork
+from sb3_tdac.kernels.loop import Agent
+from sb3_tdac.kernels.network import add_gradient, backward, forward, square
+from sb3_tdac.kernels.normalization import normalize, observe
+from sb3_tdac.kernels.step_rules import apply_step, project, trace_and_step
+from sb3_tdac.stac.engine import Engine
+from sb3_tdac.stac.rules import begin_action, copy, enter_step, finish_update, successor, td_error, trace_decay
+from sb3_tdac.stac.settings import ACTOR_RATE, CRITIC_RATE, Book
+from sb3_tdac.stac.wild_start import review_observation
+from tdac_envs.native.jit import Kernel, helper
+from tdac_envs.native.pointers import pin
 
-_average_reward_rate = helper(at.average_reward_rate)
+DIRECTION, TRACE = range(2)  # entries of `TracedNetwork.norms`
 
 
-class CompiledLearner:
-    """Holds views of the model's tensors. ``update`` reuses the actor's activations from the ``act`` before it."""
+class Groups(NamedTuple):
+    """What the kernels take: a pinned :class:`Book`, two pinned networks, and ``ActionHead.components``."""
+
+    book: Any
+    actor: Any
+    critic: Any
+    head: ndarray
+    critic_centre: ndarray
+
+
+class CompiledEngine(Engine):
+    """Holds views of the model's tensors. Nothing is compiled until it first acts."""
 
     backend = "compiled"
 
-    def __init__(self, policy: MlpPolicy, state: LearnerState, settings: ndarray, sums: ndarray) -> None:
-        n_envs = len(state.get_buffer("actor_traces"))
-        actor, critic = CompiledNetwork(policy.actor, n_envs), CompiledNetwork(policy.critic, 1)
-        self.flats = actor.flat, critic.flat
-        arrays = {name: tensor.numpy() for name, tensor in state.named_buffers()}
-        observation_stats, reward_stats, counts = policy.normalizer.arrays()
-        head = describe_head(policy._head, policy.action_space)
-        self._acting = (actor.layers, actor.weights, actor.work, head, observation_stats, counts)
-        self._updating = (
-            *self._acting,
-            *(critic.layers, critic.weights, critic.work[0], arrays["critic_centre"]),
-            *(arrays["actor_traces"], arrays["actor_squares"], np.zeros_like(arrays["actor_squares"])),
-            *(arrays["critic_traces"], arrays["critic_squares"], np.zeros_like(arrays["critic_squares"])),
-            *(reward_stats, arrays["estimates"], settings, sums, np.zeros(n_envs)),
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._networks = self._traced("actor", self.parts.head.n_outputs), self._traced("critic", 1)
+
+    def choose(self) -> bool:
+        self.choose = partial(_act.entry_point(self._groups), self._groups)  # type: ignore[method-assign]
+        return self.choose()
+
+    def learn(self) -> bool:
+        self.learn = partial(_update.entry_point(self._groups), self._groups)  # type: ignore[method-assign]
+        return self.learn()
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        for network in self._networks:
+            network.norms[:] = 0
+
+    @cached_property
+    def agent(self) -> Agent:
+        self._is_masked = True  # The loop writes masks of its own.
+        return Agent.of(_act, _update, self._groups, self._groups.group.book.group.exchange, self.parts.encoder)
+
+    @cached_property
+    def _groups(self) -> Any:
+        book = pin(self.book._replace(exchange=pin(self.exchange)))
+        head = self.parts.head.components(self.parts.action_space)
+        return pin(
+            Groups(book, pin(self._networks[0]), pin(self._networks[1]), head, self.tensors["critic_centre"].numpy())
         )
-        self._act: Any = None
-        self._update: Any = None
 
-    def act(self, observations: ndarray, uniform: ndarray, actions: ndarray) -> bool:
-        self._act = self._act or entry_point(_act, observations, uniform, actions, *self._acting)
-        return self._act(observations, uniform, actions, *self._acting)
-
-    def update(
-        self, observations: ndarray, actions: ndarray, rewards: ndarray, successors: ndarray, endings: ndarray, n: int
-    ) -> bool:
-        self._update = self._update or entry_point(_update, actions, rewards, successors, endings, n, *self._updating)
-        return self._update(actions, rewards, successors, endings, n, *self._updating)
+    def _traced(self, name: str, n_outputs: int) -> TracedNetwork:
+        traces, squares = self.tensors[f"{name}_traces"].numpy(), self.tensors[f"{name}_squares"].numpy()
+        network = CompiledNetwork(getattr(self.parts, name), len(traces), (self.parts.encoder.size, n_outputs))
+        scratch = np.zeros(len(squares) + 2 * WIDTH, squares.dtype)
+        norms = np.array([0, np.sqrt(np.square(traces[0], dtype=np.float64).sum())])
+        return TracedNetwork(network.layers, network.weights, network.work, traces, squares, scratch, norms)
 
 
-@kernel
-def _act(
-    observations: ndarray,
-    uniform: ndarray,
-    actions: ndarray,
-    layers: ndarray,
-    weights: ndarray,
-    work: ndarray,
-    head: ndarray,
-    observation_stats: ndarray,
-    counts: ndarray,
-) -> bool:
-    total = 0.0
-    for env in range(len(observations)):
-        normalize(observation_stats, counts, observations[env], work[env, 0, OUTPUT])
-        forward(layers, weights, work[env])
-        sample(head, work[env, len(layers), OUTPUT], uniform[env], actions[env])
-        total += dot(actions[env], actions[env])
-    return math.isfinite(total)
+@Kernel
+def _act(groups: Groups) -> bool:
+    book, actor = groups.book, groups.actor
+    for index in range(len(book.streams)):
+        if begin_action(book, index):
+            _run(book, actor, index, book.observations[index])
+            outputs = actor.work[index, -1, OUTPUT]
+            if not choose(groups.head, outputs, book.masks[index], book.noise[index], book.actions[index]):
+                return False
+            book.streams[index].is_fresh = 1
+        copy(book.actions[index], book.exchange.actions[index])
+    return True
 
 
-@kernel
-def _update(
-    actions: ndarray,
-    rewards: ndarray,
-    successors: ndarray,
-    endings: ndarray,
-    n_updates: int,
-    actor_layers: ndarray,
-    actor: ndarray,
-    actor_work: ndarray,
-    head: ndarray,
-    observation_stats: ndarray,
-    counts: ndarray,
-    critic_layers: ndarray,
-    critic: ndarray,
-    work: ndarray,
-    centre: ndarray,
-    actor_traces: ndarray,
-    actor_squares: ndarray,
-    actor_scratch: ndarray,
-    critic_traces: ndarray,
-    critic_squares: ndarray,
-    critic_scratch: ndarray,
-    reward_stats: ndarray,
-    estimates: ndarray,
-    settings: ndarray,
-    sums: ndarray,
-    td_errors: ndarray,
-) -> bool:
-    n_envs, eta = len(rewards), estimates[at.AVERAGE_REWARD]
-    for env in range(n_envs):
-        if not math.isfinite(dot(successors[env], successors[env])):
-            return False
-    for env in range(n_envs):
-        rewards[env] = admit(reward_stats, counts, rewards[env])
-    scale, decay = reward_stats[SCALE], settings[at.GAMMA] * settings[at.TRACE_DECAY]
-    error = error_sq = mean_value = 0.0
-    for env in range(n_envs):
-        terminated = endings[env] == at.TERMINATED
-        reward, steps = rewards[env], settings[at.RESET_STEPS] if terminated else 1.0
-        surplus = reward - eta * (settings[at.RESET_DURATION] if terminated else 1.0)
-        normalize(observation_stats, counts, successors[env], work[0, OUTPUT])
-        forward(critic_layers, critic, work)
-        next_value = work[-1, OUTPUT, 0] * settings[at.RESET_DISCOUNT if terminated else at.GAMMA]
-        for j in range(successors.shape[1]):
-            work[0, OUTPUT, j] = actor_work[env, 0, OUTPUT, j]
-        forward(critic_layers, critic, work)
-        td_errors[env] = td_error = surplus / scale + next_value - work[-1, OUTPUT, 0]
-        work[-1, ADJOINT, 0] = 1
-        gradient(critic_layers, critic, work, critic_traces[env], decay)
-        outputs = actor_work[env, -1]
-        score(head, outputs[OUTPUT], actions[env], settings[at.ENT_COEF] * np.sign(td_error), outputs[ADJOINT])
-        gradient(actor_layers, actor, actor_work[env], actor_traces[env], decay)
-        error += (reward - eta * steps if settings[at.FROM_REWARD] else td_error * scale) / n_envs
-        error_sq += (td_error * scale) ** 2 / n_envs
-        mean_value += work[-1, OUTPUT, 0] / n_envs
-
-    anchor = settings[at.ANCHOR] * estimates[at.MEAN_VALUE]
-    actor_vector, actor_factor, actor_norm = _direction(td_errors, 0.0, actor_traces, actor_scratch)
-    critic_vector, critic_factor, critic_norm = _direction(td_errors, anchor, critic_traces, critic_scratch)
-    if not (is_safe(actor_norm, settings[at.ACTOR_RATE]) and is_safe(critic_norm, settings[at.CRITIC_RATE])):
+@Kernel
+def _update(groups: Groups) -> bool:
+    book, actor, critic = groups.book, groups.actor, groups.critic
+    n_due = enter_step(book)
+    if n_due == 0:
+        return True
+    actor_norm = critic_norm = 0.0
+    for index in range(len(book.streams)):
+        if book.streams[index].is_due:
+            actor_norm, critic_norm = _differentiate(groups, index)
+    rates, anchor = book.exchange.rates, book.settings.anchor * book.estimates.mean_value
+    moves_actor = not book.streams[0].is_overridden  # which only a lone stream can be
+    is_actor_safe = is_safe(_prepare(book, actor, 0.0, actor_norm), rates[ACTOR_RATE])
+    if not (is_actor_safe and is_safe(_prepare(book, critic, anchor, critic_norm), rates[CRITIC_RATE])):
         return False
-    rule = int(settings[at.RULE])
-    apply_step(rule, actor, actor_squares, actor_vector, actor_factor, settings[at.ACTOR_RATE], n_updates)
-    apply_step(rule, critic, critic_squares, critic_vector, critic_factor, settings[at.CRITIC_RATE], n_updates)
-    project(critic, centre, settings[at.RADIUS])
-
-    estimates[at.AVERAGE_REWARD] += _average_reward_rate(settings, n_updates) * error
-    estimates[at.MEAN_VALUE] += at.MEAN_VALUE_RATE * (mean_value - estimates[at.MEAN_VALUE])
-    for env in range(n_envs):
-        if endings[env] != at.CONTINUED:
-            actor_traces[env].fill(0)
-            critic_traces[env].fill(0)
-        observe(observation_stats, counts, successors[env])
-    for index, value in enumerate((1.0, error_sq, critic_norm, actor_norm, eta)):
-        sums[index] += value
+    if moves_actor:
+        _move(book, actor, 0.0, rates[ACTOR_RATE], book.clock[0] - int(book.estimates.n_overridden))
+    else:
+        _clear(actor, 0)
+        actor.norms[DIRECTION] = 0
+    _move(book, critic, anchor, rates[CRITIC_RATE], book.clock[0])
+    project(critic.weights, groups.critic_centre, book.settings.radius)
+    for index in range(len(book.streams)):
+        stream = book.streams[index]
+        stream.is_fresh = 0
+        if stream.is_due:
+            if stream.ending != CONTINUED:
+                _clear(actor, index)
+                _clear(critic, index)
+            review_observation(book, successor(book, index))
+            observe(book.observation_stats, book.counts, successor(book, index))
+    finish_update(book, n_due, critic.norms[DIRECTION], actor.norms[DIRECTION])
     return True
 
 
 @helper
-def _direction(td_errors: ndarray, anchor: float, traces: ndarray, scratch: ndarray) -> tuple[ndarray, float, float]:
-    """The mean of ``(delta - anchor) z`` as a vector and a factor, and its norm."""
-    vector, factor = traces[0], td_errors[0] - anchor
-    if len(traces) > 1:
-        vector, factor = scratch, 1 / len(traces)
-        scratch.fill(0)
-        for env in range(len(traces)):
-            trace, weight = traces[env], traces.dtype.type(td_errors[env] - anchor)
-            for i in range(len(scratch)):
+def _run(book: Book, network: TracedNetwork, index: int, observation: ndarray) -> float:
+    """The forward pass in a stream's workspace. Returns the first output."""
+    work = network.work[index]
+    normalize(book.observation_stats, book.counts, observation, work[0, OUTPUT])
+    forward(network.layers, network.weights, work)
+    return np.float64(work[-1, OUTPUT, 0])
+
+
+@helper
+def _differentiate(groups: Groups, index: int) -> tuple[float, float]:
+    """Find a stream's TD error and run both backward passes. Returns the norms of the two gradients."""
+    book, actor, critic = groups.book, groups.actor, groups.critic
+    stream, work = book.streams[index], actor.work[index]
+    next_value = _run(book, critic, index, successor(book, index))
+    error = td_error(book, stream, _run(book, critic, index, book.observations[index]), next_value)
+    critic.work[index, -1, ADJOINT, 0] = 1
+    critic_sq = backward(critic.layers, critic.weights, critic.work[index])
+    if not stream.is_fresh:
+        _run(book, actor, index, book.observations[index])
+    bonus = book.settings.ent_coef * np.sign(error)
+    score(groups.head, work[-1, OUTPUT], book.masks[index], book.actions[index], bonus, work[-1, ADJOINT])
+    return math.sqrt(backward(actor.layers, actor.weights, work)), math.sqrt(critic_sq)
+
+
+@helper
+def _prepare(book: Book, network: TracedNetwork, anchor: float, gradient_norm: float) -> float:
+    """
+    The norm of the direction ``mean((delta - anchor) z)``, with the weights untouched. Several streams leave that
+    direction in the scratch vector. A lone one returns a bound, and leaves its trace for the walk in :func:`_move`.
+    """
+    decay, n_streams, scratch = trace_decay(book.settings), len(book.streams), network.scratch
+    if n_streams == 1:
+        return abs(book.streams[0].td_error - anchor) * (decay * network.norms[TRACE] + gradient_norm)
+    for i in range(len(scratch)):
+        scratch[i] = 0
+    for index in range(n_streams):
+        if book.streams[index].is_due:
+            trace, weight = (
+                network.traces[index],
+                scratch.dtype.type((book.streams[index].td_error - anchor) / n_streams),
+            )
+            add_gradient(network.layers, network.work[index], trace, decay)
+            for i in range(len(trace)):
                 scratch[i] += weight * trace[i]
-    return vector, factor, abs(factor) * math.sqrt(dot(vector, vector))
+    network.norms[DIRECTION] = math.sqrt(square(scratch, len(network.squares)))
+    return network.norms[DIRECTION]
+
+
+@helper
+def _move(book: Book, network: TracedNetwork, anchor: float, rate: float, n_updates: int) -> None:
+    rule, error = int(book.settings.rule), book.streams[0].td_error - anchor
+    if len(book.streams) > 1:
+        apply_step(
+            rule, network.weights, network.squares, network.scratch[: len(network.squares)], 1.0, rate, n_updates
+        )
+        return
+    norm = math.sqrt(trace_and_step(network, trace_decay(book.settings), rule, error, rate, n_updates))
+    network.norms[DIRECTION], network.norms[TRACE] = abs(error) * norm, norm
+
+
+@helper
+def _clear(network: TracedNetwork, index: int) -> None:
+    trace = network.traces[index]
+    for i in range(len(trace)):
+        trace[i] = 0
+    network.norms[TRACE] = 0

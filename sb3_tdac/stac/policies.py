@@ -1,6 +1,7 @@
 """STAC's actor and critic."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,13 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
 from sb3_tdac.core.actions.heads import ActionDistribution, ActionHead
-from sb3_tdac.core.errors import check_choice, check_range
+from sb3_tdac.core.checks import MaskCheck, Misfit, ObservationCheck
+from sb3_tdac.core.errors import DivergenceError, check_choice, check_range
 from sb3_tdac.core.networks import Network, equation_5, hidden_sizes, mlp
+from sb3_tdac.core.spaces import Batch, as_batch, batch_size, map_batch
 from sb3_tdac.sb3.policy import ActingPolicy
+from sb3_tdac.stac.engine import Parts
+from sb3_tdac.stac.predictor import Predictor
 
 # The actor starts near uniform. Lowering its normalised units leaves about 30% of them active, so that an update in
 # one state disturbs the actions in others less.
@@ -37,6 +42,10 @@ class MlpPolicy(ActingPolicy):
     :param kwargs: ``dtype``, and SB3's ``features_extractor_class``, ``features_extractor_kwargs``,
         ``normalize_images``, ``optimizer_class`` and ``optimizer_kwargs``.
     """
+
+    uses_kernels = True  # in `predict`, where the actor allows it
+    differentiated = False  # whether anyone has asked for a distribution with its gradient
+    _predictor: Predictor | None = None
 
     def __init__(
         self,
@@ -67,7 +76,7 @@ class MlpPolicy(ActingPolicy):
         self._arguments.update(net_arch=net_arch, activation_fn=activation_fn, layer_norm=layer_norm, network=network)
         self._arguments.update(log_std_init=log_std_init, learn_std=learn_std, ortho_init=ortho_init)
         self._head = ActionHead(action_space, math.exp(check_range("log_std_init", log_std_init, -20, 5)), learn_std)
-        self._generator = np.random.default_rng()
+        self.generator = np.random.default_rng()
 
         def build(key: str, n_outputs: int, ortho_gain: float, shape: dict[str, float]) -> Network:
             extractor = self.make_features_extractor()
@@ -84,42 +93,127 @@ class MlpPolicy(ActingPolicy):
         self.critic = build("vf", 1, 1.0, CRITIC)
         self.to(self._arguments["dtype"])
 
+    @property
+    def pi_features_extractor(self) -> nn.Module:
+        return self.actor.features_extractor
+
+    @property
+    def vf_features_extractor(self) -> nn.Module:
+        return self.critic.features_extractor
+
     def get_distribution(self, obs: PyTorchObs, action_masks: Any = None) -> ActionDistribution:
-        """The distribution of actions for a batch of observations."""
-        return self._distribution(self._encode(obs))
+        """
+        The distribution of actions for a batch of observations.
+
+        :param action_masks: Which actions are allowed, by sb3-contrib's convention: one mask, or one for each row.
+        """
+        outputs = self.actor(self._inputs(self._encode(obs)))
+        if outputs.requires_grad and not self.differentiated:
+            self.differentiated = True
+        if action_masks is None:
+            return self._head(outputs)
+        masks = action_masks.cpu().numpy() if isinstance(action_masks, Tensor) else action_masks
+        return self._head(outputs, torch.as_tensor(self._checked_masks(masks, len(outputs)), device=outputs.device))
 
     def predict_values(self, obs: PyTorchObs) -> Tensor:
         """The critic's values, of shape ``(n, 1)``. With ``gamma=1`` only their differences mean anything."""
         return self.critic(self._inputs(self._encode(obs))) * self.normalizer.scale
 
-    def evaluate_actions(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def evaluate_actions(
+        self, obs: PyTorchObs, actions: Tensor, action_masks: Any = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The values, the log-probabilities of ``actions``, and the entropies."""
-        distribution = self.get_distribution(obs)
+        distribution = self.get_distribution(obs, action_masks)
         return self.predict_values(obs), distribution.log_prob(actions), distribution.entropy()
 
-    def forward(self, obs: PyTorchObs, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        self, obs: PyTorchObs, deterministic: bool = False, action_masks: Any = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Actions, values and the actions' log-probabilities, as in A2C."""
-        distribution = self.get_distribution(obs)
+        distribution = self.get_distribution(obs, action_masks)
         actions = self._choose(distribution, deterministic)
         log_prob = distribution.log_prob(actions)
-        return actions.to(self.dtype) if self._head.is_box else actions, self.predict_values(obs), log_prob
+        return actions.to(self.dtype) if actions.is_floating_point() else actions, self.predict_values(obs), log_prob
 
-    def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]:
-        """As in SB3, with actions of the space's dtype."""
-        actions, state = super().predict(observation, *args, **kwargs)
-        return np.asarray(actions, dtype=self.action_space.dtype), state
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, Any]:
+        """As in SB3, with actions of the space's dtype. ``action_masks`` is as in :meth:`get_distribution`."""
+        if type(self)._predict is not MlpPolicy._predict and action_masks is None:
+            actions, state = super().predict(observation, state, episode_start, deterministic)
+            return np.asarray(actions, dtype=self.action_space.dtype), state
+        if self.training:
+            self.set_training_mode(False)
+        batch, is_batch = self._checked_observations(observation)
+        encoded, head = self.encoder(batch), self._head
+        masks = None if action_masks is None else self._checked_masks(action_masks, len(encoded))
+        uniform = None if deterministic else self.generator.random((len(encoded), head.n_components))
+        actions = self._choose_rows(encoded, masks, uniform).astype(self.action_space.dtype)
+        return actions.reshape((-1, *head.shape) if is_batch else head.shape), state
+
+    def parts(self) -> Parts:
+        """What an engine works on."""
+        return Parts(self.actor, self.critic, self.normalizer, self.encoder, self._head, self.action_space)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_predictor": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 had another name for the generator."""
+        super().__setstate__({"generator": state.get("_generator"), **state})
+
+    @cached_property
+    def _checks(self) -> tuple[ObservationCheck, MaskCheck]:
+        return ObservationCheck(self.observation_space), MaskCheck(self.action_space)
+
+    def _checked_observations(self, observation: Any) -> tuple[Batch, bool]:
+        """As a batch, and whether it was one."""
+        space, check = self.observation_space, self._checks[0]
+        try:
+            if type(observation) is np.ndarray and (observation.shape, observation.dtype) == (space.shape, space.dtype):
+                return check.one(observation), False
+            if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+                raise ValueError("predict got both results of reset. Pass the observation alone.")
+            batch = as_batch(observation, space)
+            is_batch = self.is_vectorized_observation(map_batch(np.asarray, observation))
+            return check.batch(batch, batch_size(batch)), is_batch
+        except Misfit as misfit:
+            raise ValueError(f"The policy got {misfit.fact}, so it cannot choose an action.") from None
+
+    def _checked_masks(self, masks: Any, n_rows: int) -> np.ndarray:
+        try:
+            return self._checks[1](masks, n_rows, shared=True)
+        except Misfit as misfit:
+            raise ValueError(f"The policy got {misfit.fact}, so it cannot choose an action. {misfit.fix}") from None
+
+    def _choose_rows(self, encoded: np.ndarray, masks: np.ndarray | None, uniform: np.ndarray | None) -> np.ndarray:
+        if self.uses_kernels:
+            if self._predictor is None or not self._predictor.serves(self.actor, self.normalizer):
+                self._predictor = Predictor(self.parts())
+            if len(encoded) <= self._predictor.most_rows:
+                if (actions := self._predictor(encoded, masks, uniform)) is None:
+                    raise DivergenceError("The actor's outputs are not finite. Load an earlier checkpoint.")
+                return actions
+        with torch.no_grad():
+            rows, flags, draws = (
+                x if x is None else torch.as_tensor(x, device=self.device) for x in (encoded, masks, uniform)
+            )
+            distribution = self._head(self.actor(self._inputs(rows)), flags)  # type: ignore[arg-type]
+            return (distribution.mode() if draws is None else distribution.quantile(draws)).cpu().numpy()
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> Tensor:
         return self._choose(self.get_distribution(observation), deterministic)
-
-    def _distribution(self, encoded: Tensor) -> ActionDistribution:
-        return self._head(self.actor(self._inputs(encoded)))
 
     def _choose(self, distribution: ActionDistribution, deterministic: bool) -> Tensor:
         mode = distribution.mode()
         if deterministic:
             return mode
-        uniform = self._generator.random((len(mode), self._head.n_components))
+        uniform = self.generator.random((len(mode), self._head.n_components))
         return distribution.quantile(torch.as_tensor(uniform, device=mode.device))
 
 

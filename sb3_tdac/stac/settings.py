@@ -1,28 +1,100 @@
-"""The layout of the small arrays that STAC hands to either backend."""
+"""The small records that STAC's engines keep. Their fields are read by name, in Python and in the kernels."""
 
-from numpy import ndarray
+import math
+from typing import Any, NamedTuple
 
-# Entries of `settings`, a float64 vector.
+import numpy as np
+
+from sb3_tdac.core.step_rules import STEP_RULES
+
+# With gamma = 1 nothing fixes the level of the values, and normalised steps push it steadily one way. The critic's
+# error therefore loses this share of the mean value, which changes no difference between values.
+ANCHOR = 0.02
+
+# Entries of `Exchange.rates`.
 ACTOR_RATE, CRITIC_RATE, AVERAGE_REWARD_RATE = range(3)
-GAMMA, TRACE_DECAY, ENT_COEF, RADIUS, RULE, FROM_REWARD, ANCHOR = range(3, 10)
-# For a termination with delay d: 1 + d, then 1 + gamma + ... + gamma^d, then gamma^(1 + d).
-RESET_STEPS, RESET_DURATION, RESET_DISCOUNT = range(10, 13)
-WARM_START = 13  # 1 if eta starts as a plain mean
-N_SETTINGS = 14
-
-# Entries of `estimates`: eta in the environment's units, a running mean of the critic's output, and the search's state.
-AVERAGE_REWARD, MEAN_VALUE, EVENTS, FIRST_REWARD = range(4)
-N_ESTIMATES = 4
-MEAN_VALUE_RATE = 0.01
-
-# How a step ended.
-CONTINUED, TRUNCATED, TERMINATED = range(3)
 
 
-def average_reward_rate(settings: ndarray, n_updates: int) -> float:
+def _floats(*names: str) -> np.dtype:
+    return np.dtype((np.record, [(name, np.float64) for name in names]))
+
+
+SETTINGS = _floats(
+    *("gamma", "trace_decay", "ent_coef", "radius", "rule", "eta_from_reward", "anchor", "warm_start", "search"),
+    *("action_repeat", "reset_delay", "idle_reward"),  # The last is NaN for "auto".
+    "idle_duration",  # 1 + gamma + ... + gamma^(reset_delay - 1)
+    "idle_discount",  # gamma^reset_delay
+)
+# Saved as a vector, so new fields go at the end.
+ESTIMATES = _floats(
+    "average_reward",  # eta, in the environment's units
+    "mean_value",  # a running mean of the critic's output
+    *("events", "first_reward"),  # of the search on flat rewards
+    *("n_ordinary", "ordinary_mean", "ordinary_variance"),  # of the rewards of steps that do not terminate
+    *("n_terminations", "n_fined"),
+    "n_overridden",  # updates that the actor had no part in
+    *("first_size", "recent_peak", "review_at", "warm_since"),  # for noticing a wild first reward, and starting again
+)
+# One for each environment. An action lasts for `action_repeat` steps or until the episode ends, and is then due.
+STREAM = _floats(
+    *("n_steps", "is_due", "is_overridden", "ending"),
+    *("gain", "duration", "discount"),  # the discounted sums of its rewards and of its steps, and what follows them
+    *("reward", "elapsed"),  # the same two sums without the discount
+    *("value", "td_error"),
+    "is_fresh",  # whether the kernel's workspace still holds the actor's activations
+)
+
+
+class Book(NamedTuple):
     """
-    A warm start takes eta to the rewards' level before the critic chases the gap. It stays below ``1 / (1 + d)``, so
-    that a termination cannot make eta overshoot.
+    All that an update reads and writes, apart from the networks.
+
+    :param clock: One number: the updates so far.
+    :param observations: Where each stream's present action was chosen, with ``masks``, ``actions`` and its ``noise``.
+    :param extremes: The least and the greatest recent value of each component of an observation.
+    :param sums: The number of updates since the last log dump, and their sums for each ``train/`` key.
     """
-    rate = settings[AVERAGE_REWARD_RATE]
-    return max(rate, settings[WARM_START] / (n_updates + settings[RESET_STEPS] + 10)) if rate > 0 else rate
+
+    exchange: Any
+    settings: Any
+    estimates: Any
+    streams: np.ndarray
+    clock: np.ndarray
+    observations: np.ndarray
+    masks: np.ndarray
+    actions: np.ndarray
+    noise: np.ndarray
+    extremes: np.ndarray
+    observation_stats: np.ndarray
+    reward_stats: np.ndarray
+    counts: np.ndarray
+    sums: np.ndarray
+    rng: np.random.Generator
+
+
+class Arguments(NamedTuple):
+    """STAC's own, apart from the rates."""
+
+    gamma: float
+    trace_decay: float
+    ent_coef: float
+    projection_radius: float | None
+    step_rule: str
+    average_reward_from: str
+    search_flat_rewards: bool
+    action_repeat: int
+    reset_delay: float
+    idle_reward: float | str
+
+    def write(self, settings: Any, normalised_steps: bool) -> None:
+        gamma, delay = self.gamma, self.reset_delay
+        settings.gamma, settings.trace_decay, settings.ent_coef = gamma, self.trace_decay, self.ent_coef
+        settings.radius = math.inf if self.projection_radius is None else self.projection_radius
+        settings.rule, settings.search = STEP_RULES.index(self.step_rule), self.search_flat_rewards
+        settings.eta_from_reward = self.average_reward_from == "reward"
+        settings.anchor = ANCHOR if gamma == 1 and normalised_steps else 0
+        settings.warm_start = normalised_steps and not settings.eta_from_reward
+        settings.action_repeat, settings.reset_delay = self.action_repeat, delay
+        settings.idle_reward = math.nan if self.idle_reward == "auto" else self.idle_reward
+        settings.idle_discount = gamma**delay
+        settings.idle_duration = (1 - gamma**delay) / (1 - gamma) if gamma < 1 else delay

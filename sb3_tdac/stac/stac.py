@@ -1,6 +1,7 @@
 """The single-timescale actor-critic as an SB3 algorithm."""
 
-from typing import Any, ClassVar, Self
+import math
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -8,19 +9,19 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from torch.nn.utils import parameters_to_vector
 
-from sb3_tdac.core.errors import DivergenceError, check_choice, check_flag, check_range
+from sb3_tdac.core.endings import Idling, ending_bounds
+from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag, check_range
 from sb3_tdac.core.normalization import OBSERVATIONS
+from sb3_tdac.core.record import Steps
 from sb3_tdac.core.schedules import Rate, rate_at
 from sb3_tdac.core.spaces import Batch
+from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.sb3.algorithm import Learner
-from sb3_tdac.sb3.saving import LearnerState
-from sb3_tdac.sb3.vec_env import last_observations, terminations
-from sb3_tdac.stac import settings as at
-from sb3_tdac.stac.kernel import CompiledLearner
+from sb3_tdac.stac.engine import Engine, new_state
+from sb3_tdac.stac.kernel import CompiledEngine
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_tdac.stac.search import hold_noise
-from sb3_tdac.stac.stepper import Stepper
-from sb3_tdac.stac.update import TorchLearner
+from sb3_tdac.stac.reference import TorchEngine
+from sb3_tdac.stac.settings import ESTIMATES, Arguments
 
 REWARD_UNIT = 10.0  # one unit of the critic's output, in typical rewards
 
@@ -39,7 +40,10 @@ class STAC(Learner):
     :param average_reward_from: ``"td_error"``, or ``"reward"`` for the paper's moving average.
     :param projection_radius: Radius of the critic's ball round its initial weights; ``None`` for none.
     :param gamma: 1 is the average-reward objective; less gives the discounted, reward-centred variant.
-    :param reset_delay: Idle steps, which pay nothing, charged for a termination.
+    :param reset_delay: Idle steps charged for a termination.
+    :param idle_reward: What each idle step pays. ``"auto"`` is 0, except where that would reward a fined failure or
+        punish a paid goal: such an ending counts by its own reward alone.
+    :param action_repeat: Steps for which each action is held, with one update for them all.
     :param trace_decay: Lambda of the eligibility traces. Any reset clears them.
     :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error.
     :param search_flat_rewards: Whether to hold the actions' noise over several steps, until the rewards have varied.
@@ -64,6 +68,9 @@ class STAC(Learner):
     _algorithm = "STAC"
     _rate_names = ("learning_rate", "critic_learning_rate", "average_reward_learning_rate")
     _train_keys = ("td_error_sq", "critic_grad_norm", "actor_grad_norm", "average_reward")
+    _settings = (*Learner._settings, *Arguments._fields)
+    _fixed_settings = (*Learner._fixed_settings, "action_repeat")
+    _added_in: ClassVar[dict[int, dict[str, Any]]] = {2: {"idle_reward": 0.0, "action_repeat": 1}}
 
     def __init__(
         self,
@@ -77,6 +84,8 @@ class STAC(Learner):
         projection_radius: float | None = None,
         gamma: float = 1.0,
         reset_delay: float = 100,
+        idle_reward: float | Literal["auto"] = "auto",
+        action_repeat: int = 1,
         trace_decay: float = 0.8,
         ent_coef: float = 0.06,
         search_flat_rewards: bool = True,
@@ -92,6 +101,7 @@ class STAC(Learner):
         device: torch.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
+        self._clock = np.zeros(1, np.int64)
         super().__init__(
             policy,
             env,
@@ -109,6 +119,8 @@ class STAC(Learner):
         self.projection_radius = projection_radius
         self.gamma = gamma
         self.reset_delay = reset_delay
+        self.idle_reward = idle_reward
+        self.action_repeat = action_repeat
         self.trace_decay = trace_decay
         self.ent_coef = ent_coef
         self.search_flat_rewards = search_flat_rewards
@@ -124,7 +136,7 @@ class STAC(Learner):
     @property
     def average_reward(self) -> float:
         """The estimate eta of the reward per step, in the environment's units, with idle steps counted."""
-        return float(self._state.estimates[at.AVERAGE_REWARD])
+        return float(self._estimates.average_reward)
 
     def learn(
         self,
@@ -142,13 +154,40 @@ class STAC(Learner):
         """
         return self._learn_live(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
-    def set_random_seed(self, seed: int | None = None) -> None:
-        super().set_random_seed(seed)
-        if hasattr(self, "policy"):
-            self.policy._generator = self._streams["predict"]
-        if hasattr(self, "_stepper"):
-            self._stepper.draws.put_back()
-            self._stepper.draws.generator = self._streams["acting"]
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, Any]:
+        """
+        The policy's action, as in SB3. It learns nothing.
+
+        :param action_masks: Which actions are allowed, by sb3-contrib's convention: one mask, or one for each row.
+        """
+        masks = {} if action_masks is None else {"action_masks": action_masks}
+        return self.policy.predict(observation, state, episode_start, deterministic, **masks)
+
+    @property  # type: ignore[override]
+    def _n_updates(self) -> int:
+        return self._clock.item()
+
+    @_n_updates.setter
+    def _n_updates(self, count: int) -> None:
+        self._clock[0] = count
+
+    @property
+    def _estimates(self) -> Any:
+        return self._state.estimates.numpy().view(ESTIMATES)[0]
+
+    def _idling(self) -> Idling:
+        """The idle steps of this model's objective, as they are now."""
+        if self.idle_reward != "auto":
+            return Idling(self.reset_delay, self.idle_reward)
+        seen = self._estimates
+        return Idling(self.reset_delay, 0, *ending_bounds(seen.n_ordinary, seen.ordinary_mean, seen.ordinary_variance))
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -156,7 +195,9 @@ class STAC(Learner):
         check_range("trace_decay", self.trace_decay, 0, 1)
         check_range("ent_coef", self.ent_coef)
         check_flag("search_flat_rewards", self.search_flat_rewards)
-        longest = 1 + check_range("reset_delay", self.reset_delay)
+        if not isinstance(self.idle_reward, str) or self.idle_reward != "auto":
+            check_range("idle_reward (if not 'auto')", self.idle_reward, low=-math.inf)
+        longest = check_count("action_repeat", self.action_repeat) + check_range("reset_delay", self.reset_delay)
         rate = rate_at("average_reward_learning_rate", self.average_reward_learning_rate, 1.0, self._n_updates)
         if self.average_reward_from == "reward" and longest > 1 and rate * longest > 1:
             raise ValueError(
@@ -168,89 +209,89 @@ class STAC(Learner):
         self._check_arguments()
         self.policy = policy = self._build_policy(
             normalize_observations=check_flag("normalize_observations", self.normalize_observations),
-            reward_unit=REWARD_UNIT * check_flag("normalize_rewards", self.normalize_rewards),
+            reward_unit=REWARD_UNIT * check_flag("normalize_rewards", self.normalize_rewards) * self.action_repeat,
         )
-        policy._generator = self._streams["predict"]
+        policy.generator = self._streams["predict"]
         self._build_optimizer(policy, policy.actor, policy.critic)
-        actor, critic = (parameters_to_vector(net.parameters()).detach() for net in (policy.actor, policy.critic))
-        self._state = LearnerState(
-            estimates=torch.zeros(at.N_ESTIMATES, dtype=torch.float64),
-            critic_centre=critic,
-            actor_squares=torch.zeros_like(actor),
-            critic_squares=torch.zeros_like(critic),
-            actor_traces=actor.new_zeros(self.n_envs, len(actor)),
-            critic_traces=critic.new_zeros(self.n_envs, len(critic)),
-        )
+        self._state = new_state(policy.parts(), self.n_envs)
         self._bind()
 
-    def _make_learner(self, compiled: bool) -> CompiledLearner | TorchLearner:
+    def _make_engine(self, compiled: bool) -> Engine:
+        policy, state = self.policy, self._state
+        sizes = [sum(weights.numel() for weights in network.parameters()) for network in (policy.actor, policy.critic)]
+        if sizes != [len(state.actor_squares), len(state.critic_squares)]:
+            raise ValueError(
+                "A network has changed size, so its traces and step sizes no longer fit. Build a new model, with "
+                "net_arch or features_extractor_class in policy_kwargs."
+            )
+        state.fit_streams(self.n_envs)
         if self._n_updates == 0:
-            self._state.critic_centre.copy_(parameters_to_vector(self.policy.critic.parameters()).detach())
-        if hasattr(self, "_stepper"):
-            self._stepper.draws.put_back()
-        self._stepper: Stepper = Stepper(self)
-        backend = CompiledLearner if compiled else TorchLearner
-        return backend(self.policy, self._state, self._stepper.settings, self._train_sums)
+            state.critic_centre.copy_(parameters_to_vector(policy.critic.parameters()).detach())
+        policy.uses_kernels = self.backend != "torch"
+        arguments = policy.parts(), state, self._streams["acting"], self._clock, self._train_sums
+        optimizer = policy.optimizer if policy.optimizer_class else None
+        engine = CompiledEngine(*arguments) if compiled else TorchEngine(*arguments, optimizer=optimizer)
+        self._configure(engine)
+        return engine
+
+    def _configure(self, engine: Engine) -> None:
+        normalised_steps = self.step_rule != "sgd" and self.policy.optimizer_class is not torch.optim.SGD
+        Arguments(*(getattr(self, name) for name in Arguments._fields)).write(engine.book.settings, normalised_steps)
+        rates = [(index, name, getattr(self, name)) for index, name in enumerate(self._rate_names)]
+        engine.exchange.rates[:] = [rate_at(name, rate, 1.0, self._n_updates) for _, name, rate in rates]
+        self._schedules, self._configured_backend = [entry for entry in rates if callable(entry[2])], self.backend
+
+    def _read_settings(self) -> None:
+        if self.backend != self._configured_backend:
+            return self._bind()
+        self._check_arguments()
+        self._configure(self._engine)
 
     def _data_to_save(self) -> dict[str, Any]:
-        self._stepper.draws.put_back()
-        return super()._data_to_save()
+        return {**super()._data_to_save(), "_n_updates": self._n_updates}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_stepper"]
+        return [*super()._excluded_save_params(), "_clock", "_schedules", "_configured_backend"]
+
+    def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
+        self._n_updates = data.pop("_n_updates", 0)
+        super()._restore(data, parameters)
+        self._bound_engine = None
 
     def _begin_episodes(self) -> None:
-        self._clear_traces()
-        if self.policy.normalizer.counts[OBSERVATIONS] == 0:
-            self.policy.normalizer.observe(self.policy._encode(self._last_obs))
+        self._engine.interrupt()
+        self._start_statistics(self._last_obs)
 
-    def _clear_traces(self) -> None:
-        self._state.actor_traces.zero_()
-        self._state.critic_traces.zero_()
+    def _start_statistics(self, observations: Batch) -> None:
+        normalizer = self.policy.normalizer
+        if normalizer.counts[OBSERVATIONS] == 0:
+            normalizer.observe(torch.as_tensor(self.policy.encoder(observations), device=self.policy.device))
 
-    def _refresh(self) -> None:
-        super()._refresh()
-        self._stepper.read_settings(self)
-
-    def _act(self) -> np.ndarray:
-        step = self._stepper
-        if self._last_obs is not step.raw_observations:
-            step.observations = self._encode_checked(self._last_obs)
-        uniform = step.draws.take()
-        if self.search_flat_rewards and not step.search.is_over():
-            hold_noise(uniform, self._weight_seed, self._n_updates)
-        if not self._learner.act(step.observations, uniform, step.actions):
+    def _act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
+        actions = self._bound_engine.act(observations, masks)
+        if actions is None:
             raise self._diverged()
-        # The score is taken at the action that the environment gets, after rounding to its dtype.
-        actions = step.shaped_actions.astype(step.action_dtype)
-        step.shaped_actions[...] = actions
         return actions
 
-    def _observe(self, new_obs: Batch, rewards: np.ndarray, dones: np.ndarray, infos: list[dict]) -> None:
-        step = self._stepper
-        encoded = successors = self._encoder(new_obs)  # The update checks its successors, which is faster.
-        endings = step.no_endings
-        if True in dones.tolist():
-            self._encode_checked(new_obs)
-            # A termination leads on to the next episode's first state; a time limit does not.
-            terminated = terminations(dones, infos)
-            endings = np.where(terminated, at.TERMINATED, np.where(dones, at.TRUNCATED, at.CONTINUED))
-            successors = self._encode_checked(last_observations(new_obs, infos, dones & ~terminated))
-        for index, name, rate in step.schedules:
-            step.settings[index] = rate_at(name, rate, self._current_progress_remaining, self._n_updates)
-        step.rewards[...] = rewards
-        if not self._learner.update(
-            step.observations, step.actions, step.rewards, successors, endings, self._n_updates
-        ):
-            self._encode_checked(new_obs)  # Blame the environment, if it is at fault.
+    def _observe(self, steps: Steps, new_obs: Batch) -> None:
+        engine = self._bound_engine
+        for index, name, rate in self._schedules:
+            engine.exchange.rates[index] = rate_at(name, rate, self._current_progress_remaining, self._n_updates)
+        if not engine.update(steps, new_obs, self._raw_rewards(steps.rewards)):
             raise self._diverged()
-        if not step.search.is_over():
-            step.search.observe(self._raw_rewards(rewards), endings, self._n_updates)
-        self._n_updates += 1
-        step.raw_observations, step.observations = new_obs, encoded
+
+    def _agent_obstacle(self) -> str | None:
+        return None if self.active_backend == "compiled" else "the model runs on the torch backend"
+
+    def _agent(self) -> Agent:
+        return self._engine.agent
+
+    def _longest_stretch(self) -> int:
+        """With held actions, nobody knows ahead how many updates there will have been."""
+        return 1 if self.action_repeat > 1 and self._counts_updates else super()._longest_stretch()
 
     def _diverged(self) -> DivergenceError:
-        self._clear_traces()
+        self._engine.interrupt()
         return DivergenceError(
             f"STAC diverged at step {self.num_timesteps}, and stopped before its weights overflowed. Lower "
             "learning_rate, critic_learning_rate or average_reward_learning_rate, or turn on the normalisation."

@@ -58,7 +58,7 @@ def make_block(
         law = target(map_batch(live, rows.next_observations, rows.observations))
         next_extras, next_heads = target_inputs(policy, target, law, lambda: target.uniform(len(heads), generator))
     ratios = np.ones(len(heads)) if policy.action_values or behavior is target else _ratios(rows, target, behavior)
-    current, following = policy._encoder(rows.seen), policy._encoder(rows.next_seen)
+    current, following = policy.encoder(rows.seen), policy.encoder(rows.next_seen)
     rewards, discounts = rows.rewards.astype(np.float64), np.where(rows.terminations, 0.0, gamma)
     return Block(current, extras, heads, following, next_extras, next_heads, rewards, discounts, ratios)
 

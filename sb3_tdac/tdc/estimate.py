@@ -57,7 +57,7 @@ def _state_inputs(model: "PolicyEvaluation", observations: Batch) -> Iterator[li
     policy = model._network
     for first in range(0, batch_size(observations), model._block_rows):
         part = take(observations, slice(first, first + model._block_rows))
-        encoded = policy._encoder(part)
+        encoded = policy.encoder(part)
         if not policy.action_values:
             yield [(encoded, *policy._extras_and_heads(encoded))]
             continue
@@ -137,7 +137,7 @@ def _unsupported_share(model: "PolicyEvaluation", rows: Rows, generator: np.rand
     if n_rows < 2:
         return 1.0
     asked = np.arange(0, n_rows, max(n_rows // 512, 1))
-    encoded = model._encoder(rows.observations)
+    encoded = model._network.encoder(rows.observations)
     states = torch.as_tensor((encoded - encoded.mean(axis=0)) / np.maximum(encoded.std(axis=0), 1e-12))
     distances = torch.cdist(states[asked], states).numpy()
     distances[np.arange(len(asked)), asked] = np.inf

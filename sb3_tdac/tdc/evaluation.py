@@ -11,13 +11,14 @@ from stable_baselines3.common.utils import configure_logger
 from torch import Tensor
 
 from sb3_tdac.core.errors import DivergenceError, check_choice, check_count
+from sb3_tdac.core.record import Steps
 from sb3_tdac.core.schedules import rates_at
 from sb3_tdac.core.spaces import Batch, as_batch, batch_size, channels_first, check_spaces, map_batch
 from sb3_tdac.core.step_rules import STEP_RULES
 from sb3_tdac.logs.columns import action_space_of, check_column, observation_space_of
 from sb3_tdac.logs.transitions import Transitions
+from sb3_tdac.sb3.cadence import next_due, skip
 from sb3_tdac.sb3.finite import find_mdp
-from sb3_tdac.sb3.periodic import next_due
 from sb3_tdac.tdc.block import Block, Rows, make_block
 from sb3_tdac.tdc.estimate import Estimate, estimate, gather_evidence, state_values
 from sb3_tdac.tdc.setup import EvaluationSetup
@@ -142,12 +143,12 @@ class PolicyEvaluation(EvaluationSetup):
             while going and self.num_timesteps < end:
                 hooks.on_rollout_start()
                 stop = min(end, self._next_dump(log_interval or 10_000, 1))
-                due = next_due(hooks)  # The progress bar is content with one call in a rollout.
                 while going and self.num_timesteps < stop:
-                    due = due and next_due(hooks)
+                    due = next_due(hooks, self.num_timesteps, 1)
                     stride = max(int(min(stop, due)) - self.num_timesteps, 1)
                     self.num_timesteps += stride
                     source.n_waiting += stride
+                    skip(hooks, stride - 1, self.num_timesteps)
                     going = bool(hooks.on_step())
                 self._current_progress_remaining = 1 - self.num_timesteps / self._total_timesteps
                 self._end_rollout(hooks, log_interval)
@@ -177,7 +178,7 @@ class PolicyEvaluation(EvaluationSetup):
         actions = self._checked("actions", actions, self.action_space)
         if len(actions) != batch_size(observations):
             raise ValueError(f"There are {batch_size(observations)} observations but {len(actions)} actions.")
-        return policy._numpy_values(policy._encoder(observations), *policy._extras_and_heads(actions))
+        return policy._numpy_values(policy.encoder(observations), *policy._extras_and_heads(actions))
 
     def estimate(self, start_observations: Batch) -> Estimate:
         """The target's mean discounted value from these starts, with no time limit, and how far to trust it."""
@@ -235,19 +236,19 @@ class PolicyEvaluation(EvaluationSetup):
         observation_space = log.observation_space or known.get("observation_space")
         return observation_space or observation_space_of(log.observations), action_space or action_space_of(log.actions)
 
-    def _act(self) -> np.ndarray:
+    def _act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
         assert isinstance(self._source, LiveSource)
         return self._source.act()
 
-    def _observe(self, new_obs: Batch, rewards: np.ndarray, dones: np.ndarray, infos: list[dict]) -> None:
+    def _observe(self, steps: Steps, new_obs: Batch) -> None:
         assert isinstance(self._source, LiveSource)
-        self._source.add(new_obs, rewards, dones, infos)
+        self._source.add(steps)
         if self._source.n_waiting >= self._block_rows:
             self._flush()
 
     @property
     def _block_rows(self) -> int:
-        return max(min(BLOCK_ROWS, BLOCK_NUMBERS // self._encoder.size), 1)
+        return max(min(BLOCK_ROWS, BLOCK_NUMBERS // self._network.encoder.size), 1)
 
     def _make_block(self, rows: Rows, generator: np.random.Generator) -> Block:
         behavior = None if rows.behavior_log_probs is not None else self._behavior
@@ -275,7 +276,7 @@ class PolicyEvaluation(EvaluationSetup):
             aux_rates = rates_at("aux_learning_rate", self.aux_learning_rate, progress, self._n_updates)
         kappa = float(getattr(self, "aux_regularization", 0))
         settings = Settings(rates, aux_rates, STEP_RULES.index(self.step_rule), self._radius, kappa, self._n_updates)
-        n_applied = self._learner.update(block, settings)
+        n_applied = self._engine.update(block, settings)
         self._n_updates += n_applied
         if n_applied < len(steps):
             raise DivergenceError(

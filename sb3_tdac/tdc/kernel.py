@@ -7,16 +7,18 @@ import numpy as np
 from numpy import ndarray
 
 from sb3_tdac.core.flat import FlatWeights
-from sb3_tdac.core.normalization import SCALE
-from sb3_tdac.kernels.jit import helper, kernel
+from sb3_tdac.core.normalization import SCALE, admit
+from sb3_tdac.core.state import LearnerState
+from sb3_tdac.core.step_rules import is_safe
+from sb3_tdac.kernels.hessian import hessian_product
 from sb3_tdac.kernels.layout import ADJOINT, OUTPUT, CompiledNetwork, Unsupported
-from sb3_tdac.kernels.network import forward, gradient, hessian_product
-from sb3_tdac.kernels.normalization import admit, normalize, observe
-from sb3_tdac.kernels.step_rules import apply_step, dot, is_safe, project
-from sb3_tdac.sb3.saving import LearnerState
+from sb3_tdac.kernels.network import forward, gradient
+from sb3_tdac.kernels.normalization import normalize, observe
+from sb3_tdac.kernels.step_rules import apply_step, dot, project
 from sb3_tdac.tdc.block import Block
 from sb3_tdac.tdc.policies import ValuePolicy
 from sb3_tdac.tdc.update import Settings
+from tdac_envs.native.jit import Kernel, helper
 
 RULES = ("TD", "TDC", "GTD2", "TDRC")
 TD, TDC, GTD2, TDRC = range(4)
@@ -26,6 +28,7 @@ class CompiledLearner:
     """Holds views of the model's tensors."""
 
     backend = "compiled"
+    _update: Any = None
 
     def __init__(self, policy: ValuePolicy, state: LearnerState, rule_name: str, sums: ndarray) -> None:
         rule, network = RULES.index(rule_name), CompiledNetwork(policy.network, 2)
@@ -36,7 +39,7 @@ class CompiledLearner:
             aux_flat, aux_layers, aux_work = aux.flat, aux.layers, aux.work
         else:
             aux_flat, aux_layers, aux_work = FlatWeights(state.get_submodule("aux")), network.layers, network.work
-        self.flats = network.flat, aux_flat
+        self._flats = network.flat, aux_flat
         squares, aux_squares = state.get_buffer("squares").numpy(), state.get_buffer("aux_squares").numpy()
         self._arrays: tuple[Any, ...] = (
             *(rule, network.layers, network.weights, network.work, squares, np.zeros_like(squares)),
@@ -45,10 +48,12 @@ class CompiledLearner:
         )
 
     def update(self, block: Block, settings: Settings) -> int:
-        return _update(tuple(block[:6]), tuple(block[6:]), *settings, *self._arrays)
+        arguments = tuple(block[:6]), tuple(block[6:]), *settings, *self._arrays
+        self._update = self._update or _update.entry_point(*arguments)
+        return self._update(*arguments)
 
 
-@kernel
+@Kernel
 def _update(
     inputs: tuple[ndarray, ...],
     numbers: tuple[ndarray, ...],

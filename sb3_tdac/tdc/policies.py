@@ -141,7 +141,7 @@ class _ValueNet(nn.Module):
         policy = self._policy[0]
         network = self.network
         dtype = next(network.parameters()).dtype
-        inputs = policy._encoder.split(policy.normalizer(policy._encode(observations)).to(dtype))
+        inputs = policy.encoder.split(policy.normalizer(policy._encode(observations)).to(dtype))
         outputs = network(inputs, *extras) * policy.normalizer.scale
         return outputs if policy._has_heads else outputs.reshape(-1)
 

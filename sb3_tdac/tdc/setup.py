@@ -14,12 +14,12 @@ from torch.nn.utils import parameters_to_vector
 from sb3_tdac.core.errors import check_flag
 from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.schedules import Rate
+from sb3_tdac.core.state import LearnerState
 from sb3_tdac.fixed.policy import BoundPolicy, FixedPolicy
 from sb3_tdac.fixed.state_table import StateTable
 from sb3_tdac.kernels.layout import Unsupported
 from sb3_tdac.sb3.algorithm import Learner
 from sb3_tdac.sb3.finite import find_mdp
-from sb3_tdac.sb3.saving import LearnerState
 from sb3_tdac.tdc.block import check_support
 from sb3_tdac.tdc.kernel import CompiledLearner
 from sb3_tdac.tdc.policies import CnnPolicy, LinearPolicy, MlpPolicy, MultiInputPolicy, SpiralPolicy, ValuePolicy
@@ -47,6 +47,7 @@ class EvaluationSetup(Learner):
     _rule_is_builtin: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if "directions" in vars(cls):
             cls._algorithm = cls.__name__
             cls._rule_is_builtin = cls.directions.__globals__["__name__"] == "sb3_tdac.tdc.algorithms"
@@ -169,7 +170,7 @@ class EvaluationSetup(Learner):
         self._bind()
         self._bind_policies(find_mdp(self.env) or self._mdp)
 
-    def _make_learner(self, compiled: bool) -> CompiledLearner | TorchLearner:
+    def _make_engine(self, compiled: bool) -> CompiledLearner | TorchLearner:
         if not compiled:
             return TorchLearner(self._network, self._state, self.directions, self._train_sums)
         if not self._rule_is_builtin or "directions" in vars(self):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import Batch, as_batch, concatenate, map_batch, take
 from sb3_tdac.logs.columns import check_column
 from sb3_tdac.logs.transitions import Transitions
-from sb3_tdac.sb3.vec_env import last_observations, terminations
 from sb3_tdac.tdc.block import Rows
 
 if TYPE_CHECKING:
@@ -56,17 +56,12 @@ class LiveSource:
         self._actions = model._behavior.act(self._raw, model._streams["acting"])
         return self._actions.copy()
 
-    def add(self, new_obs: Batch, rewards: np.ndarray, dones: np.ndarray, infos: list[dict]) -> None:
-        model = self.model
-        model._encode_checked(new_obs)
-        seen = map_batch(np.array, new_obs)
+    def add(self, step: Steps) -> None:
+        model, seen, dones, ended = self.model, step.next_observations, step.endings > 0, step.terminations
         raw = self._wrapper.get_original_obs() if self._wrapper else seen
-        ended = dones.copy()
         if True in dones.tolist():
-            ended, seen = terminations(dones, infos), last_observations(new_obs, infos, dones)
-            model._encode_checked(seen)
             raw = map_batch(lambda last, now: np.where(dones, last.T, now.T).T, as_raw(model, seen), raw)
-        rewards = model._raw_rewards(rewards)
+        rewards = model._raw_rewards(step.rewards)
         steps = [model.num_timesteps - model.n_envs] * model.n_envs
         self._waiting.append((self._raw, self._actions, rewards.copy(), raw, ended, self._seen, seen, steps))
         self.n_waiting += model.n_envs
@@ -78,7 +73,7 @@ class LiveSource:
         rows = Rows(*columns)
         self._recent.append(rows)
         self._n_recent += len(steps)
-        limit = min(LIVE_EVIDENCE_ROWS, EVIDENCE_NUMBERS // self.model._encoder.size)
+        limit = min(LIVE_EVIDENCE_ROWS, EVIDENCE_NUMBERS // self.model._network.encoder.size)
         while self._n_recent - len(self._recent[0].rewards) >= limit:
             self._n_recent -= len(self._recent.popleft().rewards)
         return rows, steps
@@ -125,7 +120,7 @@ class LogSource:
 
     def evidence(self) -> Iterator[Rows]:
         """All rows, or a fixed random sample of a long log, in blocks."""
-        limit = min(LOG_EVIDENCE_ROWS, EVIDENCE_NUMBERS // self.model._encoder.size, len(self.log))
+        limit = min(LOG_EVIDENCE_ROWS, EVIDENCE_NUMBERS // self.model._network.encoder.size, len(self.log))
         indices = np.random.default_rng(0).choice(len(self.log), limit, replace=False)
         for first in range(0, limit, size := self.model._block_rows):
             yield self._rows(indices[first : first + size])

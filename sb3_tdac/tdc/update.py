@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from sb3_tdac.core.flat import FlatWeights
+from sb3_tdac.core.state import LearnerState
 from sb3_tdac.core.step_rules import apply_optimizer, apply_step, is_safe, project
-from sb3_tdac.sb3.saving import LearnerState
 from sb3_tdac.tdc.block import Block
 from sb3_tdac.tdc.policies import ValuePolicy
 
@@ -92,7 +92,7 @@ class TorchLearner:
     ) -> None:
         self.policy, self.directions, self.sums = policy, directions, sums
         self.aux_module = state.get_submodule("aux")
-        self.theta, self.aux = self.flats = FlatWeights(policy.network), FlatWeights(self.aux_module)
+        self.theta, self.aux = FlatWeights(policy.network), FlatWeights(self.aux_module)
         self.squares = state.get_buffer("squares"), state.get_buffer("aux_squares")
 
     @torch.enable_grad()

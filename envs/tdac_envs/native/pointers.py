@@ -49,6 +49,7 @@ class Pointer(int):
 
     numba_type: PointerType
     owners: tuple
+    group: Any  # the named tuple, if that is what it points to
 
     @classmethod
     def to(cls, address: int, target: Any, *owners: Any) -> Any:
@@ -69,7 +70,9 @@ def pin(group: tuple) -> Any:
     """A pointer to a named tuple of arrays, records, numbers, generators and pointers."""
     memory = np.zeros(len(group) * _BYTES_PER_FIELD // 8, np.int64)
     _pin(group, memory)
-    return Pointer.to(memory.ctypes.data, typeof(group), memory, group)
+    pointer = Pointer.to(memory.ctypes.data, typeof(group), memory, group)
+    pointer.group = group
+    return pointer
 
 
 def code(compiled: Any) -> Any:

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from tdac_envs.native.jit import helper
+
 HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 FAR_TAIL = -25.0  # standard deviations; beyond it the series for the tail is exact to rounding
 
 
+@helper
 def tail_series(x: Tensor) -> Tensor:
     """``Phi(x) |x| / phi(x) - 1`` for ``x < FAR_TAIL``."""
     y = 1 / (x * x)
@@ -53,6 +56,14 @@ class TruncatedNormal(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         return self._log_density(self._sign * (value - self.loc) / self.scale) - self.scale.log()
 
+    def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
+        """The log-probability of a part of the interval."""
+        return TruncatedNormal(self.loc, self.scale, low, high).log_normaliser() - self.log_normaliser()
+
+    def log_normaliser(self) -> Tensor:
+        """The log-probability of the interval under the whole Gaussian."""
+        return self._scaled_log_mass - self._t**2 / 2
+
     def entropy(self) -> Tensor:
         second_moment = 1 + self._a * self._log_density(self._a).exp() - self._b * self._log_density(self._b).exp()
         return HALF_LOG_TWO_PI + self._scaled_log_mass + self.scale.log() + (second_moment - self._t**2) / 2
@@ -64,7 +75,7 @@ class TruncatedNormal(Distribution):
     @torch.no_grad()
     def icdf(self, value: Tensor) -> Tensor:
         share = torch.where(self._sign > 0, value, 1 - value)
-        log_mass = self._scaled_log_mass - self._t**2 / 2
+        log_mass = self.log_normaliser()
         log_cdf = torch.logaddexp(torch.special.log_ndtr(self._a), share.log() + log_mass).clamp(max=0)
         x = torch.as_tensor(scipy.special.ndtri_exp(log_cdf.cpu().numpy()), device=self.loc.device)
         return (self.loc + self._sign * self.scale * x).clamp(self.low, self.high)

@@ -1,0 +1,131 @@
+"""Runs stretches of ``learn`` in machine code, and leaves the environments as the Python loop would have."""
+
+import time
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_tdac.core.checks import MaskCheck, Misfit, ObservationCheck, check_reward
+from sb3_tdac.core.record import CONTINUED
+from sb3_tdac.core.spaces import concatenate
+from sb3_tdac.kernels import loop as kernel
+from sb3_tdac.kernels.loop import Agent, Loop
+from sb3_tdac.sb3.boundary import Boundary
+from sb3_tdac.sb3.vec_env import LeanVecEnv
+from sb3_tdac.sb3.wrapping import Wrapping
+from tdac_envs.native.pointers import Pointer, pin
+from tdac_envs.vectors import as_element
+
+LONGEST_STRETCH = 4096  # steps
+STRETCH_SECONDS = 0.05  # Machine code does not see Ctrl-C, so it returns about this often.
+
+
+class Stretch(NamedTuple):
+    """
+    :param rewards: ``[step, stream]``, as is ``endings``. Both are overwritten by the next stretch.
+    :param episodes: The last step of each finished episode, and its ``info["episode"]``.
+    """
+
+    rewards: np.ndarray
+    endings: np.ndarray
+    episodes: list[tuple[int, dict]]
+
+
+def loop_obstacle(env: VecEnv) -> str | None:
+    """What keeps the compiled loop from stepping ``env``, if anything does."""
+    if not isinstance(env, DummyVecEnv) or type(env) not in (DummyVecEnv, LeanVecEnv):
+        return f"{type(env).__name__} runs in Python"
+    wrappings = list(map(Wrapping, env.envs))
+    if obstacle := next(filter(None, (wrapping.obstacle() for wrapping in wrappings)), None):
+        return obstacle
+    own = env.observation_space, env.action_space
+    if any((one.observation_space, one.action_space) != own for one in env.envs):
+        return "the environments' spaces differ"
+    if len({hasattr(wrapping.core, "action_masks") for wrapping in wrappings}) > 1:
+        return "only some of the environments have masks"
+    parts = [*(own[0].values() if isinstance(own[0], spaces.Dict) else own[:1]), own[1]]
+    return "a space is of type float16" if any(part.dtype == np.float16 for part in parts) else None
+
+
+class CompiledLoop:
+    """
+    Call :meth:`run`, and then :meth:`settle` whatever happened.
+
+    :ivar longest: The most steps that the next run may take.
+    """
+
+    def __init__(self, boundary: Boundary, agent: Agent) -> None:
+        env: Any = boundary.env
+        self.boundary, self.agent, self.longest, self.has_diverged = boundary, agent, 16, False
+        self._wrappings = list(map(Wrapping, env.envs))
+        self._check, self._check_masks = ObservationCheck(env.observation_space), MaskCheck(env.action_space)
+        with self._wrappings[0].core._simulation() as simulator:
+            template = Pointer.to(0, simulator.numba_type.target)
+        shape = LONGEST_STRETCH, env.num_envs
+        self._arrays = Loop(
+            *agent[:4],
+            template,
+            simulators=np.zeros(env.num_envs, np.int64),
+            columns=agent.encoder.columns(),
+            mask_sizes=self._check_masks.sizes if boundary.has_masks else np.zeros(0, np.int64),
+            clocks=np.zeros((env.num_envs, 2), np.int64),
+            rewards=np.zeros(shape),
+            endings=np.zeros(shape, np.int64),
+            position=np.zeros(3, np.int64),
+        )
+        self._loop = pin(self._arrays)
+        self._run = kernel.run.entry_point(self._loop, np.zeros((1, 1)))
+        self._simulators: list[Any] = []
+
+    def run(self, rates: np.ndarray) -> None:
+        """Take a step of the vector for each row of step sizes."""
+        arrays, began = self._arrays, time.perf_counter()
+        if any(wrapping.needs_reset() for wrapping in self._wrappings):
+            raise RuntimeError("The environment needs a reset. Call learn with reset_num_timesteps=True.")
+        self.agent.exchange.group.observations[...] = self.agent.encoder(self.boundary.observations)
+        with ExitStack() as stack:
+            pinned = [stack.enter_context(wrapping.core._simulation()) for wrapping in self._wrappings]
+            self._simulators = [pointer.group for pointer in pinned]
+            arrays.simulators[:], arrays.clocks[:] = pinned, [wrapping.clock() for wrapping in self._wrappings]
+            outcome = self._run(self._loop, rates)
+        self.has_diverged = outcome == kernel.DIVERGED
+        if outcome not in (kernel.FINISHED, kernel.DIVERGED):
+            self._explain(outcome)
+        pace = len(rates) / max(time.perf_counter() - began, 1e-9)
+        self.longest = max(min(int(pace * STRETCH_SECONDS), 8 * self.longest, LONGEST_STRETCH), 1)
+
+    def settle(self) -> Stretch:
+        """Enter the steps that were taken in the books of the wrappers and of the boundary."""
+        arrays, boundary = self._arrays, self.boundary
+        n_complete, n_taken, _ = arrays.position.tolist()
+        arrays.position[:] = 0
+        boundary.n_steps += n_taken * boundary.n_envs
+        rewards, endings = arrays.rewards[:n_complete], arrays.endings[:n_complete]
+        episodes = []
+        if n_complete:
+            for stream, wrapping in enumerate(self._wrappings):
+                episodes += wrapping.enter(rewards[:, stream], endings[:, stream])
+        if n_complete and n_complete == n_taken:
+            boundary.observations = concatenate([self._observation(simulator) for simulator in self._simulators])
+            boundary.starts = endings[-1] != CONTINUED
+        return Stretch(rewards, endings, sorted(episodes, key=lambda episode: episode[0]))
+
+    def _observation(self, simulator: Any) -> Any:
+        with np.errstate(over="ignore"):
+            return self._check.one(as_element(simulator.observation, self._check.space))
+
+    def _explain(self, outcome: int) -> None:
+        """Put the faulty value through the boundary's checks, so that both loops give one message."""
+        n_complete, _, stream = self._arrays.position.tolist()
+        simulator = self._simulators[stream]
+        try:
+            if outcome == kernel.BAD_MASK:
+                self._check_masks(simulator.mask, 1)
+            check_reward(self._arrays.rewards[n_complete, stream])
+            self._observation(simulator)
+            raise Misfit(f"the observation {simulator.observation}", "Keep it inside observation_space.")
+        except Misfit as misfit:
+            raise Boundary.error(misfit, self.boundary.n_steps + (n_complete + 1) * self.boundary.n_envs) from None

@@ -1,0 +1,119 @@
+"""What STAC's two backends share. An engine owns the weights, traces and statistics, and knows nothing of SB3."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+from torch.nn.utils import parameters_to_vector
+
+from sb3_tdac.core.actions.heads import ActionHead
+from sb3_tdac.core.encoder import Encoder
+from sb3_tdac.core.normalization import Normalizer
+from sb3_tdac.core.record import TERMINATED, Exchange, Steps
+from sb3_tdac.core.spaces import Batch
+from sb3_tdac.core.state import LearnerState
+from sb3_tdac.stac.settings import ESTIMATES, SETTINGS, STREAM, Book
+
+_PER_STREAM = ("actor_traces", "critic_traces", "streams", "observations", "masks", "actions", "noise")
+
+
+class Parts(NamedTuple):
+    """What an engine needs of a policy."""
+
+    actor: nn.Module
+    critic: nn.Module
+    normalizer: Normalizer
+    encoder: Encoder
+    head: ActionHead
+    action_space: spaces.Space
+
+    @property
+    def n_flags(self) -> int:
+        """The length of a mask."""
+        return 0 if self.head.is_box else self.head.n_outputs
+
+
+def new_state(parts: Parts, n_streams: int) -> LearnerState:
+    """Everything, besides the policy, that a run needs in order to go on exactly, even in the middle of a step."""
+    actor, critic = (parameters_to_vector(network.parameters()).detach() for network in parts[:2])
+    size, n_components = parts.encoder.size, parts.head.n_components
+    shapes = {"estimates": [len(ESTIMATES)], "streams": [n_streams, len(STREAM)], "observations": [n_streams, size]}
+    shapes |= {"actions": [n_streams, n_components], "noise": [n_streams, n_components]}
+    shapes |= {"masks": [n_streams, parts.n_flags], "extremes": [2, parts.normalizer.observation_stats.shape[1]]}
+    return LearnerState(
+        {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()},
+        _PER_STREAM,
+        critic_centre=critic,
+        actor_squares=torch.zeros_like(actor),
+        critic_squares=torch.zeros_like(critic),
+        actor_traces=actor.new_zeros(n_streams, len(actor)),
+        critic_traces=critic.new_zeros(n_streams, len(critic)),
+    )
+
+
+class Engine(ABC):
+    """
+    A driver in Python calls :meth:`act` and :meth:`update` in turn, and sets ``exchange.rates``. The compiled loop
+    fills in the exchange itself.
+
+    :param clock: The count of updates, as :class:`Book` has it; so with ``sums``.
+    """
+
+    backend: str
+
+    def __init__(
+        self, parts: Parts, state: LearnerState, rng: np.random.Generator, clock: np.ndarray, sums: np.ndarray
+    ) -> None:
+        self.parts, self.tensors = parts, dict(state.named_buffers())
+        exact = {name: self.tensors[name].numpy() for name in state.exact}
+        n_streams, size = exact["observations"].shape
+        self.exchange = Exchange.zeros(n_streams, size, parts.n_flags, parts.head.n_components, n_rates=3)
+        exact["estimates"], exact["streams"] = (
+            exact["estimates"].view(ESTIMATES)[0],
+            exact["streams"].view(STREAM)[:, 0],
+        )
+        exact["streams"]["is_fresh"] = 0
+        with parts.normalizer.host_arrays() as (observation_stats, reward_stats, counts):
+            statistics = {"observation_stats": observation_stats, "reward_stats": reward_stats, "counts": counts}
+        settings = np.zeros(1, SETTINGS)[0]
+        self.book = Book(self.exchange, settings, **exact, **statistics, clock=clock, sums=sums, rng=rng)
+        self._encode = None if parts.encoder.is_identity else parts.encoder
+        self._actions = self.exchange.actions.reshape(n_streams, *parts.head.shape)
+        self._dtype, self._is_masked = parts.action_space.dtype, False
+
+    @abstractmethod
+    def choose(self) -> bool:
+        """Fill in the exchange's actions; False if the actor has overflowed."""
+
+    @abstractmethod
+    def learn(self) -> bool:
+        """Learn from the exchange's step; False, with the weights untouched, if that would diverge."""
+
+    def act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray | None:
+        """An action for each stream, of the space's shape and dtype; ``None`` if the actor has overflowed."""
+        self.exchange.observations[...] = self._encode(observations) if self._encode else observations
+        if masks is not None or self._is_masked:
+            self.exchange.masks[...], self._is_masked = True if masks is None else masks, masks is not None
+        return self._actions.astype(self._dtype) if self.choose() else None
+
+    def update(self, steps: Steps, restarts: Batch, raw_rewards: np.ndarray) -> bool:
+        """
+        :meth:`learn` from the step that followed :meth:`act`.
+
+        :param restarts: For a stream that has terminated, its next episode's first observation.
+        """
+        exchange, encode = self.exchange, self._encode
+        exchange.next_observations[...] = encode(steps.next_observations) if encode else steps.next_observations
+        exchange.rewards[...], exchange.raw_rewards[...] = steps.rewards, raw_rewards
+        exchange.endings[...] = steps.endings
+        if TERMINATED in steps.endings.tolist():
+            exchange.observations[...] = self.parts.encoder(restarts)
+        return self.learn()
+
+    def interrupt(self) -> None:
+        """Forget the steps before now, since what follows does not follow from them."""
+        for name in ("actor_traces", "critic_traces", "streams"):
+            self.tensors[name].zero_()
