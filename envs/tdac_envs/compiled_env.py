@@ -8,7 +8,6 @@ from numbers import Integral
 from typing import Any
 
 import cloudpickle
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
@@ -25,11 +24,11 @@ from tdac_envs.native.simulator import (
     operate,
 )
 from tdac_envs.native.translation import NotCompilable, translate
-from tdac_envs.rendering import RENDER_METADATA, check_render_mode
+from tdac_envs.rendering import RenderedEnv
 from tdac_envs.vectors import as_element, mask_size, vector_size
 
 
-class CompiledEnv(gym.Env, Simulated):
+class CompiledEnv(RenderedEnv, Simulated):
     """
     An ordinary Gymnasium environment, made from functions that are compiled to machine code. It has no time limit:
     wrap it in ``TimeLimit`` for one. If Numba cannot compile a function, all run as Python, with a warning.
@@ -45,10 +44,8 @@ class CompiledEnv(gym.Env, Simulated):
         is the state.
     :param action_mask: ``action_mask(state, params, out)`` sets the allowed entries of ``out``, which arrives all
         False. The environment then has sb3-contrib's ``action_masks()``.
-    :param render_mode: Accepted because SB3 and RL Zoo pass it. Nothing is drawn.
+    :param render_mode: With ``"human"``, ``render()`` prints the observation; with ``"rgb_array"`` it draws bars.
     """
-
-    metadata = RENDER_METADATA
 
     def __init__(
         self,
@@ -64,7 +61,7 @@ class CompiledEnv(gym.Env, Simulated):
         render_mode: str | None = None,
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
-        self.render_mode = check_render_mode(render_mode)
+        super().__init__(render_mode)
         self._functions = {"reset": reset, "step": step}
         self._functions |= {"observe": observe or observe_state, "action_mask": action_mask or no_mask}
         for role, function in self._functions.items():
@@ -118,8 +115,8 @@ class CompiledEnv(gym.Env, Simulated):
         reward, terminated = self._operate(ADVANCE)
         return as_element(self._observation, self.observation_space), reward, terminated, False, {}
 
-    def render(self) -> None:
-        """There is nothing to draw."""
+    def _shown(self) -> np.ndarray:
+        return self._observation
 
     def _action_masks(self) -> np.ndarray:
         self._operate(FILL_MASK)

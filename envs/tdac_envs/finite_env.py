@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tdac_envs.mdp import FiniteMDP
+from tdac_envs.rendering import RenderedEnv
 
 
 def cumulative(probabilities: np.ndarray) -> np.ndarray:
@@ -15,14 +16,16 @@ def cumulative(probabilities: np.ndarray) -> np.ndarray:
     return sums / np.where(sums[..., -1:] > 0, sums[..., -1:], 1)
 
 
-class FiniteMDPEnv(gym.Env):
+class FiniteMDPEnv(RenderedEnv):
     """
     Samples a :class:`FiniteMDP`. The observation is ``mdp.features[s]`` and ``info["state"]`` is ``s``.
 
     :param mdp: The tables to sample.
+    :param render_mode: With ``"human"``, ``render()`` prints the observation; with ``"rgb_array"`` it draws bars.
     """
 
-    def __init__(self, mdp: FiniteMDP) -> None:
+    def __init__(self, mdp: FiniteMDP, render_mode: str | None = None) -> None:
+        super().__init__(render_mode)
         self.mdp = mdp
         low, high = min(mdp.features.min(), 0), max(mdp.features.max(), 1)
         self.observation_space = spaces.Box(low, high, mdp.features.shape[1:], np.float32)
@@ -46,6 +49,9 @@ class FiniteMDPEnv(gym.Env):
         self._state = state = self._draw(self._successors[self._state, index])
         reward = reward[state] if mdp.rewards.ndim == 3 else reward
         return mdp.features[state].copy(), float(reward), bool(mdp.terminal[state]), False, {"state": state}
+
+    def _shown(self) -> np.ndarray:
+        return self.mdp.features[self._state]
 
     def _draw(self, sums: np.ndarray) -> int:
         return int(sums.searchsorted(self.np_random.random(), side="right"))

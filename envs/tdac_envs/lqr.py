@@ -2,16 +2,17 @@
 
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from scipy.linalg import solve_discrete_are
+
+from tdac_envs.rendering import RenderedEnv
 
 _DYNAMICS = 0.96 * np.eye(3) + 0.02 * (np.eye(3, k=1) + np.eye(3, k=-1))
 _STATE_COST = 0.01
 
 
-class LQREnv(gym.Env):
+class LQREnv(RenderedEnv):
     """
     ``x' = A x + u + w`` in three dimensions from ``x = 0``, with unit Gaussian noise ``w`` and the reward
     ``-(0.01 x.x + u.u)``. ``A`` has 0.96 on the diagonal and 0.02 beside it: it is stable, since with bounded
@@ -19,7 +20,8 @@ class LQREnv(gym.Env):
     deviations of the optimal ones.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, render_mode: str | None = None) -> None:
+        super().__init__(render_mode)
         self.observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float32)
         self.action_space = spaces.Box(-1, 1, (3,), np.float32)
         self._state = np.zeros(3)
@@ -37,3 +39,6 @@ class LQREnv(gym.Env):
     def optimal_average_reward(self) -> float:
         """Minus the least cost per step: the trace of the Riccati equation's solution."""
         return -float(np.trace(solve_discrete_are(_DYNAMICS, np.eye(3), _STATE_COST * np.eye(3), np.eye(3))))
+
+    def _shown(self) -> np.ndarray:
+        return self._state

@@ -27,6 +27,7 @@ class GarnetEnv(FiniteMDPEnv):
         branching: int | None = None,
         n_features: int | None = 1,
         mdp_seed: int = 0,
+        render_mode: str | None = None,
     ) -> None:
         _check_count("n_states", n_states)
         _check_count("n_actions", n_actions)
@@ -42,7 +43,7 @@ class GarnetEnv(FiniteMDPEnv):
             row[rng.choice(n_states, branching, replace=False)] = weights / weights.sum()
         rewards = rng.random((n_states, n_actions))
         features = None if n_features is None else rng.random((n_states, n_features))
-        super().__init__(FiniteMDP(transitions, rewards, features))
+        super().__init__(FiniteMDP(transitions, rewards, features), render_mode)
 
 
 class SpiralEnv(FiniteMDPEnv):
@@ -52,11 +53,11 @@ class SpiralEnv(FiniteMDPEnv):
     :param direction: +1 moves from s to s + 1, and -1 from s to s - 1.
     """
 
-    def __init__(self, direction: int = 1) -> None:
+    def __init__(self, direction: int = 1, render_mode: str | None = None) -> None:
         if direction not in (1, -1):
             raise ValueError(f"direction is {direction!r}, which is no way round the ring. Use 1 or -1.")
         chain = (np.eye(3) + np.roll(np.eye(3), direction, axis=1)) / 2
-        super().__init__(FiniteMDP(chain[:, None], np.zeros((3, 1))))
+        super().__init__(FiniteMDP(chain[:, None], np.zeros((3, 1))), render_mode)
 
 
 class BairdEnv(FiniteMDPEnv):
@@ -66,12 +67,12 @@ class BairdEnv(FiniteMDPEnv):
     ``w[6] + 2 w[7]``.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, render_mode: str | None = None) -> None:
         transitions = np.zeros((7, 2, 7))
         transitions[:, 0, :6] = 1 / 6
         transitions[:, 1, 6] = 1
         features = np.column_stack([np.diag([2] * 6 + [1]), [1] * 6 + [2]])
-        super().__init__(FiniteMDP(transitions, np.zeros((7, 2)), features))
+        super().__init__(FiniteMDP(transitions, np.zeros((7, 2)), features), render_mode)
 
 
 class RandomWalkEnv(FiniteMDPEnv):
@@ -83,7 +84,7 @@ class RandomWalkEnv(FiniteMDPEnv):
         (100, 110, 111, 011, 001), each scaled to unit length.
     """
 
-    def __init__(self, features: str = "tabular") -> None:
+    def __init__(self, features: str = "tabular", render_mode: str | None = None) -> None:
         codes = {"tabular": np.eye(5), "inverted": 1 - np.eye(5), "dependent": np.tri(5, 3) - np.tri(5, 3, -3)}
         if features not in codes:
             raise ValueError(f"features is {features!r}, which is unknown. Use one of {', '.join(map(repr, codes))}.")
@@ -92,7 +93,8 @@ class RandomWalkEnv(FiniteMDPEnv):
         transitions = np.eye(7)[np.clip(states[:, None] + [-1, 1], 0, 6)]
         rewards = np.zeros((7, 2))
         rewards[1, 0], rewards[5, 1] = -1, 1
-        super().__init__(FiniteMDP(transitions, rewards, np.pad(rows, [(1, 1), (0, 0)]), states == 3, states % 6 == 0))
+        mdp = FiniteMDP(transitions, rewards, np.pad(rows, [(1, 1), (0, 0)]), states == 3, states % 6 == 0)
+        super().__init__(mdp, render_mode)
 
 
 class AccessControlEnv(FiniteMDPEnv):
@@ -102,12 +104,12 @@ class AccessControlEnv(FiniteMDPEnv):
     The state is ``4 * free_servers + log2(priority)``, observed one-hot. All servers start free.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, render_mode: str | None = None) -> None:
         free, level = np.divmod(np.arange(44), 4)
         accepted = (free > 0)[:, None] * np.array([0, 1])
         left = (free[:, None] - accepted)[:, :, None]
         transitions = binom.pmf(free - left, 10 - left, 0.06) / 4
-        super().__init__(FiniteMDP(transitions, accepted * 2 ** level[:, None], start=(free == 10) / 4))
+        super().__init__(FiniteMDP(transitions, accepted * 2 ** level[:, None], start=(free == 10) / 4), render_mode)
 
 
 def _check_count(name: str, value: object, most: float = np.inf) -> None:
