@@ -19,13 +19,13 @@ FINITE = [f"tdac/{name}-v0" for name in ("Garnet", "Spiral", "Baird", "RandomWal
 STAY = np.eye(2)[:, None]
 
 
-@pytest.mark.filterwarnings("ignore:.*infinity")
-@pytest.mark.parametrize("name", [*FINITE, "tdac/LQR-v0"])
+@pytest.mark.filterwarnings("error", "ignore:.*infinity", "ignore:.*symmetric and normalized")
+@pytest.mark.parametrize("name", [name for name in gym.registry if name.startswith("tdac/")])
 def test_environment_passes_both_checkers(name):
-    env = gym.make(name)
+    env = gym.make(name, render_mode="rgb_array")
     check_env(env.unwrapped)
-    env_checker.check_env(env.unwrapped)
-    assert env.spec.max_episode_steps == 1000
+    env_checker.check_env(env.unwrapped, skip_render_check=False)
+    assert env.spec.max_episode_steps == {"tdac/Pendulum-v0": 200, "tdac/CartPole-v0": 500}.get(name, 1000)
 
 
 @pytest.mark.parametrize("name", FINITE)

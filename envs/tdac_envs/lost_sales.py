@@ -1,0 +1,53 @@
+"""An inventory whose unmet demand is lost."""
+
+import math
+from numbers import Integral, Real
+
+import numpy as np
+from gymnasium import spaces
+
+from tdac_envs.compiled_env import CompiledEnv
+
+
+class LostSalesEnv(CompiledEnv):
+    """
+    In each period the order placed ``lead_time`` periods ago arrives, the action orders some units, and Poisson demand
+    is served from stock. Each unit left costs 1, each unit short costs ``penalty``, and the reward is minus the cost.
+    The observation is the stock after the arrival, then the ``lead_time - 1`` orders under way, the oldest first.
+    All start at 0. ``params`` is ``[penalty, mean_demand]``.
+
+    :param max_order: The actions are the orders from 0 to this.
+    """
+
+    def __init__(
+        self,
+        lead_time: int = 2,
+        penalty: float = 4,
+        mean_demand: float = 5,
+        max_order: int = 15,
+        render_mode: str | None = None,
+    ) -> None:
+        for name, count in (("lead_time", lead_time), ("max_order", max_order)):
+            if not isinstance(count, Integral) or count < 1:
+                raise ValueError(f"{name} is {count!r}, which makes no inventory. Use a whole number of at least 1.")
+        for name, amount in (("penalty", penalty), ("mean_demand", mean_demand)):
+            if not isinstance(amount, Real) or not 0 < amount < math.inf:
+                raise ValueError(f"{name} is {amount!r}, so no stock is worth holding. Use a finite, positive number.")
+        high = np.full(lead_time, max_order, np.float32)
+        high[0] = np.inf
+        both = spaces.Box(np.zeros_like(high), high), spaces.Discrete(max_order + 1)
+        super().__init__(_open_empty, _trade, *both, [penalty, mean_demand], render_mode=render_mode)
+
+
+def _open_empty(state: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> None:
+    """The state arrives as zeros."""
+
+
+def _trade(state: np.ndarray, action: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
+    surplus = state[0] - rng.poisson(params[1])
+    left, short = max(surplus, 0.0), max(-surplus, 0.0)
+    for i in range(len(state) - 1):
+        state[i] = state[i + 1]
+    state[-1] = action[0]
+    state[0] += left
+    return 0.0 - left - params[0] * short, False
