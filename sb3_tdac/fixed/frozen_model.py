@@ -17,13 +17,15 @@ from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.td3.policies import TD3Policy
 
-from sb3_tdac.core.actions.laws import Gaussian, Law, Mixture, certain_law, uniform_law
+from sb3_tdac.core.actions.box_laws import Gaussian
+from sb3_tdac.core.actions.laws import Law, Mixture, allowed_only, certain_law, is_integer_box, uniform_law
 from sb3_tdac.core.actions.reading import as_law
 from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.spaces import Batch, as_batch, as_tensors, batch_size, bounds, choices
 from sb3_tdac.sb3.policy import ActingPolicy
 
 _DETERMINISTIC = (TD3Policy, ARSPolicy, DQNPolicy, QRDQNPolicy)
+_MASKABLE = (MaskableActorCriticPolicy, ActingPolicy)
 
 
 def freeze(model: BaseAlgorithm, vec_normalize: VecNormalize | None) -> dict[str, Any]:
@@ -56,14 +58,19 @@ def _check_supported(model: BaseAlgorithm) -> None:
             f"{name} is recurrent: its actions depend on a history that a transition does not hold. "
             "Evaluate a policy without memory, for example one trained on stacked frames."
         )
-    if isinstance(policy, MaskableActorCriticPolicy):
-        raise ValueError(f"{name} acts through action masks, which a transition does not hold. {way_out}")
+    if (repeat := getattr(model, "action_repeat", 1)) != 1:
+        raise ValueError(
+            f"This {name} model has action_repeat={repeat!r}: it holds an action for several steps, so its actions "
+            "depend on a history that a transition does not hold. Evaluate a model trained with action_repeat=1."
+        )
     squashes = hasattr(getattr(policy, "actor", None), "get_action_dist_params")
-    if not (squashes or isinstance(policy, (ActorCriticPolicy, ActingPolicy, *_DETERMINISTIC))):
+    if not (squashes or isinstance(policy, (ActorCriticPolicy, *_MASKABLE, *_DETERMINISTIC))):
         raise ValueError(f"The action probabilities of {name} are unknown, so it cannot be used directly. {way_out}")
     discrete = not isinstance(model.action_space, spaces.Box)
     if discrete and choices(model.action_space)[1].any() and not isinstance(policy, ActingPolicy):
         raise ValueError(f"{name} ignores the start of {model.action_space}, so its actions lie outside it. {way_out}")
+    if is_integer_box(model.action_space) and not isinstance(policy, ActingPolicy):
+        raise ValueError(f"{name} does not round its actions, so they lie outside {model.action_space}. {way_out}")
 
 
 def _statistics(wrapper: VecNormalize) -> dict[str | None, tuple[np.ndarray, np.ndarray, float]]:
@@ -91,6 +98,7 @@ class FrozenModel:
     def check_spaces(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         own = self.policy.action_space
         same_kind = type(own) is type(action_space) and own.shape == action_space.shape
+        same_kind &= is_integer_box(own) == is_integer_box(action_space)
         if not (same_kind and np.allclose(bounds(own), bounds(action_space))):
             raise ValueError(f"The policy acts in {own}, but the data's actions are in {action_space}. Use the same.")
         if spaces.flatdim(self.policy.observation_space) != spaces.flatdim(observation_space):
@@ -100,23 +108,54 @@ class FrozenModel:
             )
 
     @torch.no_grad()
-    def __call__(self, observations: Batch, deterministic: bool) -> Law:
-        policy: Any = self.policy
-        space, n_rows = policy.action_space, batch_size(observations)
+    def __call__(self, observations: Batch, deterministic: bool, masks: np.ndarray | None = None) -> Law:
+        policy, space = self.policy, self.policy.action_space
+        if masks is None and isinstance(policy, MaskableActorCriticPolicy):
+            raise ValueError(
+                "MaskablePPO acts through action masks, and there are none here, so it would take forbidden actions. "
+                "Run it in an environment that has action_masks(), or pass a function that works out the masks from "
+                "the observations and returns model.policy.get_distribution(observations, masks).distribution."
+            )
         observations = self._normalised(as_batch(observations, policy.observation_space))
-        if deterministic or isinstance(policy, _DETERMINISTIC):
-            law = certain_law(space, policy.predict(observations, deterministic=True)[0].reshape(n_rows, -1))
-            explores = self.exploration_rate and not deterministic
-            return Mixture(law, uniform_law(space, n_rows), self.exploration_rate) if explores else law
-        distribution: Any
-        if isinstance(policy, ActorCriticPolicy | ActingPolicy):
-            distribution = policy.get_distribution(as_tensors(observations)).distribution
-        else:
-            mean, log_std, more = policy.actor.get_action_dist_params(as_tensors(observations))
-            distribution = policy.actor.action_dist.proba_distribution(mean, log_std, **more).distribution
-        if policy.squash_output:
+        if not (deterministic or isinstance(policy, _DETERMINISTIC)):
+            return self._stochastic_law(observations, masks)
+        law = certain_law(space, self._best_actions(observations, masks))
+        if deterministic or not self.exploration_rate:
+            return law
+        return Mixture(law, uniform_law(space, batch_size(observations), masks), self.exploration_rate)
+
+    def _best_actions(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
+        if masks is None:
+            return self.policy.predict(observations, deterministic=True)[0].reshape(batch_size(observations), -1)
+        if isinstance(self.policy, _DETERMINISTIC):
+            return np.where(masks, self._scores(as_tensors(observations)).numpy(), -np.inf).argmax(axis=1)[:, None]
+        return self._stochastic_law(observations, masks).mode()
+
+    def _scores(self, observations: Batch) -> torch.Tensor:
+        """The numbers, one for each Discrete action, of which a greedy policy takes the largest."""
+        policy: Any = self.policy
+        if isinstance(policy, ARSPolicy):
+            return policy.action_net(policy.extract_features(observations, policy.features_extractor))  # type: ignore[arg-type]
+        return (
+            policy.q_net(observations) if isinstance(policy, DQNPolicy) else policy.quantile_net(observations).mean(1)
+        )
+
+    def _stochastic_law(self, observations: Batch, masks: np.ndarray | None) -> Law:
+        space, distribution = self.policy.action_space, self._distribution(as_tensors(observations), masks)
+        if self.policy.squash_output:
             return Gaussian(space, distribution, squashed=True)
-        return as_law(distribution, space, n_rows)
+        return allowed_only(as_law(distribution, space, batch_size(observations)), masks)
+
+    def _distribution(self, observations: Batch, masks: np.ndarray | None) -> Any:
+        """The torch distribution before any squashing, or a list with one for each component."""
+        policy: Any = self.policy
+        if isinstance(policy, _MASKABLE):
+            own: Any = policy.get_distribution(observations, action_masks=masks)
+            return getattr(own, "distributions", None) or own.distribution
+        if isinstance(policy, ActorCriticPolicy):
+            return policy.get_distribution(observations).distribution
+        mean, log_std, more = policy.actor.get_action_dist_params(observations)
+        return policy.actor.action_dist.proba_distribution(mean, log_std, **more).distribution
 
     def _normalised(self, observations: Batch) -> Batch:
         parts = dict(observations) if isinstance(observations, dict) else {None: observations}

@@ -10,10 +10,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_tdac.core.actions.laws import Law, Mixture, certain_law, uniform_law
+from sb3_tdac.core.actions.laws import Law, Mixture, allowed_only, certain_law, split_masks, uniform_law
 from sb3_tdac.core.actions.reading import as_law
 from sb3_tdac.core.errors import check_flag, check_range
-from sb3_tdac.core.spaces import Batch, as_tensors, batch_size
+from sb3_tdac.core.spaces import Batch, as_tensors, batch_size, choices
 from sb3_tdac.fixed.frozen_model import FrozenModel, freeze
 from sb3_tdac.fixed.state_table import StateTable
 
@@ -68,14 +68,19 @@ class BoundPolicy:
         elif isinstance(self.source, np.ndarray):
             self.source = StateTable(self.source, observation_space, action_space, states)
 
-    def __call__(self, observations: Batch) -> Law:
-        n_rows, deterministic = batch_size(observations), self.fixed.deterministic
+    def __call__(self, observations: Batch, masks: np.ndarray | None = None) -> Law:
+        """
+        :param masks: sb3-contrib's flat mask for each row. The policy's probabilities, and those of its random actions,
+            are each restricted to the allowed actions and renormalised; a deterministic one takes its best of them.
+        """
+        n_rows, deterministic, epsilon = batch_size(observations), self.fixed.deterministic, self.fixed.epsilon
+        masks = None if masks is None else _checked_masks(masks, self.space, n_rows)
         if isinstance(self.source, FrozenModel):
-            law = self.source(observations, deterministic)
+            law = self.source(observations, deterministic, masks)
         else:
-            law = self._plain_law(observations, n_rows)
+            law = allowed_only(self._plain_law(observations, n_rows), masks)
             law = certain_law(self.space, law.mode()) if deterministic else law
-        return Mixture(law, uniform_law(self.space, n_rows), self.fixed.epsilon) if self.fixed.epsilon else law
+        return Mixture(law, uniform_law(self.space, n_rows, masks), epsilon) if epsilon else law
 
     def _plain_law(self, observations: Batch, n_rows: int) -> Law:
         if self.source is None:
@@ -93,8 +98,25 @@ class BoundPolicy:
         """Rows of components in the shape and dtype of the action space."""
         return rows.reshape(-1, *self._shape).astype(self.space.dtype)
 
-    def act(self, observations: Batch, generator: np.random.Generator) -> np.ndarray:
-        return self.as_actions(self(observations).sample(self.uniform(batch_size(observations), generator)))
+    def act(self, observations: Batch, generator: np.random.Generator, masks: np.ndarray | None = None) -> np.ndarray:
+        return self.as_actions(self(observations, masks).sample(self.uniform(batch_size(observations), generator)))
+
+
+def _checked_masks(masks: np.ndarray, space: spaces.Space, n_rows: int) -> np.ndarray:
+    if isinstance(space, spaces.Box):
+        raise ValueError(f"Actions in {space} cannot be masked. Use Discrete, MultiDiscrete or MultiBinary actions.")
+    masks, sizes = np.asarray(masks, dtype=bool), choices(space)[0]
+    if masks.shape != (n_rows, sizes.sum()):
+        raise ValueError(
+            f"The action masks have shape {masks.shape}, which does not fit {n_rows} observations and {space}. "
+            f"Give each observation {sizes.sum()} flags: one for each value of each component."
+        )
+    if (empty := np.any([~part.any(axis=1) for part in split_masks(masks, sizes)], axis=0)).any():
+        raise ValueError(
+            f"The action mask {masks[empty.argmax()].astype(int)} allows no action in {space}, so no policy can act. "
+            "Allow at least one value of each component."
+        )
+    return masks
 
 
 def as_rows(actions: np.ndarray) -> np.ndarray:

@@ -2,19 +2,16 @@
 Distributions of the actions that an environment really gets, for a batch of observations, in NumPy.
 
 An action is a row of components. Sampling turns uniform draws into actions row by row, so a run does not depend on
-how it is cut into batches. A Box action has a density inside the bounds and a probability on each bound.
+how it is cut into batches. An action in a float Box has a density inside the bounds and a probability on each bound.
+One in an integer Box has a probability.
 """
 
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-import scipy
-import torch
 from gymnasium import spaces
-from torch import distributions as td
 
-from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
 from sb3_tdac.core.spaces import bounds, choices
 
 EDGE = 1e-6  # An action this close to a bound, as a share of the range, is on it: float32 cannot tell them apart.
@@ -22,7 +19,7 @@ EDGE = 1e-6  # An action this close to a bound, as a share of the range, is on i
 
 class Law(ABC):
     has_density = True
-    reaches_bounds = False  # whether a Box's bounds have a probability of their own
+    reaches_bounds = False  # whether a float Box's bounds have a probability of their own
 
     @abstractmethod
     def sample(self, uniform: np.ndarray) -> np.ndarray:
@@ -63,9 +60,37 @@ class Choices(Law):
     def table(self) -> np.ndarray:
         return self.probabilities[0]
 
+    def restricted(self, masks: np.ndarray) -> "Choices":
+        """The same law, given that the action is one that ``masks`` allows."""
+        parts = split_masks(masks, [table.shape[1] for table in self.probabilities])
+        tables = [table * allowed for table, allowed in zip(self.probabilities, parts, strict=True)]
+        if (stuck := np.any([~table.any(axis=1) for table in tables], axis=0)).any():
+            raise ValueError(
+                f"The policy takes only actions that the mask {masks[stuck.argmax()].astype(int)} forbids, so it "
+                "cannot act there. Make it give some probability to an allowed action."
+            )
+        return Choices([table / table.sum(axis=1, keepdims=True) for table in tables], self.starts)
+
+
+class WholeNumbers(Law):
+    """Each component is uniform on the whole numbers from ``low`` to ``high``, which are ``[row, component]``."""
+
+    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
+        self.low, self.high = low, high
+
+    def sample(self, uniform: np.ndarray) -> np.ndarray:
+        return np.minimum(self.low + np.floor(uniform[:, :-1] * (self.high - self.low + 1)), self.high)
+
+    def mode(self) -> np.ndarray:
+        return np.floor((self.low + self.high) / 2)
+
+    def log_prob(self, actions: np.ndarray) -> np.ndarray:
+        inside = (actions >= self.low) & (actions <= self.high)
+        return np.where(inside, -np.log(self.high - self.low + 1), -np.inf).sum(axis=1)
+
 
 class Point(Law):
-    """A deterministic Box action."""
+    """A deterministic action in a float Box."""
 
     has_density = False
 
@@ -123,81 +148,6 @@ class Uniform(Clipped):
         return self.zeros - np.log(self.high - self.low)
 
 
-class Gaussian(Clipped):
-    """If ``squashed``, the Gaussian passes through tanh and is stretched to the bounds, as in SAC."""
-
-    def __init__(self, space: spaces.Space, normal: td.Normal, squashed: bool = False) -> None:
-        super().__init__(space)
-        self.mean, self.std, self.squashed = _array(normal.loc), _array(normal.scale), squashed
-        self.reaches_bounds = True
-        self.centre, self.radius = (self.high + self.low) / 2, (self.high - self.low) / 2
-
-    def quantile(self, share: np.ndarray) -> np.ndarray:
-        values = self.mean + self.std * scipy.special.ndtri(share)
-        return self.centre + self.radius * np.tanh(values) if self.squashed else values
-
-    def log_density(self, values: np.ndarray) -> np.ndarray:
-        log_stretch = 0
-        if self.squashed:
-            unit = (values - self.centre) / self.radius
-            values, log_stretch = np.arctanh(unit), np.log(self.radius * (1 - unit**2))
-        return -(((values - self.mean) / self.std) ** 2) / 2 - np.log(self.std * np.sqrt(2 * np.pi)) - log_stretch
-
-    def log_tails(self) -> tuple[Any, Any]:
-        reach = np.arctanh(1 - 2 * EDGE)
-        low, high = (-reach, reach) if self.squashed else (self.low, self.high)
-        return scipy.special.log_ndtr((low - self.mean) / self.std), scipy.special.log_ndtr(
-            (self.mean - high) / self.std
-        )
-
-
-class FromTorch(Clipped):
-    """Any torch distribution of independent components that has quantiles."""
-
-    def __init__(self, space: spaces.Space, distribution: td.Distribution) -> None:
-        super().__init__(space)
-        self.distribution = distribution
-        self.reaches_bounds = not isinstance(distribution, TruncatedNormal | td.Beta)
-
-    def quantile(self, share: np.ndarray) -> np.ndarray:
-        own = self.distribution
-        if isinstance(own, td.Beta):
-            return scipy.special.betaincinv(_array(own.concentration1), _array(own.concentration0), share)
-        try:
-            return _array(own.icdf(torch.as_tensor(share).expand(own.batch_shape)))
-        except NotImplementedError as error:
-            raise ValueError(
-                f"{type(own).__name__} has no icdf, so it cannot be sampled from the model's own generator. "
-                "Return a Normal, a Beta, a Uniform, or a distribution that defines icdf."
-            ) from error
-
-    def mode(self) -> np.ndarray:
-        return _array(self.distribution.mode) if isinstance(self.distribution, TruncatedNormal) else super().mode()
-
-    def log_density(self, values: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(self._where_defined(self.distribution.log_prob, values), nan=-np.inf, neginf=-np.inf)
-
-    def log_tails(self) -> tuple[Any, Any]:
-        if not self.reaches_bounds:
-            return super().log_tails()
-        below, up_to = (self._where_defined(self.distribution.cdf, bound) for bound in (self.low, self.high))
-        with np.errstate(divide="ignore"):
-            return np.log(np.nan_to_num(below)), np.log(np.nan_to_num(1 - up_to))
-
-    def _where_defined(self, function: Any, values: np.ndarray) -> np.ndarray:
-        """NaN outside the support, where torch would raise."""
-        if isinstance(self.distribution, TruncatedNormal):
-            return _array(function(torch.as_tensor(values)))
-        median = self.quantile(np.array(0.5))
-        values = np.broadcast_to(values, median.shape).copy()
-        inside = self.distribution.support.check(torch.as_tensor(values)).numpy()  # type: ignore[union-attr]
-        base = self.distribution
-        while isinstance(base, td.TransformedDistribution):
-            base._validate_args, base = False, base.base_dist
-        base._validate_args = False
-        return np.where(inside, _array(function(torch.as_tensor(np.where(inside, values, median)))), np.nan)
-
-
 class Mixture(Law):
     """``main``, except that with probability ``epsilon`` the whole action comes from ``other``."""
 
@@ -225,16 +175,36 @@ class Mixture(Law):
         return (1 - self.epsilon) * self.main.table() + self.epsilon * self.other.table()
 
 
-def uniform_law(space: spaces.Space, n_rows: int) -> Law:
+def is_integer_box(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype.kind != "f"
+
+
+def split_masks(masks: np.ndarray, sizes: Any) -> list[np.ndarray]:
+    """From sb3-contrib's flat masks, one for each row, to a ``[row, value]`` array for each component."""
+    return np.split(masks, np.cumsum(sizes)[:-1], axis=1)
+
+
+def allowed_only(law: Law, masks: np.ndarray | None) -> Law:
+    if masks is None:
+        return law
+    assert isinstance(law, Choices)
+    return law.restricted(masks)
+
+
+def uniform_law(space: spaces.Space, n_rows: int, masks: np.ndarray | None = None) -> Law:
+    if is_integer_box(space):
+        return WholeNumbers(*(np.tile(bound, (n_rows, 1)) for bound in bounds(space)))
     if isinstance(space, spaces.Box):
         return Uniform(space, n_rows)
     sizes, starts = choices(space)
-    return Choices([np.full((n_rows, size), 1 / size) for size in sizes], starts)
+    return allowed_only(Choices([np.full((n_rows, size), 1 / size) for size in sizes], starts), masks)
 
 
 def certain_law(space: spaces.Space, actions: np.ndarray) -> Law:
     if isinstance(space, spaces.Box):
-        return Point(actions.astype(np.float64).clip(*bounds(space)))
+        if np.isnan(clipped := actions.astype(np.float64).clip(*bounds(space))).any():
+            raise ValueError(f"The policy chose NaN, which is no action in {space}. Make it return numbers.")
+        return WholeNumbers(clipped.round(), clipped.round()) if is_integer_box(space) else Point(clipped)
     sizes, starts = choices(space)
     tables = [
         np.arange(size) + start == column[:, None] for size, start, column in zip(sizes, starts, actions.T, strict=True)
@@ -242,7 +212,3 @@ def certain_law(space: spaces.Space, actions: np.ndarray) -> Law:
     if not all(table.any(axis=1).all() for table in tables):
         raise ValueError(f"The policy chose an action outside {space}. Make it return actions of that space.")
     return Choices([table.astype(np.float64) for table in tables], starts)
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.detach().cpu().double().numpy()

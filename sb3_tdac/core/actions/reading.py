@@ -8,7 +8,8 @@ import torch
 from gymnasium import spaces
 from torch import distributions as td
 
-from sb3_tdac.core.actions.laws import Choices, FromTorch, Gaussian, Law, certain_law
+from sb3_tdac.core.actions.box_laws import FromTorch, Gaussian, RoundedGaussian
+from sb3_tdac.core.actions.laws import Choices, Law, certain_law, is_integer_box
 from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
 from sb3_tdac.core.spaces import choices
 
@@ -52,7 +53,13 @@ def _rows(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 def _box_law(parts: list[Any], space: spaces.Space, shape: tuple[int, int]) -> Law:
     (distribution,) = parts
     if isinstance(distribution, td.Normal):
-        return Gaussian(space, td.Normal(_rows(distribution.loc, shape), _rows(distribution.scale, shape)))
+        distribution = td.Normal(_rows(distribution.loc, shape), _rows(distribution.scale, shape))
+    if is_integer_box(space):
+        if not isinstance(distribution, td.Normal | TruncatedNormal):
+            raise TypeError("only a Gaussian is rounded")
+        return RoundedGaussian(space, distribution)
+    if isinstance(distribution, td.Normal):
+        return Gaussian(space, distribution)
     if distribution.event_shape or isinstance(distribution, td.Categorical | td.Bernoulli):
         raise TypeError("clipping is defined only for independent continuous components")
     return FromTorch(space, distribution if isinstance(distribution, TruncatedNormal) else distribution.expand(shape))
@@ -60,7 +67,7 @@ def _box_law(parts: list[Any], space: spaces.Space, shape: tuple[int, int]) -> L
 
 def _discrete_law(parts: list[Any], space: spaces.Space, shape: tuple[int, int]) -> Law:
     sizes, starts = choices(space)
-    tables = [torch.stack([1 - p.probs, p.probs], -1) if isinstance(p, td.Bernoulli) else p.probs for p in parts]
+    tables = [_probabilities(part) for part in parts]
     if len(tables) != len(sizes):
         (joint,) = tables
         tables = list(_rows(joint, (shape[0], int(sizes.sum()))).split(sizes.tolist(), dim=1))
@@ -70,8 +77,19 @@ def _discrete_law(parts: list[Any], space: spaces.Space, shape: tuple[int, int])
     return Choices([array / array.sum(axis=1, keepdims=True) for array in arrays], starts)
 
 
+def _probabilities(part: Any) -> torch.Tensor:
+    """From the logits where it was given those: a mask may leave only actions whose float32 probability is 0."""
+    binary = isinstance(part, td.Bernoulli)
+    if "logits" in vars(part) and "probs" not in vars(part):
+        logits = part.logits.double()
+        return torch.stack([-logits, logits], -1).sigmoid() if binary else logits.softmax(-1)
+    return torch.stack([1 - part.probs, part.probs], -1) if binary else part.probs
+
+
 def _misfit(what: str, space: spaces.Space, n_rows: int) -> ValueError:
+    general = "a torch distribution of independent components, such as Categorical or Normal"
+    wanted = "actions, or a Normal to be rounded" if is_integer_box(space) else general
     return ValueError(
-        f"For {n_rows} observations the policy returned {what}, which does not describe actions in {space}. Return a "
-        "torch distribution of independent components, such as Categorical or Normal, with a row for each observation."
+        f"For {n_rows} observations the policy returned {what}, which does not describe actions in {space}. Return "
+        f"{wanted}, with a row for each observation."
     )
