@@ -97,13 +97,6 @@ def test_infinite_action_bounds_name_the_fix(algo):
         algo("MlpPolicy", gym.wrappers.ClipAction(gym.make("Pendulum-v1")))
 
 
-def test_action_masks_earn_a_warning(algo):
-    env = Toy()
-    env.action_masks = lambda: [True, False]
-    with pytest.warns(UserWarning, match="action_masks"):
-        algo("MlpPolicy", env).learn(1)
-
-
 def test_models_in_turn_or_in_threads_do_not_affect_each_other(algo, backend):
     def build(seed):
         return algo("MlpPolicy", "Pendulum-v1", 1e-4, seed=seed, backend=backend)

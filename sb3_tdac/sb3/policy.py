@@ -59,7 +59,7 @@ class EncodingPolicy(BasePolicy):
         return next(self.parameters()).dtype
 
     @property  # type: ignore[override]
-    def features_extractor(self) -> nn.Module | None:
+    def features_extractor(self) -> torch.nn.Module | None:
         """That of the first network: the actor's, or the value network's."""
         return next((child.features_extractor for child in self.children() if isinstance(child, Network)), None)
 

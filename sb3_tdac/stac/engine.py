@@ -17,8 +17,6 @@ from sb3_tdac.core.spaces import Batch
 from sb3_tdac.core.state import LearnerState
 from sb3_tdac.stac.settings import ESTIMATES, SETTINGS, STREAM, Book
 
-_PER_STREAM = ("actor_traces", "critic_traces", "streams", "observations", "masks", "actions", "noise")
-
 
 class Parts(NamedTuple):
     """What an engine needs of a policy."""
@@ -37,21 +35,25 @@ class Parts(NamedTuple):
 
 
 def new_state(parts: Parts, n_streams: int) -> LearnerState:
-    """Everything, besides the policy, that a run needs in order to go on exactly, even in the middle of a step."""
+    """What has been learnt, besides the policy."""
     actor, critic = (parameters_to_vector(network.parameters()).detach() for network in parts[:2])
-    size, n_components = parts.encoder.size, parts.head.n_components
-    shapes = {"estimates": [len(ESTIMATES)], "streams": [n_streams, len(STREAM)], "observations": [n_streams, size]}
-    shapes |= {"actions": [n_streams, n_components], "noise": [n_streams, n_components]}
-    shapes |= {"masks": [n_streams, parts.n_flags], "extremes": [2, parts.normalizer.observation_stats.shape[1]]}
+    shapes = {"estimates": [len(ESTIMATES)], "extremes": [2, parts.normalizer.observation_stats.shape[1]]}
     return LearnerState(
         {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()},
-        _PER_STREAM,
+        ("actor_traces", "critic_traces"),
         critic_centre=critic,
         actor_squares=torch.zeros_like(actor),
         critic_squares=torch.zeros_like(critic),
         actor_traces=actor.new_zeros(n_streams, len(actor)),
         critic_traces=critic.new_zeros(n_streams, len(critic)),
     )
+
+
+def new_decisions(parts: Parts, n_streams: int) -> dict[str, np.ndarray]:
+    """The fields of a :class:`Book` that hold the actions under way. With them a run resumes in the middle of one."""
+    widths = {"observations": parts.encoder.size, "masks": parts.n_flags}
+    widths |= dict.fromkeys(("actions", "noise"), parts.head.n_components)
+    return {"streams": np.zeros(n_streams, STREAM)} | {name: np.zeros((n_streams, n)) for name, n in widths.items()}
 
 
 class Engine(ABC):
@@ -65,17 +67,20 @@ class Engine(ABC):
     backend: str
 
     def __init__(
-        self, parts: Parts, state: LearnerState, rng: np.random.Generator, clock: np.ndarray, sums: np.ndarray
+        self,
+        parts: Parts,
+        state: LearnerState,
+        decisions: dict[str, np.ndarray],
+        rng: np.random.Generator,
+        clock: np.ndarray,
+        sums: np.ndarray,
     ) -> None:
         self.parts, self.tensors = parts, dict(state.named_buffers())
-        exact = {name: self.tensors[name].numpy() for name in state.exact}
-        n_streams, size = exact["observations"].shape
-        self.exchange = Exchange.zeros(n_streams, size, parts.n_flags, parts.head.n_components, n_rates=3)
-        exact["estimates"], exact["streams"] = (
-            exact["estimates"].view(ESTIMATES)[0],
-            exact["streams"].view(STREAM)[:, 0],
-        )
-        exact["streams"]["is_fresh"] = 0
+        n_streams = len(decisions["streams"])
+        self.exchange = Exchange.zeros(n_streams, parts.encoder.size, parts.n_flags, parts.head.n_components, n_rates=3)
+        decisions["streams"]["is_fresh"] = 0
+        exact = {**decisions, "extremes": self.tensors["extremes"].numpy()}
+        exact["estimates"] = self.tensors["estimates"].numpy().view(ESTIMATES)[0]
         with parts.normalizer.host_arrays() as (observation_stats, reward_stats, counts):
             statistics = {"observation_stats": observation_stats, "reward_stats": reward_stats, "counts": counts}
         settings = np.zeros(1, SETTINGS)[0]
@@ -115,5 +120,6 @@ class Engine(ABC):
 
     def interrupt(self) -> None:
         """Forget the steps before now, since what follows does not follow from them."""
-        for name in ("actor_traces", "critic_traces", "streams"):
+        for name in ("actor_traces", "critic_traces"):
             self.tensors[name].zero_()
+        self.book.streams[:] = 0

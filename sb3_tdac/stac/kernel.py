@@ -17,7 +17,7 @@ from sb3_tdac.kernels.network import add_gradient, backward, forward, square
 from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import apply_step, project, trace_and_step
 from sb3_tdac.stac.engine import Engine
-from sb3_tdac.stac.rules import begin_action, copy, enter_step, finish_update, successor, td_error, trace_decay
+from sb3_tdac.stac.rules import begin_action, copy, enter_step, finish_update, td_error, trace_decay
 from sb3_tdac.stac.settings import ACTOR_RATE, CRITIC_RATE, Book
 from sb3_tdac.stac.wild_start import review_observation
 from tdac_envs.native.jit import Kernel, helper
@@ -122,8 +122,8 @@ def _update(groups: Groups) -> bool:
             if stream.ending != CONTINUED:
                 _clear(actor, index)
                 _clear(critic, index)
-            review_observation(book, successor(book, index))
-            observe(book.observation_stats, book.counts, successor(book, index))
+            review_observation(book, book.exchange.next_observations[index])
+            observe(book.observation_stats, book.counts, book.exchange.next_observations[index])
     finish_update(book, n_due, critic.norms[DIRECTION], actor.norms[DIRECTION])
     return True
 
@@ -142,7 +142,7 @@ def _differentiate(groups: Groups, index: int) -> tuple[float, float]:
     """Find a stream's TD error and run both backward passes. Returns the norms of the two gradients."""
     book, actor, critic = groups.book, groups.actor, groups.critic
     stream, work = book.streams[index], actor.work[index]
-    next_value = _run(book, critic, index, successor(book, index))
+    next_value = _run(book, critic, index, book.exchange.next_observations[index])
     error = td_error(book, stream, _run(book, critic, index, book.observations[index]), next_value)
     critic.work[index, -1, ADJOINT, 0] = 1
     critic_sq = backward(critic.layers, critic.weights, critic.work[index])

@@ -72,8 +72,8 @@ class TorchEngine(Engine):
             if book.streams[index].ending != CONTINUED:
                 self.tensors["actor_traces"][index] = self.tensors["critic_traces"][index] = 0
             with self._open_book() as book:
-                review_observation(book, rules.successor(book, index))
-            self.parts.normalizer.observe(self._tensor(rules.successor(book, index)[None]))
+                review_observation(book, book.exchange.next_observations[index])
+            self.parts.normalizer.observe(self._tensor(book.exchange.next_observations[[index]]))
         with self._open_book() as book:
             rules.finish_update(book, n_due, float(critic.norm()), float(actor.norm()))
         return True
@@ -83,7 +83,7 @@ class TorchEngine(Engine):
         """Add a stream's action to its traces, and return the TD error."""
         stream, decay = book.streams[index], rules.trace_decay(book.settings)
         value = self.parts.critic(self._inputs(book.observations[index])).sum()
-        next_value = self.parts.critic(self._inputs(rules.successor(book, index))).item()
+        next_value = self.parts.critic(self._inputs(book.exchange.next_observations[index])).item()
         td_error = rules.td_error(book, stream, value.item(), next_value)
         self.tensors["critic_traces"][index].mul_(decay).add_(self.critic.gradient(value))
         if stream.is_overridden:

@@ -56,6 +56,8 @@ def enter_step(book: Book) -> int:
         _add(stream, reward, 1.0, 1.0, settings.gamma)
         if ending == TERMINATED:
             _terminate(settings, estimates, stream, reward)
+            # It leads on to the next episode's first state. A time limit does not.
+            copy(exchange.observations[index], exchange.next_observations[index])
         else:
             _count_ordinary(estimates, reward)
         _count_event(estimates, exchange.raw_rewards[index], ending, book.clock[0] + index + stream.n_steps == 0)
@@ -63,13 +65,6 @@ def enter_step(book: Book) -> int:
         stream.ending, stream.is_due = ending, ending != CONTINUED or stream.n_steps >= settings.action_repeat
         n_due += int(stream.is_due)
     return n_due
-
-
-@helper
-def successor(book: Book, index: int) -> ndarray:
-    """A termination leads on to the next episode's first state. A time limit does not."""
-    exchange = book.exchange
-    return exchange.observations[index] if exchange.endings[index] == TERMINATED else exchange.next_observations[index]
 
 
 @helper

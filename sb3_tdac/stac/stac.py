@@ -17,7 +17,7 @@ from sb3_tdac.core.schedules import Rate, rate_at
 from sb3_tdac.core.spaces import Batch
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.sb3.algorithm import Learner
-from sb3_tdac.stac.engine import Engine, new_state
+from sb3_tdac.stac.engine import Engine, new_decisions, new_state
 from sb3_tdac.stac.kernel import CompiledEngine
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_tdac.stac.reference import TorchEngine
@@ -102,6 +102,7 @@ class STAC(Learner):
         _init_setup_model: bool = True,
     ) -> None:
         self._clock = np.zeros(1, np.int64)
+        self._decisions: dict[str, np.ndarray] = {}
         super().__init__(
             policy,
             env,
@@ -225,10 +226,12 @@ class STAC(Learner):
                 "net_arch or features_extractor_class in policy_kwargs."
             )
         state.fit_streams(self.n_envs)
+        if len(self._decisions.get("streams", ())) != self.n_envs:
+            self._decisions = new_decisions(policy.parts(), self.n_envs)
         if self._n_updates == 0:
             state.critic_centre.copy_(parameters_to_vector(policy.critic.parameters()).detach())
         policy.uses_kernels = self.backend != "torch"
-        arguments = policy.parts(), state, self._streams["acting"], self._clock, self._train_sums
+        arguments = policy.parts(), state, self._decisions, self._streams["acting"], self._clock, self._train_sums
         optimizer = policy.optimizer if policy.optimizer_class else None
         engine = CompiledEngine(*arguments) if compiled else TorchEngine(*arguments, optimizer=optimizer)
         self._configure(engine)
@@ -255,6 +258,7 @@ class STAC(Learner):
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
         self._n_updates = data.pop("_n_updates", 0)
+        data["_decisions"] = {name: array.copy() for name, array in data.get("_decisions", {}).items()}  # writable
         super()._restore(data, parameters)
         self._bound_engine = None
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +19,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 # These flags let sums vectorise and keep the NaN checks, which `fastmath=True` would delete.
 _REORDERING = {"reassoc", "contract", "nsz", "arcp"}
-_NATIVE = sorted(Path(__file__).parent.glob("*.py"))
 
 
 def helper(function: _Function) -> _Function:
@@ -70,20 +70,13 @@ class Kernel:
         return self._dispatcher.overloads[getattr(signature, "args", signature)]
 
 
-def _sources(function: Any) -> list[Path]:
-    """The files of a function's module, and of every function and module of its package that it can reach."""
-    package, modules, waiting = function.__module__.partition(".")[0], {function.__module__}, [function]
-    seen = {function}
-    while waiting:
-        user = waiting.pop()
-        for used in map(user.__globals__.get, user.__code__.co_names):
-            name = getattr(used, "__module__", None) or getattr(used, "__name__", "")
-            if isinstance(name, str) and name.partition(".")[0] == package:
-                modules.add(name)
-                if hasattr(used, "__globals__") and used not in seen:
-                    seen.add(used)
-                    waiting.append(used)
-    return [Path(str(sys.modules[name].__file__)) for name in sorted(modules)]
+def _sources(module: str, found: dict[str, bytes]) -> dict[str, bytes]:
+    """The text of a module, and of all of ours that it takes names from, directly or not."""
+    found[module] = text = Path(str(sys.modules[module].__file__)).read_bytes()
+    for name in map(bytes.decode, re.findall(rb"^from ((?:sb3_tdac|tdac_envs)\.[\w.]+) import", text, re.MULTILINE)):
+        if name not in found:
+            _sources(name, found)
+    return found
 
 
 class _Stamped:
@@ -94,8 +87,7 @@ class _Stamped:
         self.function = py_func
 
     def get_source_stamp(self) -> str:
-        sources = b"".join(path.read_bytes() for path in [*_NATIVE, *_sources(self.function)])
-        return hashlib.sha256(sources).hexdigest()
+        return hashlib.sha256(b"".join(_sources(self.function.__module__, {}).values())).hexdigest()
 
     def get_disambiguator(self) -> str:
         return "checked" if os.environ.get("NUMBA_BOUNDSCHECK") == "1" else "plain"
