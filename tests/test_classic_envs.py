@@ -12,7 +12,7 @@ def swing_up(observation, rng):
 
 def balance(observation, rng):
     """Lasts to the time limit in some episodes, and falls or leaves the track in others."""
-    return int(observation @ [0, 0.05, 1, 0.3] + rng.normal(0, 0.12) > 0)
+    return int(observation @ [0, 0.05, 1, 0.3] + rng.normal(0, 0.2) > 0)
 
 
 @pytest.mark.parametrize(

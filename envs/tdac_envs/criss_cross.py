@@ -4,6 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tdac_envs.compiled_env import CompiledEnv
+from tdac_envs.native.simulator import start_at_zero
 
 # The rate of each kind of arrival, and of server 2
 _LOADS = {"IL": (0.3, 1.5), "BL": (0.3, 1), "IM": (0.6, 1.5), "BM": (0.6, 1), "IH": (0.9, 1.5), "BH": (0.9, 1)}
@@ -26,11 +27,9 @@ class CrissCrossEnv(CompiledEnv):
         if not isinstance(load, str) or load not in _LOADS:
             raise ValueError(f"load is {load!r}, which is unknown. Use one of {', '.join(map(repr, _LOADS))}.")
         both = spaces.Box(0, np.inf, (3,)), spaces.Discrete(2)
-        super().__init__(_open_empty, _happen, *both, _LOADS[load], action_mask=_allow_waiting, render_mode=render_mode)
-
-
-def _open_empty(state: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> None:
-    """The state arrives as zeros."""
+        super().__init__(
+            start_at_zero, _happen, *both, _LOADS[load], action_mask=_allow_waiting, render_mode=render_mode
+        )
 
 
 def _happen(state: np.ndarray, action: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:

@@ -1,12 +1,16 @@
 """The Gymnasium environment of a finite MDP."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from tdac_envs.finite_twin import finite_twin
 from tdac_envs.mdp import FiniteMDP
+from tdac_envs.native.simulator import Simulated, Twin
 from tdac_envs.rendering import RenderedEnv
 
 
@@ -16,13 +20,15 @@ def cumulative(probabilities: np.ndarray) -> np.ndarray:
     return sums / np.where(sums[..., -1:] > 0, sums[..., -1:], 1)
 
 
-class FiniteMDPEnv(RenderedEnv):
+class FiniteMDPEnv(RenderedEnv, Simulated):
     """
     Samples a :class:`FiniteMDP`. The observation is ``mdp.features[s]`` and ``info["state"]`` is ``s``.
 
     :param mdp: The tables to sample.
     :param render_mode: With ``"human"``, ``render()`` prints the observation; with ``"rgb_array"`` it draws bars.
     """
+
+    _twin: Twin | None = None
 
     def __init__(self, mdp: FiniteMDP, render_mode: str | None = None) -> None:
         super().__init__(render_mode)
@@ -49,6 +55,19 @@ class FiniteMDPEnv(RenderedEnv):
         self._state = state = self._draw(self._successors[self._state, index])
         reward = reward[state] if mdp.rewards.ndim == 3 else reward
         return mdp.features[state].copy(), float(reward), bool(mdp.terminal[state]), False, {"state": state}
+
+    @contextmanager
+    def _simulation(self) -> Iterator[Any]:
+        mdp = self.mdp
+        sources = self._starts, self._successors, mdp.rewards, mdp.features, mdp.terminal, self.np_random
+        if self._twin is None or not self._twin.is_of(*sources):
+            self._twin = finite_twin(*sources)
+        simulator = self._twin.simulator
+        simulator.state[0], simulator.observation[:] = self._state, mdp.features[self._state].ravel()
+        try:
+            yield self._twin.pointer
+        finally:
+            self._state = int(simulator.state[0])
 
     def _shown(self) -> np.ndarray:
         return self.mdp.features[self._state]

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tdac_envs.compiled_env import CompiledEnv
+from tdac_envs.native.simulator import start_at_zero
 
 
 class LostSalesEnv(CompiledEnv):
@@ -36,11 +37,7 @@ class LostSalesEnv(CompiledEnv):
         high = np.full(lead_time, max_order, np.float32)
         high[0] = np.inf
         both = spaces.Box(np.zeros_like(high), high), spaces.Discrete(max_order + 1)
-        super().__init__(_open_empty, _trade, *both, [penalty, mean_demand], render_mode=render_mode)
-
-
-def _open_empty(state: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> None:
-    """The state arrives as zeros."""
+        super().__init__(start_at_zero, _trade, *both, [penalty, mean_demand], render_mode=render_mode)
 
 
 def _trade(state: np.ndarray, action: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:

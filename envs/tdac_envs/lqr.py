@@ -1,24 +1,29 @@
 """A continuing linear-quadratic regulator."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from scipy.linalg import solve_discrete_are
 
+from tdac_envs.native.simulator import Simulated, Twin, built_in_simulator, observe_state, start_at_zero
 from tdac_envs.rendering import RenderedEnv
 
 _DYNAMICS = 0.96 * np.eye(3) + 0.02 * (np.eye(3, k=1) + np.eye(3, k=-1))
 _STATE_COST = 0.01
 
 
-class LQREnv(RenderedEnv):
+class LQREnv(RenderedEnv, Simulated):
     """
     ``x' = A x + u + w`` in three dimensions from ``x = 0``, with unit Gaussian noise ``w`` and the reward
     ``-(0.01 x.x + u.u)``. ``A`` has 0.96 on the diagonal and 0.02 beside it: it is stable, since with bounded
     actions the state of an unstable system escapes for good. Actions are clipped to [-1, 1], which is six standard
     deviations of the optimal ones.
     """
+
+    _twin: Twin | None = None
 
     def __init__(self, render_mode: str | None = None) -> None:
         super().__init__(render_mode)
@@ -42,3 +47,26 @@ class LQREnv(RenderedEnv):
 
     def _shown(self) -> np.ndarray:
         return self._state
+
+    @contextmanager
+    def _simulation(self) -> Iterator[Any]:
+        rng = self.np_random
+        if self._twin is None or not self._twin.is_of(rng):
+            functions = start_at_zero, _step, observe_state
+            self._twin = Twin(built_in_simulator(functions, (3, 3, 3), np.zeros(6), rng), rng)
+        simulator = self._twin.simulator
+        simulator.state[:] = simulator.observation[:] = self._state
+        try:
+            yield self._twin.pointer
+        finally:
+            self._state = simulator.state.copy()
+
+
+def _step(x: np.ndarray, action: np.ndarray, scratch: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
+    """``LQREnv.step`` in place. Its products go through BLAS too, so that they round alike."""
+    u, drift = scratch[:3], np.dot(_DYNAMICS, x, scratch[3:])
+    state_cost = _STATE_COST * np.dot(x, x)
+    for i in range(3):
+        u[i] = min(max(action[i], -1.0), 1.0)
+        x[i] = drift[i] + u[i] + rng.standard_normal()
+    return -(state_cost + np.dot(u, u)), False

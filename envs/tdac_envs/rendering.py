@@ -21,7 +21,7 @@ class RenderedEnv(gym.Env):
     def __init__(self, render_mode: str | None = None) -> None:
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise ValueError(f"render_mode is {render_mode!r}, which is unknown. Use 'human', 'rgb_array' or None.")
-        self.render_mode = render_mode
+        self.render_mode = render_mode or self.render_mode  # A subclass may have set its own.
 
     def render(self) -> Any:
         if self.render_mode == "human":

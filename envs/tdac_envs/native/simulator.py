@@ -1,5 +1,6 @@
 """An environment as machine code and arrays: what a compiled loop needs in order to step it."""
 
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
@@ -9,7 +10,7 @@ import numpy as np
 from numba import types
 
 from tdac_envs.native.jit import Kernel, helper
-from tdac_envs.native.pointers import call, code
+from tdac_envs.native.pointers import call, code, pin
 
 _VECTOR, _GENERATOR = types.float64[::1], types.npy_rng
 SIGNATURES = {
@@ -53,13 +54,45 @@ class Simulated:
         return None
 
     def _is_patched(self, name: str) -> bool:
-        return name in vars(self) and getattr(vars(self)[name], "__self__", None) is not self
+        """Whether the instance has a method in place of its class's. One that it offers as ``name`` is ``_name``."""
+        return name in vars(self) and vars(self)[name] != getattr(self, f"_{name}", None)
+
+
+class Twin:
+    """
+    The simulator of an environment whose own methods are Python. ``pointer`` is pinned, and ``simulator`` is not.
+
+    :param sources: What it was made from, and keeps alive. It serves for as long as the environment has these objects.
+    """
+
+    def __init__(self, simulator: Simulator, *sources: Any) -> None:
+        self.simulator, self.pointer, self._sources = simulator, pin(simulator), sources
+
+    def is_of(self, *sources: Any) -> bool:
+        return all(map(operator.is_, sources, self._sources))
+
+    def __reduce__(self) -> Any:
+        """A copy of the environment gets None, and makes its own twin."""
+        return type(None), ()
 
 
 @cache
 def built_in(role: str, function: Callable[..., Any]) -> Any:
     """The code of one of this package's functions, which is cached on disk."""
     return code(Kernel(function, **OPTIONS).compiled(SIGNATURES[role]))
+
+
+def built_in_simulator(
+    functions: tuple[Callable[..., Any], ...], sizes: tuple[int, int, int], params: np.ndarray, rng: np.random.Generator
+) -> Simulator:
+    """From this package's reset, step and observe, and the sizes of the state, the action and the observation."""
+    reset, step, observe, action_mask = map(built_in, SIGNATURES, (*functions, no_mask))
+    state, action, observation = map(np.zeros, sizes)
+    return Simulator(reset, step, observe, action_mask, state, action, params, observation, np.zeros(0, bool), rng)
+
+
+def start_at_zero(state: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> None:
+    """The state arrives as zeros."""
 
 
 def observe_state(state: np.ndarray, params: np.ndarray, out: np.ndarray) -> None:
