@@ -1,14 +1,16 @@
 """The criss-cross queueing network."""
 
+from collections.abc import Callable
+
 import numpy as np
 from gymnasium import spaces
 
 from tdac_envs.compiled_env import CompiledEnv
 from tdac_envs.native.simulator import start_at_zero
+from tdac_envs.queues import SHARED_RATE, Network, Priority, least_cost
 
 # The rate of each kind of arrival, and of server 2
 _LOADS = {"IL": (0.3, 1.5), "BL": (0.3, 1), "IM": (0.6, 1.5), "BM": (0.6, 1), "IH": (0.9, 1.5), "BH": (0.9, 1)}
-_SHARED_RATE = 2.0
 
 
 class CrissCrossEnv(CompiledEnv):
@@ -31,10 +33,33 @@ class CrissCrossEnv(CompiledEnv):
             start_at_zero, _happen, *both, _LOADS[load], action_mask=_allow_waiting, render_mode=render_mode
         )
 
+    def optimal_average_reward(self) -> float:
+        """Minus the least long-run mean number of jobs, with no time limit."""
+        return -least_cost(Network(*self.params.tolist()))
+
+    def average_reward(self, policy: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> float:
+        """
+        The exact long-run reward per step. Raises a ``ValueError`` if the queues run away.
+
+        :param policy: A deterministic function from a batch of observations, and their masks, to their actions.
+        """
+        return Network(*self.params.tolist()).average_reward(lambda states: policy(states, _masks(states)))
+
+    def priority_rule(self, first: int = 3) -> Priority:
+        """The rule that serves class ``first``, 1 or 3, whenever it has a job."""
+        if first not in (1, 3):
+            raise ValueError(f"first is {first!r}, but server 1 has no such class. Use 1 or 3.")
+        return Priority(first)
+
+
+def _masks(states: np.ndarray) -> np.ndarray:
+    waiting = states[:, ::2] > 0
+    return waiting | ~waiting[:, ::-1]
+
 
 def _happen(state: np.ndarray, action: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
     arrival, second, jobs = params[0], params[1], state[0] + state[1] + state[2]
-    event = rng.random() * (2 * arrival + second + _SHARED_RATE)
+    event = rng.random() * (2 * arrival + second + SHARED_RATE)
     if event < 2 * arrival:
         state[0 if event < arrival else 2] += 1
     elif event < 2 * arrival + second:

@@ -7,6 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from tdac_envs.compiled_env import CompiledEnv
+from tdac_envs.inventory import BaseStock, Inventory, best_base_stock, least_cost
+from tdac_envs.long_run import Policy
 from tdac_envs.native.simulator import start_at_zero
 
 
@@ -31,13 +33,43 @@ class LostSalesEnv(CompiledEnv):
         for name, count in (("lead_time", lead_time), ("max_order", max_order)):
             if not isinstance(count, Integral) or count < 1:
                 raise ValueError(f"{name} is {count!r}, which makes no inventory. Use a whole number of at least 1.")
-        for name, amount in (("penalty", penalty), ("mean_demand", mean_demand)):
-            if not isinstance(amount, Real) or not 0 < amount < math.inf:
-                raise ValueError(f"{name} is {amount!r}, so no stock is worth holding. Use a finite, positive number.")
+        _check_amounts(penalty=penalty, mean_demand=mean_demand)
         high = np.full(lead_time, max_order, np.float32)
         high[0] = np.inf
         both = spaces.Box(np.zeros_like(high), high), spaces.Discrete(max_order + 1)
         super().__init__(start_at_zero, _trade, *both, [penalty, mean_demand], render_mode=render_mode)
+        self._sizes = int(lead_time), int(max_order)
+
+    def optimal_average_reward(self) -> float:
+        """Minus the least long-run cost per period, with no time limit."""
+        return -least_cost(self._model())
+
+    def average_reward(self, policy: Policy) -> float:
+        """
+        The exact long-run reward per period. Raises a ``ValueError`` if the stock runs away.
+
+        :param policy: A deterministic function from a batch of observations to their orders.
+        """
+        return self._model().average_reward(policy)
+
+    def best_base_stock(self) -> BaseStock:
+        """The best rule that orders up to a level, as far as ``max_order`` allows."""
+        return best_base_stock(self._model(), capped=False)
+
+    def best_capped_base_stock(self) -> BaseStock:
+        """The best rule that orders up to a level, but at most a cap in one period."""
+        return best_base_stock(self._model(), capped=True)
+
+    def _model(self) -> Inventory:
+        (lead_time, max_order), (penalty, mean_demand) = self._sizes, self.params.tolist()
+        _check_amounts(penalty=penalty, mean_demand=mean_demand)
+        return Inventory(lead_time, penalty, mean_demand, max_order)
+
+
+def _check_amounts(**amounts: float) -> None:
+    for name, amount in amounts.items():
+        if not isinstance(amount, Real) or not 0 < amount < math.inf:
+            raise ValueError(f"{name} is {amount!r}, which makes no inventory. Use a finite, positive number.")
 
 
 def _trade(state: np.ndarray, action: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
