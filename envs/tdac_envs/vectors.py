@@ -27,6 +27,24 @@ def mask_size(space: spaces.Space) -> int:
     return int(spaces.flatdim(space)) * (2 if isinstance(space, spaces.MultiBinary) else 1)
 
 
+def as_action(action: Any, space: spaces.Space, size: int) -> np.ndarray:
+    """The action's numbers. A Box's may lie outside its bounds, as with Gymnasium's own environments."""
+    values = np.asarray(action).ravel()
+    if len(values) != size or values.dtype.kind not in "biuf" or not _has_choices(space, values):
+        raise ValueError(f"The action {action!r} does not fit {space}. Pass an element of that space.")
+    return values
+
+
+def _has_choices(space: spaces.Space, values: np.ndarray) -> bool:
+    if isinstance(space, spaces.Discrete):
+        choice = values.item() - int(space.start)
+        return 0 <= choice < int(space.n) and choice % 1 == 0
+    if isinstance(space, spaces.MultiDiscrete):
+        choices = values - space.start.ravel()
+        return bool(((choices >= 0) & (choices < space.nvec.ravel()) & (choices == np.floor(choices))).all())
+    return not isinstance(space, spaces.MultiBinary) or bool(((values == 0) | (values == 1)).all())
+
+
 def as_element(vector: np.ndarray, space: spaces.Space) -> Any:
     """A fresh element of the space's shape and dtype. Numbers that this dtype cannot hold stay as they are."""
     if type(space) is spaces.Box and space.dtype.kind == "f":

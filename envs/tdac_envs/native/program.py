@@ -1,0 +1,107 @@
+"""A ``CompiledEnv``'s four functions, and their machine code."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numba
+from numba.extending import is_jitted
+
+from tdac_envs.native.reading import Version, only_rebinds
+from tdac_envs.native.simulator import built_in
+from tdac_envs.native.translation import NotCompilable, translate
+
+_ARGUMENTS = {
+    "reset": ("state", "params", "rng"),
+    "step": ("state", "action", "params", "rng"),
+    "observe": ("state", "params", "out"),
+    "action_mask": ("state", "params", "out"),
+}
+_MANY_VERSIONS = 10
+
+
+class Program:
+    """
+    ``code`` has a pointer for each function. It is None before :meth:`update`, and empty if they must run as Python,
+    which ``reason`` then explains.
+    """
+
+    def __init__(self, functions: dict[str, Callable[..., Any]], reason: str = "") -> None:
+        self.functions, self.reason = functions, reason
+        self.code: list[Any] | None = None
+        self._versions: list[Version] = []
+        self._count = 0
+
+    def update(self) -> bool:
+        """Compile, unless that is done and all that the functions read is as it was. Returns whether code changed."""
+        if self.code is not None and all(map(Version.is_current, self._versions)):
+            return False
+        versions: list[Version] = []
+        try:
+            found = [_code(role, function, versions) for role, function in self.functions.items()]
+        except NotCompilable as error:
+            found = []
+            if str(error) != self.reason:
+                _warn(f"This CompiledEnv runs as Python, which is slower, since Numba cannot compile {error}")
+                self.reason = str(error)
+        changed, self.code, self._versions = found != self.code, found, versions
+        self._count += changed
+        if changed and self._count == _MANY_VERSIONS:
+            _warn("This CompiledEnv compiles again whenever a global that it reads changes. Move that one to params.")
+        return changed
+
+    def __deepcopy__(self, memo: dict) -> "Program":
+        return Program(self.functions, self.reason)
+
+    def __reduce__(self) -> Any:
+        """Machine code is made again where it is needed. Functions go by value, so that a notebook's travel too."""
+        return _unpickle, (cloudpickle.dumps(self.functions), self.reason)
+
+
+def _unpickle(functions: bytes, reason: str) -> Program:
+    return Program(cloudpickle.loads(functions), reason)
+
+
+def _code(role: str, function: Any, versions: list[Version]) -> Any:
+    """Adds to ``versions`` the one that it compiles, also if that fails."""
+    function = _plain(function)
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        raise NotCompilable("while NUMBA_DISABLE_JIT is set")
+    if not inspect.isfunction(function):
+        raise NotCompilable(f"{role}: it is a {type(function).__name__}, not a plain function")
+    if _is_ours(function):
+        return built_in(role, function)
+    versions.append(Version(function))
+    return translate(role, versions[-1])
+
+
+def check_function(role: str, function: Any) -> None:
+    """Refuses one that cannot take its role's arguments, and warns of one whose result would be lost."""
+    function, names = _plain(function), _ARGUMENTS[role]
+    if not callable(function):
+        raise TypeError(f"{role} is a {type(function).__name__}, which cannot be called. Pass a function.")
+    if not inspect.isfunction(function) or _is_ours(function):
+        return
+    signature = inspect.signature(function, follow_wrapped=False)
+    try:
+        signature.bind(*names)
+    except TypeError as error:
+        raise TypeError(
+            f"{role} takes {signature}, so it cannot be called. Write {role}({', '.join(names)})."
+        ) from error
+    if only_rebinds(function, names.index(filled := "out" if "out" in names else "state")):
+        _warn(f"{role} assigns a new array to {filled}, which the environment never sees. Write {filled}[:] = ...")
+
+
+def _plain(function: Any) -> Any:
+    return function.py_func if is_jitted(function) else function
+
+
+def _is_ours(function: Any) -> bool:
+    return str(function.__module__).startswith("tdac_envs.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
