@@ -125,6 +125,7 @@ def test_an_observation_that_the_dtype_cannot_hold_is_not_rounded_into_the_space
     assert env.step([1.5])[0] not in env.observation_space
 
 
+@pytest.mark.slow
 def test_ppo_learns_on_it():
     model = PPO("MlpPolicy", TimeLimit(shop(), 50), n_steps=256, learning_rate=3e-3, gamma=0.5, seed=0).learn(2048)
     first, *_, last = np.array_split([info["r"] for info in model.ep_info_buffer], 4)

@@ -108,6 +108,11 @@ def refuse(state, action, params, rng):
     return 0.0, False
 
 
+def overfill(state, action, params, rng):
+    state[:] = np.ones(2 * int(action[0]) + 1)
+    return 0.0, False
+
+
 @pytest.mark.parametrize(
     ("step", "error"),
     [
@@ -117,6 +122,7 @@ def refuse(state, action, params, rng):
         (with_a_module, IndexError),
         (lambda state, action, params, rng: (1 / (action[0] - 3), False), ZeroDivisionError),
         (refuse, RuntimeError),
+        (overfill, ValueError),
     ],
 )
 def test_a_fault_is_an_exception_and_the_environment_survives(step, error):
@@ -273,6 +279,11 @@ def test_a_global_that_keeps_changing_gets_advice():
             level = episode % 2
             assert first_reward(env) == level
     assert ["Move that one to params" in str(warning.message) for warning in caught] == [True]
+
+
+def test_a_reset_may_have_defaults():
+    env = make(with_defaults, lambda state, params, rng, start=4.0: state.fill(start))
+    assert env.reset()[0].tolist() == [4, 4, 4]
 
 
 def test_a_function_with_no_file_or_module_compiles():

@@ -1,3 +1,7 @@
+import re
+import subprocess
+import sys
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -49,3 +53,14 @@ def test_the_bars_follow_the_observation():
 def test_an_unknown_render_mode_is_refused():
     with pytest.raises(ValueError, match="render_mode is 'ansi'"), pytest.warns(UserWarning, match="possible"):
         gym.make("tdac/LQR-v0", render_mode="ansi")
+
+
+@pytest.mark.slow
+def test_the_zoo_trains_and_shows_one(tmp_path):
+    (tmp_path / "ppo.yml").write_text("tdac/LostSales-v0: {policy: MlpPolicy, n_timesteps: 64, n_steps: 64}")
+    for command, *options in (("train", "-conf", "ppo.yml"), ("enjoy", "-n", "5")):
+        common = ["--algo", "ppo", "--env", "tdac/LostSales-v0", "-f", "logs", "--gym-packages", "tdac_envs"]
+        call = [sys.executable, "-m", f"rl_zoo3.{command}", *common, *options]
+        done = subprocess.run(call, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    assert len(re.findall(r"^\[ ?\d+\. +\d+\.\]$", done.stdout, re.MULTILINE)) == 5

@@ -145,7 +145,7 @@ class CompiledEnv(RenderedEnv, Simulated):
             simulator = pin(Simulator(*self._program.code, *arrays))  # type: ignore[call-arg]
             self._run = partial(operate.entry_point(simulator, ADVANCE), simulator)
         else:
-            simulator = Simulator(*self._program.functions.values(), *arrays)  # type: ignore[call-arg]
+            simulator = Simulator(*self._program.functions.values(), *arrays)  # type: ignore[call-arg, arg-type]
             self._run = partial(interpret, simulator)
         self._simulator = simulator
 

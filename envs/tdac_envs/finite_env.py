@@ -62,7 +62,7 @@ class FiniteMDPEnv(RenderedEnv, Simulated):
         sources = self._starts, self._successors, mdp.rewards, mdp.features, mdp.terminal, self.np_random
         if self._twin is None or not self._twin.is_of(*sources):
             self._twin = finite_twin(*sources)
-        simulator = self._twin.simulator
+        simulator = self._twin.pointer.group
         simulator.state[0], simulator.observation[:] = self._state, mdp.features[self._state].ravel()
         try:
             yield self._twin.pointer

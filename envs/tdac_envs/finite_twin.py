@@ -49,8 +49,7 @@ def _read_only(table: np.ndarray, dtype: str) -> np.ndarray:
     return view
 
 
-@intrinsic
-def _tables_at(_: Any, address: Any) -> Any:
+def _point_at_tables(_: Any, address: Any) -> Any:
     """The pinned tables whose address has the same bits as a float."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -58,6 +57,9 @@ def _tables_at(_: Any, address: Any) -> Any:
         return builder.inttoptr(bits, context.get_value_type(signature.return_type))
 
     return PointerType(types.NamedTuple(_ARRAYS, Tables))(address), emit
+
+
+_tables_at: Any = intrinsic(_point_at_tables)
 
 
 def _reset(state: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> None:

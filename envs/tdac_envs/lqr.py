@@ -54,7 +54,7 @@ class LQREnv(RenderedEnv, Simulated):
         if self._twin is None or not self._twin.is_of(rng):
             functions = start_at_zero, _step, observe_state
             self._twin = Twin(built_in_simulator(functions, (3, 3, 3), np.zeros(6), rng), rng)
-        simulator = self._twin.simulator
+        simulator = self._twin.pointer.group
         simulator.state[:] = simulator.observation[:] = self._state
         try:
             yield self._twin.pointer

@@ -60,13 +60,13 @@ class Simulated:
 
 class Twin:
     """
-    The simulator of an environment whose own methods are Python. ``pointer`` is pinned, and ``simulator`` is not.
+    The simulator of an environment whose own methods are Python. ``pointer`` is the pinned one.
 
     :param sources: What it was made from, and keeps alive. It serves for as long as the environment has these objects.
     """
 
     def __init__(self, simulator: Simulator, *sources: Any) -> None:
-        self.simulator, self.pointer, self._sources = simulator, pin(simulator), sources
+        self.pointer, self._sources = pin(simulator), sources
 
     def is_of(self, *sources: Any) -> bool:
         return all(map(operator.is_, sources, self._sources))

@@ -2,18 +2,24 @@
 
 import inspect
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
+from unittest import mock
 
 import numba
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.np import arrayobj
 
-from tdac_envs.native.pointers import code
+from tdac_envs.native.jit import helper
+from tdac_envs.native.pointers import Pointer, code
 from tdac_envs.native.reading import Version, instructions, is_users, lookups, outside_names, own_function
 from tdac_envs.native.simulator import OPTIONS, SIGNATURES
 
-_compile: Any = numba.njit(no_cfunc_wrapper=True, no_cpython_wrapper=True, **OPTIONS)
+_compile: Any = numba.njit(**OPTIONS | {"no_cfunc_wrapper": True, "no_cpython_wrapper": True})
 
 
 class NotCompilable(Exception):
@@ -31,13 +37,26 @@ def translate(role: str, version: Version) -> Any:
 @lru_cache(maxsize=256)
 def _translate(role: str, version: Version) -> Any:
     try:
-        pointer = code(_in_role(role, _with_helpers(version.function, {})))
+        with _short_shape_errors():
+            pointer = code(_in_role(role, _with_helpers(version.function, {})))
     except NotCompilable as error:
         return str(error)
     except Exception as error:  # Numba raises many kinds, also from inside its passes.
         return _explain(error, version.function)
-    pointer.owners += (version,)  # The code reads large arrays where they lie.
-    return pointer
+    # It keeps the version alive, because the code reads large arrays where they lie.
+    return Pointer.to(pointer, SIGNATURES[role], pointer, version)
+
+
+@contextmanager
+def _short_shape_errors() -> Iterator[None]:
+    """For ``x[:] = array``, Numba takes seconds to compile the text of an error that quotes both shapes."""
+    with global_compiler_lock, mock.patch.object(arrayobj, "raise_with_shape_context", _refuse_shapes, create=True):
+        yield
+
+
+@helper
+def _refuse_shapes(source: tuple, target: tuple) -> None:
+    raise ValueError("cannot assign to a slice from an array of another shape")
 
 
 def _in_role(role: str, inner: Any) -> Any:
@@ -45,9 +64,11 @@ def _in_role(role: str, inner: Any) -> Any:
     signature = SIGNATURES[role]
     inner.get_call_template(signature.args, {})
     (compiled,) = inner.overloads.values()
-    if compiled.signature == signature:
+    found = compiled.signature.return_type
+    exact = _parts(found) == _parts(signature.return_type) if role == "step" else found == types.none
+    if exact and compiled.signature.args == signature.args:
         return compiled
-    if not _fits(role, found := compiled.signature.return_type):
+    if not (exact or (role == "step" and _is_castable(_parts(found)))):
         wanted = "a number and a bool" if role == "step" else "nothing"
         raise NotCompilable(f"{_place(inner.py_func.__code__)}: {role} returns {found}, where it must return {wanted}")
     outer = _compile((lambda a, b, c, d: inner(a, b, c, d)) if role == "step" else (lambda a, b, c: inner(a, b, c)))
@@ -55,14 +76,15 @@ def _in_role(role: str, inner: Any) -> Any:
     return outer.overloads[signature.args]
 
 
-def _fits(role: str, result: Any) -> bool:
-    if role != "step":
-        return result == types.none
-    if not isinstance(result, types.BaseTuple) or len(result) != 2:
-        return False
-    if isinstance(result[0], types.Boolean):
-        return isinstance(result[1], types.Boolean)
-    return isinstance(result[0], types.Float | types.Integer) and isinstance(result[1], types.Boolean | types.Integer)
+def _parts(result: Any) -> list[Any]:
+    return [types.unliteral(part) for part in getattr(result, "types", ())]
+
+
+def _is_castable(parts: list[Any]) -> bool:
+    match parts:
+        case [types.Float() | types.Integer(), types.Boolean() | types.Integer()] | [types.Boolean(), types.Boolean()]:
+            return True
+    return False
 
 
 def _with_helpers(function: FunctionType, done: dict[FunctionType, Any]) -> Any:
