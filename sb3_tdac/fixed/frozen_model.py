@@ -1,6 +1,7 @@
 """A frozen copy of a trained SB3 model, which knows the distribution of its own ``predict``."""
 
 import copy
+import inspect
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from sb3_tdac.core.actions.laws import Law, Mixture, allowed_only, certain_law, 
 from sb3_tdac.core.actions.reading import as_law
 from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.spaces import Batch, as_batch, as_tensors, batch_size, bounds, choices
+from sb3_tdac.fixed.forgotten import check_needs_no_statistics
+from sb3_tdac.fixed.statistics import copy_statistics, normalise
 from sb3_tdac.sb3.policy import ActingPolicy
 
 _DETERMINISTIC = (TD3Policy, ARSPolicy, DQNPolicy, QRDQNPolicy)
@@ -33,21 +36,27 @@ def freeze(model: BaseAlgorithm, vec_normalize: VecNormalize | None) -> dict[str
     policy = model.policy
     _check_supported(model)
     vec_normalize = vec_normalize or model.get_vec_normalize_env()
-    if vec_normalize is None and model._last_original_obs is not None:
-        raise ValueError(
-            f"This {type(model).__name__} model was trained under VecNormalize, so without those statistics it would "
-            "act differently. Pass FixedPolicy(model, vec_normalize=VecNormalize.load(path, venv))."
-        )
-    arguments = {**policy._get_constructor_parameters(), **model.policy_kwargs}
-    arguments.pop("lr_schedule", None)
+    if vec_normalize is None:
+        check_needs_no_statistics(model)
     aliases = {policy_class: alias for alias, policy_class in ActingPolicy.saved_names.items()}
     return {
         "class": aliases.get(type(policy), type(policy)),
-        "arguments": arguments,
+        "arguments": _arguments(model),
         "weights": {name: tensor.cpu().numpy().copy() for name, tensor in policy.state_dict().items()},
         "exploration_rate": float(getattr(model, "exploration_rate", 0)),
-        "statistics": _statistics(vec_normalize) if vec_normalize and vec_normalize.norm_obs else {},
+        "statistics": copy_statistics(vec_normalize),
     }
+
+
+def _arguments(model: BaseAlgorithm) -> dict[str, Any]:
+    """SB3 records the arguments of a policy's base class, which a subclass such as linear ARS's may not take."""
+    policy = model.policy
+    arguments = policy._get_constructor_parameters()
+    if not isinstance(policy, ActingPolicy):
+        taken = {*inspect.signature(type(policy)).parameters, "observation_space", "action_space"}
+        taken |= {"use_sde"} if model.use_sde else set()
+        arguments = {name: value for name, value in arguments.items() if name in taken}
+    return {name: value for name, value in (arguments | model.policy_kwargs).items() if name != "lr_schedule"}
 
 
 def _check_supported(model: BaseAlgorithm) -> None:
@@ -73,24 +82,17 @@ def _check_supported(model: BaseAlgorithm) -> None:
         raise ValueError(f"{name} does not round its actions, so they lie outside {model.action_space}. {way_out}")
 
 
-def _statistics(wrapper: VecNormalize) -> dict[str | None, tuple[np.ndarray, np.ndarray, float]]:
-    running: Any = wrapper.obs_rms if isinstance(wrapper.obs_rms, dict) else {None: wrapper.obs_rms}
-    return {
-        key: (stats.mean.copy(), np.sqrt(stats.var + wrapper.epsilon), float(wrapper.clip_obs))
-        for key, stats in running.items()
-    }
-
-
 class FrozenModel:
     """Rebuilds a policy on the CPU from :func:`freeze`."""
 
     def __init__(self, frozen: dict[str, Any]) -> None:
         policy_class = ActingPolicy.saved_names.get(frozen["class"], frozen["class"])
         arguments = copy.deepcopy(frozen["arguments"])
-        if not issubclass(policy_class, ARSPolicy):
-            arguments["lr_schedule"] = ConstantSchedule(0)
+        # By position, as SB3 passes them: a subclass may give them other names.
+        leading = [arguments.pop("observation_space"), arguments.pop("action_space")]
+        leading += [] if issubclass(policy_class, ARSPolicy) else [ConstantSchedule(0)]
         with torch_seed(0):
-            self.policy: BasePolicy = policy_class(**arguments)
+            self.policy: BasePolicy = policy_class(*leading, **arguments)
         self.policy.load_state_dict({name: torch.as_tensor(array) for name, array in frozen["weights"].items()})
         self.policy.set_training_mode(False)
         self.statistics, self.exploration_rate = frozen["statistics"], frozen["exploration_rate"]
@@ -109,14 +111,14 @@ class FrozenModel:
 
     @torch.no_grad()
     def __call__(self, observations: Batch, deterministic: bool, masks: np.ndarray | None = None) -> Law:
-        policy, space = self.policy, self.policy.action_space
+        policy, observed, space = self.policy, self.policy.observation_space, self.policy.action_space
         if masks is None and isinstance(policy, MaskableActorCriticPolicy):
             raise ValueError(
                 "MaskablePPO acts through action masks, and there are none here, so it would take forbidden actions. "
                 "Run it in an environment that has action_masks(), or pass a function that works out the masks from "
                 "the observations and returns model.policy.get_distribution(observations, masks).distribution."
             )
-        observations = self._normalised(as_batch(observations, policy.observation_space))
+        observations = normalise(as_batch(observations, observed), self.statistics, observed)
         if not (deterministic or isinstance(policy, _DETERMINISTIC)):
             return self._stochastic_law(observations, masks)
         law = certain_law(space, self._best_actions(observations, masks))
@@ -156,14 +158,3 @@ class FrozenModel:
             return policy.get_distribution(observations).distribution
         mean, log_std, more = policy.actor.get_action_dist_params(observations)
         return policy.actor.action_dist.proba_distribution(mean, log_std, **more).distribution
-
-    def _normalised(self, observations: Batch) -> Batch:
-        parts = dict(observations) if isinstance(observations, dict) else {None: observations}
-        for key, (mean, std, clip) in self.statistics.items():
-            if mean.shape != parts[key].shape[1:]:
-                raise ValueError(
-                    f"VecNormalize's statistics have shape {mean.shape}, but the policy's observations "
-                    f"{parts[key].shape[1:]}, so they cannot be applied. Make VecNormalize the outermost wrapper."
-                )
-            parts[key] = ((parts[key] - mean) / std).clip(-clip, clip).astype(np.float32)
-        return parts if isinstance(observations, dict) else parts[None]
