@@ -1,9 +1,13 @@
 """A finite Markov decision process and its exact solutions."""
 
+from typing import Any
+
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 from tdac_envs import chains
+from tdac_envs.optimum import optimal_gain
 from tdac_envs.tables import check_size, finite_table, probability_table, shape_of
 
 
@@ -12,7 +16,8 @@ class FiniteMDP:
     An MDP given by its tables, which solves itself in float64.
 
     A policy is an ``[n_states, n_actions]`` table of probabilities. The long-run quantities belong to the chain
-    that restarts from ``start`` on a termination and has no time limit.
+    that restarts from ``start`` on a termination and has no time limit. An MDP may have up to 5,000 states and 200
+    million transition entries.
 
     :param transitions: ``[s, a, s']`` probabilities.
     :param rewards: ``[s, a]`` or ``[s, a, s']``.
@@ -88,7 +93,7 @@ class FiniteMDP:
 
     def optimal_average_reward(self, reset_delay: float = 0) -> float:
         """The highest :meth:`average_reward` that any policy reaches from the start distribution."""
-        return chains.optimal_gain(self._restarting(), self._mean_rewards, self._durations(reset_delay), self.start)
+        return optimal_gain(self._restarting(), self._mean_rewards, self._durations(reset_delay), self.start)
 
     def _policy_table(self, policy: ArrayLike) -> np.ndarray:
         return probability_table("policy", policy, (self.n_states, self.n_actions), unused=self.terminal)
@@ -102,11 +107,14 @@ class FiniteMDP:
         """``[s, s']`` under a policy, with no way out of a terminal state."""
         return np.einsum("sa,sat->st", table * ~self.terminal[:, None], self.transitions)
 
-    def _restarting(self) -> np.ndarray:
-        """``[s, a, s']`` with every termination redirected to the start distribution."""
-        transitions = self.transitions * ~self.terminal + self._ending[:, :, None] * self.start
-        transitions[self.terminal] = self.start
-        return transitions
+    def _restarting(self) -> Any:
+        """Sparse ``[s * n_actions + a, s']``, with every termination redirected to the start distribution."""
+        restarts = self._ending + self.terminal[:, None]
+        blocks = [
+            scipy.sparse.csr_array(moves * ~(self.terminal | ended) + np.outer(restart, self.start))
+            for moves, restart, ended in zip(self.transitions, restarts, self.terminal, strict=True)
+        ]
+        return scipy.sparse.vstack(blocks, format="csr")
 
     def _restarting_chain(self, table: np.ndarray) -> np.ndarray:
         moves = self._moves(table)
