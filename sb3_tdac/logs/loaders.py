@@ -1,5 +1,6 @@
 """Other libraries' logs, as the arguments of ``Transitions``."""
 
+import math
 import warnings
 from typing import Any
 
@@ -7,8 +8,11 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_tdac.core.spaces import concatenate, map_batch, take
-from sb3_tdac.logs.columns import as_column, flag_column
+from sb3_tdac.core.errors import check_flag
+from sb3_tdac.core.spaces import SIMPLE_SPACES, Batch, bounds, concatenate, map_batch, take
+from sb3_tdac.logs.columns import CHUNK_NUMBERS, as_column, flag_column
+
+WARM_UP = 100  # uniformly random actions with which SB3's off-policy algorithms start, by default
 
 
 def from_minari(dataset: Any) -> dict[str, Any]:
@@ -18,23 +22,86 @@ def from_minari(dataset: Any) -> dict[str, Any]:
         except ImportError as error:
             raise ImportError("Opening a dataset by its id needs Minari. Install sb3-tdac's extra 'minari'.") from error
         dataset = minari.load_dataset(dataset)
+    space = dataset.observation_space
+    if not isinstance(dataset.action_space, SIMPLE_SPACES):
+        raise _unreadable("actions", dataset.action_space)
+    nested = not all(
+        isinstance(part, SIMPLE_SPACES) for part in (space.values() if isinstance(space, spaces.Dict) else [space])
+    )
     episodes = [
-        {
-            # An episode holds one more observation than actions.
-            "observations": take(episode.observations, slice(None, -1)),
-            "next_observations": take(episode.observations, slice(1, None)),
-            "episode_ids": np.full(len(episode.rewards), episode.id),
-            **{name: getattr(episode, name) for name in ("actions", "rewards", "terminations", "truncations")},
-        }
+        _episode_columns(episode, _flattened(episode.observations, space) if nested else episode.observations)
         for episode in dataset.iterate_episodes()
     ]
     if not episodes:
         raise ValueError("The Minari dataset is empty, so there is nothing to learn from. Add episodes to it.")
     columns = {name: concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
-    return {**columns, "observation_space": dataset.observation_space, "action_space": dataset.action_space}
+    if nested:
+        warnings.warn(
+            f"The nested observations were flattened as by FlattenObservation, in the order of {space}. Minari sorts "
+            "a Dict's keys, so a model that is to act on this log must have been trained with them in that order.",
+            stacklevel=3,
+        )
+        space = spaces.flatten_space(space)
+    return {**columns, "observation_space": space, "action_space": dataset.action_space}
 
 
-def from_replay_buffer(buffer: ReplayBuffer) -> dict[str, Any]:
+def _episode_columns(episode: Any, observations: Batch) -> dict[str, Any]:
+    """An episode holds one more observation than actions."""
+    return {
+        "observations": take(observations, slice(None, -1)),
+        "next_observations": take(observations, slice(1, None)),
+        "episode_ids": np.full(len(episode.rewards), episode.id),
+        **{name: getattr(episode, name) for name in ("actions", "rewards", "terminations", "truncations")},
+    }
+
+
+def _flattened(values: Any, space: spaces.Space) -> np.ndarray:
+    """Rows as Gymnasium's ``FlattenObservation`` gives them, which is how an SB3 model sees a nested space."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        return np.concatenate([_flattened(values[key], part) for key, part in parts], axis=1)
+    if isinstance(space, spaces.Box):
+        return np.asarray(values, space.dtype).reshape(len(values), -1)
+    if not isinstance(space, SIMPLE_SPACES):
+        raise _unreadable("observations", space)
+    return np.array([spaces.flatten(space, row) for row in values])
+
+
+def _unreadable(name: str, space: spaces.Space) -> ValueError:
+    return ValueError(
+        f"The dataset's {name} hold {space}, which a log cannot. Take the parts that you need, as numbers, from "
+        "dataset.iterate_episodes(), and pass those arrays to Transitions(...)."
+    )
+
+
+def _episodes(observations: Batch, following: Batch, terminations: np.ndarray, cuts: np.ndarray) -> dict[str, Any]:
+    """
+    The flags and labels of episodes. One is also cut short where the next row does not start from its last successor.
+
+    :param cuts: Ends that are known to be no terminations.
+    """
+    gaps = np.zeros(len(cuts), bool)
+    keys = observations if isinstance(observations, dict) else ()
+    for starts, reached in [(observations[key], following[key]) for key in keys] or [(observations, following)]:
+        gaps[:-1] |= _differ(starts[1:], reached[:-1])
+    ends = terminations | cuts | gaps
+    truncations = cuts | (gaps & ~terminations)
+    return {"terminations": terminations, "truncations": truncations, "episode_ids": ends.cumsum() - ends}
+
+
+def _differ(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """For each row. Sides of two dtypes are compared in float32; chunks keep the memory small."""
+    size = max(CHUNK_NUMBERS // math.prod(left.shape[1:]), 1)
+    differ = np.zeros(len(left), bool)
+    for first in range(0, len(left), size):
+        a, b = (side[first : first + size] for side in (left, right))
+        if a.dtype != b.dtype:
+            a, b = a.astype(np.float32), b.astype(np.float32)
+        differ[first : first + size] = (a.reshape(len(a), -1) != b.reshape(len(b), -1)).any(axis=1)
+    return differ
+
+
+def from_replay_buffer(buffer: ReplayBuffer, scaled_actions: bool | None = None) -> dict[str, Any]:
     if not isinstance(buffer, ReplayBuffer):
         raise TypeError(f"Got a {type(buffer).__name__}, not a ReplayBuffer. Pass model.replay_buffer.")
     if buffer.size() == 0:
@@ -53,21 +120,48 @@ def from_replay_buffer(buffer: ReplayBuffer) -> dict[str, Any]:
             "This buffer does not mark time limits, so every episode's end counts as a termination.", stacklevel=3
         )
     actions, space = column(buffer.actions), buffer.action_space
-    if isinstance(space, spaces.Box):  # SB3 stores them rescaled to [-1, 1].
-        actions = space.low + (actions.reshape(-1, *space.shape) + 1) / 2 * (space.high - space.low)
-    starts = np.roll(dones, 1) | (np.arange(len(dones)) % len(slots) == 0)
-    following = (buffer.observations, (slots + 1) % buffer.buffer_size) if shared else (buffer.next_observations,)
+    scaled = None if scaled_actions is None else check_flag("scaled_actions", scaled_actions)
+    if isinstance(space, spaces.Box):
+        scaled = _look_scaled(actions, space) if scaled is None else scaled
+        actions = actions.reshape(-1, *space.shape)
+        actions = space.low + (actions + 1) / 2 * (space.high - space.low) if scaled else actions
+    observations = column(buffer.observations)
+    following = (
+        column(buffer.observations, (slots + 1) % buffer.buffer_size) if shared else column(buffer.next_observations)
+    )
+    # Each environment's rows stop in the middle of an episode, which the next environment's do not continue.
+    last_of_env = np.arange(len(dones)) % len(slots) == len(slots) - 1
+    episodes = _episodes(observations, following, dones & ~timeouts, (dones & timeouts) | last_of_env)
+    episodes["truncations"][last_of_env] = (dones & timeouts)[last_of_env]
     return {
-        "observations": column(buffer.observations),
+        "observations": observations,
         "actions": actions,
         "rewards": column(buffer.rewards),
-        "next_observations": column(*following),
-        "terminations": dones & ~timeouts,
-        "truncations": dones & timeouts,
-        "episode_ids": starts.cumsum() - 1,
+        "next_observations": following,
+        **episodes,
         "observation_space": buffer.observation_space,
         "action_space": space,
     }
+
+
+def _look_scaled(actions: np.ndarray, space: spaces.Box) -> bool:
+    """Whether they are in [-1, 1], as SB3's algorithms store them, or in the environment's units, as a script may."""
+    (low, high), least, most = bounds(space), actions.min(axis=0), actions.max(axis=0)
+    if (low == -1).all() and (high == 1).all():
+        return False
+    fits_unit, fits_space = (((least >= a - 1e-5) & (most <= b + 1e-5)).all() for a, b in ((-1, 1), (low, high)))
+    if not (fits_unit and fits_space):
+        return bool(fits_unit)
+    scaled = bool(np.mean(high - low) >= 2)  # Actions tend to fill their range, so the narrower one is the likelier.
+    like_warm_up = (float((most - least).min()) / 2) ** min(len(actions), WARM_UP) > 1e-4
+    if not (scaled and like_warm_up):
+        warnings.warn(
+            f"The buffer's actions fit both [-1, 1], in which SB3's algorithms store them, and {space}, so their units "
+            f"are unknown. They were {'stretched from [-1, 1]' if scaled else 'kept as they are'}. Pass "
+            "scaled_actions=True if an SB3 model filled the buffer, or False if you added the environment's actions.",
+            stacklevel=4,
+        )
+    return scaled
 
 
 def from_d4rl(dataset: Any) -> dict[str, Any]:
@@ -94,7 +188,11 @@ def from_d4rl(dataset: Any) -> dict[str, Any]:
         **({"behavior_log_probs": data["infos/action_log_probs"]} if "infos/action_log_probs" in data else {}),
     }
     if "next_observations" in data:
-        return {**columns, "next_observations": data["next_observations"]}
+        following = data["next_observations"]
+        if following[0].size != data["observations"][0].size:
+            raise ValueError("The rows of next_observations and observations differ in shape. Give them the same.")
+        episodes = _episodes(data["observations"], following, terminals, timeouts)
+        return {**columns, **episodes, "next_observations": following}
     if "timeouts" not in data:
         warnings.warn(
             "The dataset has neither timeouts nor next_observations, so the end of an episode by a time limit cannot "
