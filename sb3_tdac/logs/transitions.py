@@ -145,9 +145,14 @@ class Transitions:
         return cls(**loaders.from_minari(dataset))
 
     @classmethod
-    def from_replay_buffer(cls, buffer: ReplayBuffer) -> Self:
-        """From the buffer of an off-policy SB3 model, oldest first, one environment after another."""
-        return cls(**loaders.from_replay_buffer(buffer))
+    def from_replay_buffer(cls, buffer: ReplayBuffer, scaled_actions: bool | None = None) -> Self:
+        """
+        From an SB3 replay buffer, oldest first, one environment after another.
+
+        :param scaled_actions: Whether Box actions are stored in [-1, 1], as SB3's algorithms store them, and not in
+            the environment's units. By default their range decides, with a warning if it leaves doubt.
+        """
+        return cls(**loaders.from_replay_buffer(buffer, scaled_actions))
 
     @classmethod
     def from_d4rl(
