@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3 import A2C, TD3
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from helpers import SKEWED, UNIFORM
+from helpers import SKEWED, UNIFORM, Each, Toy
 from sb3_tdac import STAC, compare
 from sb3_tdac.callbacks import GradientNormCallback
 from sb3_tdac.cli import main
@@ -19,6 +20,7 @@ from sb3_tdac.comparison.entries import make_entries, read_settings
 from sb3_tdac.comparison.fingerprint import describe
 from sb3_tdac.comparison.runner import Run
 from sb3_tdac.comparison.summary import interquartile_mean, time_to
+from sb3_tdac.comparison.training import Recorder
 
 QUICK = {"seeds": 2, "steps": 64, "evaluations": 2, "eval_episodes": 2, "eval_steps": 200}
 
@@ -43,6 +45,56 @@ def test_it_writes_everything_for_any_kind_of_entry(run, tmp_path, capsys):
     ] == [0, 32, 64]
     assert json.loads((tmp_path / "settings.json").read_text())["algorithms"]["ppo"]["settings"] == settings["ppo"]
     assert all((tmp_path / f"curves_by_{by}.png").read_bytes().startswith(b"\x89PNG") for by in ("steps", "seconds"))
+
+
+class OneDoor(gym.Env):
+    """Only the open door may be tried, and nothing but the mask shows which it is. An episode pays 5."""
+
+    observation_space, action_space = gym.spaces.Box(-1, 1), gym.spaces.Discrete(6)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.door, self.steps = self.np_random.integers(6), 0
+        return np.zeros(1, np.float32), {}
+
+    def action_masks(self):
+        return np.arange(6) == self.door
+
+    def step(self, action):
+        assert action == self.door, "forbidden"
+        self.door, self.steps = self.np_random.integers(6), self.steps + 1
+        return np.zeros(1, np.float32), 1.0, self.steps == 5, False, {}
+
+
+@pytest.mark.parametrize(("metric", "expected"), [("auto", 5), ("reward_per_step", 1)])
+def test_a_model_that_takes_masks_is_scored_with_them(metric, expected, run):
+    plain = {"algo": "maskableppo", "n_steps": 32, "batch_size": 32}
+    algos = {"plain": plain, "normalised": plain | {"normalize": True, "n_envs": 2}, "blind": "a2c"}
+    with pytest.warns(UserWarning, match="masks, which blind cannot use"):
+        result = run(OneDoor, algos, metric=metric, seeds=1, eval_steps=20)
+    assert [row["iqm"] for row in result.summary] == [expected, expected, None]
+
+
+def test_ars_reaches_the_target_by_its_training_episodes(run):
+    result = run(lambda: Toy(reward=lambda *_: 1.0, ends=2), ["ars"], target=2, seeds=1)
+    assert [steps for steps, *_ in result.runs[0].data["episodes"]] == list(range(2, 65, 2))
+    assert result.summary[0]["steps_to_target"] == 40
+
+
+def test_the_recorder_says_when_it_must_next_run():
+    recorder, asked = Recorder(lambda: 0.0, 30, 3), []
+    A2C("MlpPolicy", Toy()).learn(30, [recorder, Each(lambda _: asked.append(recorder.next_due()))])
+    assert asked == [10] * 9 + [20] * 10 + [np.inf] * 11
+
+
+def test_a_toml_list_stands_for_a_tuple(run, tmp_path):
+    (tmp_path / "s.toml").write_text(
+        '[td3]\ntrain_freq = [1, "episode"]\nbuffer_size = 100\nlearning_starts = 60\n'
+        "policy_kwargs = { net_arch = [4], optimizer_kwargs = { betas = [0.5, 0.9] } }\n"
+    )
+    run(lambda: gym.make("Pendulum-v1", max_episode_steps=8), None, settings=tmp_path / "s.toml", seeds=1)
+    model = TD3.load(tmp_path / "models/td3/seed-0/model.zip")
+    assert (model.train_freq.unit.value, model.actor.optimizer.defaults["betas"]) == ("episode", (0.5, 0.9))
 
 
 def test_the_gap_to_a_known_optimum(run):
@@ -108,13 +160,15 @@ def test_runs_that_fail_diverge_or_lose_their_worker_do_not_stop_the_rest(tmp_pa
 
 
 @pytest.mark.slow
-def test_a_dask_cluster_gives_the_local_result(run, tmp_path):
+def test_a_dask_worker_with_two_threads_gives_the_local_result(run, tmp_path):
     distributed = pytest.importorskip("distributed")
-    local = run("CartPole-v1", ["stac"])
+    local = run("CartPole-v1", ["stac", "a2c"])
     with distributed.LocalCluster(
-        1, 1, host="127.0.0.1", dashboard_address=None, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}
+        1, 2, host="127.0.0.1", dashboard_address=None, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}
     ) as cluster:
-        remote = compare("CartPole-v1", ["stac"], out=tmp_path / "dask", scheduler=cluster.scheduler_address, **QUICK)
+        remote = compare(
+            "CartPole-v1", ["stac", "a2c"], out=tmp_path / "dask", scheduler=cluster.scheduler_address, **QUICK
+        )
     assert [one.data["score"] for one in remote.runs] == [one.data["score"] for one in local.runs]
     assert (tmp_path / "dask/models/stac/seed-1/model.zip").exists()
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -14,13 +15,14 @@ import gymnasium as gym
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_tdac.comparison import plots
-from sb3_tdac.comparison.entries import make_entries, read_settings
+from sb3_tdac.comparison.entries import Entry, make_entries, read_settings
 from sb3_tdac.comparison.runner import Job, Run, file_name, run_jobs, versions
 from sb3_tdac.comparison.summary import as_csv, as_table, summarise
-from sb3_tdac.comparison.task import Task, make_task
+from sb3_tdac.comparison.task import Task, make_task, takes_masks
 from sb3_tdac.comparison.training import Training
+from sb3_tdac.comparison.user_code import code_digests
 from sb3_tdac.core.errors import check_count, check_range
-from sb3_tdac.core.files import atomic_write
+from sb3_tdac.core.files import atomic_write, check_writable
 
 
 @dataclass(frozen=True)
@@ -97,13 +99,33 @@ def compare(
     for entry in entries:
         work = Training(entry, task, steps, evaluations, callbacks)
         own = {"algo": entry.algo.__name__ if isinstance(entry.algo, type) else entry.algo, "settings": entry.settings}
-        jobs += [Job(entry.name, seed, work, shared | own) for seed in chosen]
+        code = task.code | code_digests(env, callbacks, entry.algo, entry.settings)
+        jobs += [Job(entry.name, seed, work, shared | own, code) for seed in chosen]
+    _warn_of_ignored_masks(entries, task)
+    _check_exports(out)
     runs = run_jobs(jobs, out, executor, scheduler, workers)
     rows = [summarise(entry.name, [run for run in runs if run.name == entry.name], task, target) for entry in entries]
     result = Comparison(rows, runs, task)
     print(result)
     _export(result, out)
     return result
+
+
+def _warn_of_ignored_masks(entries: list[Entry], task: Task) -> None:
+    blind = [entry.name for entry in entries if hasattr(entry.algo, "predict") and not takes_masks(entry.algo)]
+    if task.masked and blind:
+        warnings.warn(
+            f"The environment has action masks, which {', '.join(blind)} cannot use, so forbidden actions may be taken "
+            "in training and in scoring. Compare with maskableppo instead.",
+            stacklevel=3,
+        )
+
+
+def _check_exports(out: Path) -> None:
+    """The folders that an earlier call left must take this call's files too."""
+    for name in ("models", "tensorboard"):
+        for folder in (*out.glob(name), *out.glob(f"{name}/*/"), *out.glob(f"{name}/*/*/")):
+            check_writable(folder)
 
 
 def _export(result: Comparison, out: Path) -> None:

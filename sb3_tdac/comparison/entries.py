@@ -29,6 +29,7 @@ _TORCH_NAMES = {
     "optimizer_class": torch.optim,
     "dtype": torch,
 }
+_TUPLES = ("train_freq", "betas", "etas", "step_sizes")  # SB3's, and those of torch's optimisers
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,13 @@ def _find(name: str) -> Any:
 
 
 def _interpret(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """TOML has no classes or functions, so those are written as text: ``"Tanh"``, or ``"lin_0.001"`` for a decay."""
+    """TOML has lists for tuples, and text for classes and functions: ``"Tanh"``, or ``"lin_0.001"`` for a decay."""
     result = dict(settings)
     for key, value in settings.items():
-        if key == "policy_kwargs" and isinstance(value, Mapping):
+        if key in ("policy_kwargs", "optimizer_kwargs") and isinstance(value, Mapping):
             result[key] = _interpret(value)
+        elif key in _TUPLES and isinstance(value, list):
+            result[key] = tuple(value)
         elif isinstance(value, str) and key in _TORCH_NAMES:
             result[key] = getattr(_TORCH_NAMES[key], value.rpartition(".")[2], None)
             if result[key] is None:

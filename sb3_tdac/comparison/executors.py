@@ -1,9 +1,12 @@
 """Where runs execute: local processes, or a Dask cluster."""
 
+import multiprocessing
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 import loky
@@ -11,7 +14,17 @@ import loky
 from sb3_tdac.core.errors import check_count
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_IDLE_SECONDS = 30  # after which a worker exits, so that none outlives a killed sweep for long
+
+
+def _exit_with_parent(lifeline: Connection) -> None:
+    """Runs in a worker. Only the parent holds the pipe's other end, so its death, by any signal, ends the read."""
+
+    def watch() -> None:
+        with suppress(EOFError, OSError):
+            lifeline.recv()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class LocalProcesses(Executor):
@@ -20,6 +33,7 @@ class LocalProcesses(Executor):
     def __init__(self, workers: int) -> None:
         self._threads = ThreadPoolExecutor(workers)
         self._pools: dict[int, loky.ProcessPoolExecutor] = {}
+        self._lifeline, self._held = multiprocessing.Pipe(duplex=False)
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
         return self._threads.submit(self._call, fn, *args, **kwargs)
@@ -27,7 +41,9 @@ class LocalProcesses(Executor):
     def _call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
         if thread not in self._pools:
-            self._pools[thread] = loky.ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, env=_ONE_THREAD)
+            self._pools[thread] = loky.ProcessPoolExecutor(
+                1, initializer=_exit_with_parent, initargs=(self._lifeline,), env=_ONE_THREAD
+            )
         try:
             return self._pools[thread].submit(fn, *args, **kwargs).result()
         except BrokenExecutor:

@@ -38,9 +38,9 @@ def describe(value: Any, _within: tuple[int, ...] = ()) -> Any:
             return sorted(repr(inner(part)) for part in value)
         case torch.Tensor() | np.ndarray():
             array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
-            return f"array {array.shape} {_digest(inner(array.tolist()) if array.dtype == object else array.tobytes())}"
+            return f"array {array.shape} {digest(inner(array.tolist()) if array.dtype == object else array.tobytes())}"
         case BaseAlgorithm():
-            return f"{type(value).__name__} {_digest(inner(dict(value.policy.state_dict())))}"
+            return f"{type(value).__name__} {digest(inner(dict(value.policy.state_dict())))}"
         case functools.partial():
             return {"partial": inner([value.func, value.args, value.keywords])}
         case type():
@@ -48,16 +48,25 @@ def describe(value: Any, _within: tuple[int, ...] = ()) -> Any:
     if inspect.ismethod(value):
         return {"method": inner([value.__func__, value.__self__])}
     if inspect.iscode(value):
-        return [_digest(value.co_code), value.co_names, inner(value.co_consts)]
+        return [digest(value.co_code), value.co_names, inner(value.co_consts)]
     if inspect.isfunction(value):
         used = inspect.getclosurevars(value)
         data = {name: part for name, part in used.globals.items() if isinstance(part, _PLAIN)}
         parts = [value.__code__, value.__defaults__, value.__kwdefaults__, used.nonlocals, data]
-        return f"{value.__qualname__} {_digest(inner(parts))}"
+        return f"{value.__qualname__} {digest(inner(parts))}"
     if inspect.ismodule(value) or inspect.isbuiltin(value):
         return value.__name__
     return {"class": type(value).__qualname__, **inner(getattr(value, "__dict__", {}))}
 
 
-def _digest(content: Any) -> str:
+def list_changes(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """Code counts only where both have a digest of it: a file may have none, and an import may not have run yet."""
+    old, new = stored.get("code", {}), current.get("code", {})
+    edits = [f"{name} has been edited" for name in sorted(old.keys() & new.keys()) if old[name] != new[name]]
+    keys = sorted((stored.keys() | current.keys()) - {"code"})
+    values = [(key, stored.get(key), current.get(key)) for key in keys]
+    return [f"{key} was {was!r} and is now {now!r}" for key, was, now in values if was != now] + edits
+
+
+def digest(content: Any) -> str:
     return hashlib.sha256(content if isinstance(content, bytes) else repr(content).encode()).hexdigest()[:12]

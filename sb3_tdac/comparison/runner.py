@@ -1,16 +1,19 @@
 """Runs jobs through an executor, and keeps each result as one file so that a sweep resumes."""
 
 import hashlib
+import io
+import itertools
 import json
 import platform
 import re
 import tempfile
+import threading
 import traceback
 import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,25 +24,30 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from sb3_tdac.comparison.executors import open_executor
-from sb3_tdac.comparison.fingerprint import describe
+from sb3_tdac.comparison.fingerprint import describe, list_changes
 from sb3_tdac.core.errors import DivergenceError
-from sb3_tdac.core.files import atomic_write, check_format
+from sb3_tdac.core.files import atomic_write, check_format, check_writable, remove_abandoned
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
+
+# SB3 seeds and draws from generators that a whole process shares, so runs in the threads of one process take turns.
+_TURN = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Job:
     """
     :param work: Runs on a worker. It takes the seed and an empty folder, whose files are kept, and returns JSON data.
-    :param settings: All that the result depends on, besides the seed.
+    :param settings: All that the result depends on, besides the seed and the code.
+    :param code: Digests of the user's classes and functions, by name.
     """
 
     name: str
     seed: int
     work: Callable[[int, Path], dict[str, Any]]
     settings: dict[str, Any]
+    code: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -86,20 +94,14 @@ def run_jobs(
 ) -> list[Run]:
     """Run the jobs that have no result under ``out`` yet, and return every job's, in order."""
     paths = [out / "runs" / file_name(job.name) / f"seed-{job.seed}.zip" for job in jobs]
-    settings = [describe(job.settings) for job in jobs]
-    waiting = [index for index, path in enumerate(paths) if not _is_finished(path, settings[index])]
-    bar = tqdm(total=len(jobs), initial=len(jobs) - len(waiting), unit="run")
-    with bar, open_executor(executor, scheduler, workers) as pool:
-        futures = {pool.submit(_execute, cloudpickle.dumps(jobs[i].work), jobs[i].seed): i for i in waiting}
-        for future in as_completed(futures):
-            index = futures.pop(future)
-            try:
-                record, files = future.result()
-            except Exception as error:
-                record, files = {"status": "lost", "error": f"The worker was lost: {error!r}"}, {}
-            header = {"name": jobs[index].name, "seed": jobs[index].seed, "settings": settings[index]}
-            _write(paths[index], {"error": "", "data": {}, "versions": {}, **header, **record}, files)
-            bar.update()
+    settings = [describe(job.settings) | ({"code": job.code} if job.code else {}) for job in jobs]
+    with open_executor(executor, scheduler, workers) as pool:
+        for folder in dict.fromkeys([out, *(path.parent for path in paths)]):
+            check_writable(folder)
+            remove_abandoned(folder)
+        waiting = [each for each in zip(jobs, paths, settings, strict=True) if not _is_finished(*each[1:])]
+        with tqdm(total=len(jobs), initial=len(jobs) - len(waiting), unit="run") as bar:
+            _run_all(waiting, pool, bar.update)
     runs = [read_run(path) for path in paths]
     if len({json.dumps(run.versions) for run in runs if run.status == "ok"}) > 1:
         warnings.warn(
@@ -108,33 +110,74 @@ def run_jobs(
     return runs
 
 
+def _run_all(waiting: list[tuple[Job, Path, dict[str, Any]]], pool: Executor, on_finished: Callable[[], Any]) -> None:
+    futures = {pool.submit(_execute_in_turn, cloudpickle.dumps(each[0].work), each[0].seed): each for each in waiting}
+    warned = False
+    for future in as_completed(futures):
+        job, path, settings = futures.pop(future)
+        try:
+            record, files, waited = future.result()
+        except Exception as error:
+            record, files, waited = {"status": "lost", "error": f"The worker was lost: {error!r}"}, {}, False
+        header = {"name": job.name, "seed": job.seed, "settings": settings}
+        _write(path, {"error": "", "data": {}, "versions": {}, **header, **record}, files)
+        on_finished()
+        if waited and not warned:
+            warned = True
+            warnings.warn(
+                "Runs in the threads of one process take turns, since they share random generators. To run them at "
+                "once, use processes with one thread each: for Dask, --nworkers N --nthreads 1.",
+                stacklevel=4,
+            )
+
+
+class _DamagedError(ValueError):
+    pass
+
+
 def read_run(path: Path) -> Run:
-    with zipfile.ZipFile(path) as archive:
-        record = json.loads(archive.read(_RECORD))
-    check_format(path, record.pop("format_version"), FORMAT_VERSION)
-    return Run(**record, path=path)
+    content = io.BytesIO(path.read_bytes())
+    try:
+        with zipfile.ZipFile(content) as archive:
+            record = json.loads({name: archive.read(name) for name in archive.namelist()}[_RECORD])  # checks each CRC
+        if (version := record.pop("format_version")) <= FORMAT_VERSION:
+            run = Run(**record, path=path)
+    except MemoryError:
+        raise
+    except Exception as error:  # By where the damage is, zipfile and its decompressors raise a dozen kinds.
+        raise _DamagedError(f"{path} is damaged ({error})") from error
+    check_format(path, version, FORMAT_VERSION)
+    return run
 
 
 def _is_finished(path: Path, settings: dict[str, Any]) -> bool:
-    """Failed and lost runs are tried again. So is a diverged one, once its settings have changed."""
+    """Failed, lost and damaged runs are tried again. So is a diverged one, once its settings have changed."""
     try:
         run = read_run(path)
     except FileNotFoundError:
         return False
-    except (zipfile.BadZipFile, KeyError, json.JSONDecodeError):
-        warnings.warn(f"{path} is damaged, so that run is made again.", stacklevel=3)
+    except _DamagedError as damage:
+        aside = next(name for n in itertools.count(1) if not (name := path.with_suffix(f".damaged-{n}")).exists())
+        path.rename(aside)
+        warnings.warn(f"{damage}, so that run is made again. The file is kept as {aside.name}.", stacklevel=4)
         return False
-    if run.status == "ok" and run.settings != settings:
-        changes = [
-            f"{key} was {run.settings.get(key)!r} and is now {settings.get(key)!r}"
-            for key in sorted(settings.keys() | run.settings.keys())
-            if run.settings.get(key) != settings.get(key)
-        ]
+    changes = list_changes(run.settings, settings)
+    if run.status == "ok" and changes:
         raise ValueError(
             f"{path} was made with other settings ({'; '.join(changes)}), so it cannot be mixed with the new runs. "
             "Use another output folder or another name, or delete the old runs."
         )
-    return run.status in ("ok", "diverged") and run.settings == settings
+    return run.status in ("ok", "diverged") and not changes
+
+
+def _execute_in_turn(pickled_work: bytes, seed: int) -> tuple[dict[str, Any], dict[str, bytes], bool]:
+    """Also says whether the run had to wait for another."""
+    if waited := not _TURN.acquire(blocking=False):
+        _TURN.acquire()
+    try:
+        return *_execute(pickled_work, seed), waited
+    finally:
+        _TURN.release()
 
 
 def _execute(pickled_work: bytes, seed: int) -> tuple[dict[str, Any], dict[str, bytes]]:

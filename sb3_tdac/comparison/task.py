@@ -1,16 +1,22 @@
 """The environment of a comparison, and the one way in which every policy is scored on it."""
 
+import inspect
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
+from sb3_tdac.comparison.user_code import environment_digests
 from sb3_tdac.core.errors import check_choice, check_count
+from sb3_tdac.fixed.policy import BoundPolicy
 from sb3_tdac.sb3.scoring import evaluate_average_reward
 
 METRICS = ("auto", "return", "reward_per_step")
@@ -22,7 +28,11 @@ EVALUATION_SEED = 2**31
 
 @dataclass(frozen=True)
 class Task:
-    """:param optimum: The best reward per step, if that is the metric and the environment knows it."""
+    """
+    :param optimum: The best reward per step, if that is the metric and the environment knows it.
+    :param masked: Whether the environment has ``action_masks()``.
+    :param code: Digests of the user's code behind the environment.
+    """
 
     make: Callable[[], gym.Env]
     make_for_evaluation: Callable[[], gym.Env]
@@ -30,26 +40,41 @@ class Task:
     optimum: float | None
     eval_episodes: int
     eval_steps: int
+    masked: bool = False
+    code: dict[str, str] = field(default_factory=dict)
 
     def evaluation_env(self) -> VecEnv:
         return DummyVecEnv([self.make_for_evaluation] * min(EVALUATION_ENVS, self.eval_episodes))
 
     def score(self, model: Any, env: VecEnv, seed: int, normalizer: VecNormalize | None = None) -> float:
-        """Deterministic actions and raw rewards, on starts that depend only on the run's seed."""
-        actor, seed = _Normalizing(model, normalizer) if normalizer else model, EVALUATION_SEED + SEED_SPACING * seed
+        """Deterministic, allowed actions and raw rewards, on starts that depend only on the run's seed."""
+        masking = env if self.masked and takes_masks(model) else None
+        actor = _AsTrained(model, normalizer, masking) if normalizer or masking else model
+        seed = EVALUATION_SEED + SEED_SPACING * seed
         if self.metric == "reward_per_step":
             return evaluate_average_reward(actor, env, self.eval_steps, seed=seed).mean
         env.seed(seed)
         return float(evaluate_policy(actor, env, self.eval_episodes, warn=False)[0])  # type: ignore[arg-type]
 
 
-@dataclass
-class _Normalizing:
-    model: Any
-    normalizer: VecNormalize
+def takes_masks(model: Any) -> bool:
+    """Of a model or its class."""
+    return "action_masks" in inspect.signature(model.predict).parameters
 
-    def predict(self, observation: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.model.predict(self.normalizer.normalize_obs(observation), *args, **kwargs)
+
+@dataclass
+class _AsTrained:
+    """Gives a model what it had in training: normalised observations, and the masks of ``masking``."""
+
+    model: Any
+    normalizer: VecNormalize | None
+    masking: VecEnv | None
+
+    def predict(self, observation: Any, action_masks: np.ndarray | None = None, **options: Any) -> Any:
+        if self.masking is not None:
+            options["action_masks"] = get_action_masks(self.masking) if action_masks is None else action_masks
+        seen = self.normalizer.normalize_obs(observation) if self.normalizer else observation
+        return self.model.predict(seen, **options)
 
 
 def make_task(env: str | Callable[[], gym.Env], metric: str, eval_episodes: int, eval_steps: int) -> Task:
@@ -63,9 +88,10 @@ def make_task(env: str | Callable[[], gym.Env], metric: str, eval_episodes: int,
     if not isinstance(probe, gym.Env):
         raise TypeError(f"The environment factory returned a {type(probe).__name__}. Make it return one gym.Env.")
     with probe:
-        optimum = _optimum(probe.unwrapped)
+        code, masked, solver = environment_digests(probe), is_masking_supported(probe), _solver(probe.unwrapped)
         if metric == "auto":
-            metric = "return" if optimum is None and _ends(probe) else "reward_per_step"
+            metric = "return" if solver is None and _ends(probe) else "reward_per_step"
+        optimum = _optimum(solver) if solver is not None and metric == "reward_per_step" else None
         # The spec travels to the workers, where the id may not be registered.
         spec: EnvSpec | None = probe.spec if isinstance(env, str) else None
         has_limit = probe.spec is not None and probe.spec.max_episode_steps is not None
@@ -73,22 +99,28 @@ def make_task(env: str | Callable[[], gym.Env], metric: str, eval_episodes: int,
     scored = make
     if metric == "return" and not has_limit:
         scored = partial(_limited, make)
-    elif metric == "reward_per_step" and spec and optimum is not None:
+    elif metric == "reward_per_step" and spec and solver is not None:
         scored = partial(make, max_episode_steps=-1)
     sizes = check_count("eval_episodes", eval_episodes), check_count("eval_steps", eval_steps)
-    return Task(make, scored, metric, optimum if metric == "reward_per_step" else None, *sizes)
+    return Task(make, scored, metric, optimum, *sizes, masked, code)
 
 
 def _limited(make: Callable[[], gym.Env]) -> gym.Env:
     return gym.wrappers.TimeLimit(make(), LONGEST_EPISODE)
 
 
-def _optimum(env: Any) -> float | None:
-    """Of a continuing task: from its finite MDP, or from its own ``optimal_average_reward``."""
+def _solver(env: Any) -> Any:
+    """What knows the optimum of a continuing task: its finite MDP, or the environment itself."""
     solver = getattr(env, "mdp", env)
-    if not hasattr(solver, "optimal_average_reward") or any(getattr(solver, "terminal", ())):
+    return solver if hasattr(solver, "optimal_average_reward") and not any(getattr(solver, "terminal", ())) else None
+
+
+def _optimum(solver: Any) -> float | None:
+    try:
+        return float(solver.optimal_average_reward())
+    except ValueError as error:
+        warnings.warn(f"The gap to the optimum is left out. {error}", stacklevel=4)
         return None
-    return float(solver.optimal_average_reward())
 
 
 def _ends(env: gym.Env) -> bool:
@@ -96,4 +128,10 @@ def _ends(env: gym.Env) -> bool:
         return True
     env.reset(seed=0)
     env.action_space.seed(0)
-    return any(any(env.step(env.action_space.sample())[2:4]) for _ in range(LONGEST_EPISODE))
+    draw = _allowed_actions(env) if is_masking_supported(env) else env.action_space.sample
+    return any(any(env.step(draw())[2:4]) for _ in range(LONGEST_EPISODE))
+
+
+def _allowed_actions(env: gym.Env) -> Callable[[], Any]:
+    uniform, generator = BoundPolicy(None, env.observation_space, env.action_space, None), np.random.default_rng(0)
+    return lambda: uniform.act(np.zeros(1), generator, np.reshape(get_action_masks(env), (1, -1)))[0]

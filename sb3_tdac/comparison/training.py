@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -26,24 +27,40 @@ from sb3_tdac.sb3.scoring import Heuristic
 class Recorder(BaseCallback):
     """Keeps ``[steps, seconds, score]`` of training episodes and of evaluations. The clock stops for the latter."""
 
+    sees_episode_ends = True  # With next_due, this lets STAC run without stopping at the other steps.
+
     def __init__(self, score: Callable[[], float], steps: int, n_evaluations: int) -> None:
         super().__init__()
         self.score, self.episodes, self.evaluations = score, list[list[float]](), list[list[float]]()
         self._due = [np.inf, *(steps * point / n_evaluations for point in range(n_evaluations - 1, 0, -1))]
         self._started = time.perf_counter()
+        self._n_read = Counter[int]()
+
+    def next_due(self) -> float:
+        """The ``num_timesteps`` of the next evaluation."""
+        return self._due[-1]
 
     def _on_training_start(self) -> None:
         self._started = time.perf_counter()
         self.evaluate()
 
     def _on_step(self) -> bool:
-        for info in self.locals.get("infos", ()):
-            if "episode" in info:
-                self.episodes.append([self.num_timesteps, self.seconds(), float(info["episode"]["r"])])
-        if self.num_timesteps >= self._due[-1]:
+        for score in self._new_returns():
+            self.episodes.append([self.num_timesteps, self.seconds(), float(score)])
+        if self.num_timesteps >= self.next_due():
             self._due = [due for due in self._due if due > self.num_timesteps]
             self.evaluate()
         return True
+
+    def _new_returns(self) -> list[float]:
+        """An algorithm that shows no ``infos``, such as ARS, leaves them in the environments' monitors."""
+        if "infos" in self.locals:
+            return [info["episode"]["r"] for info in self.locals["infos"] if "episode" in info]
+        new: list[float] = []
+        for index, returns in enumerate(self.training_env.env_method("get_episode_rewards")):
+            new += returns[self._n_read[index] :]
+            self._n_read[index] = len(returns)
+        return new
 
     def seconds(self) -> float:
         return time.perf_counter() - self._started

@@ -1,0 +1,166 @@
+"""What can go wrong around a sweep: damage, kills, threads, edits, and folders that take no files."""
+
+import importlib
+import os
+import select
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sb3_tdac import compare
+from sb3_tdac.cli import main
+from sb3_tdac.comparison.runner import Job, run_jobs
+from sb3_tdac.core.files import atomic_write
+
+QUICK = {"seeds": 1, "steps": 20, "evaluations": 1, "eval_episodes": 1, "eval_steps": 20}
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(1) as executor:
+        yield executor
+
+
+def leave_a_model(seed, folder):
+    (folder / "model.zip").write_bytes(b"weights" * 9)
+    return {"score": 1}
+
+
+def test_a_run_file_with_any_byte_flipped_is_harmless_or_set_aside_and_made_again(pool, tmp_path):
+    jobs = [Job("a", 0, leave_a_model, {})]
+    path = run_jobs(jobs, tmp_path, pool)[0].path
+    good, set_aside = path.read_bytes(), []
+    for at in range(0, len(good), 13):
+        path.write_bytes(bad := good[:at] + bytes([good[at] ^ 0xFF]) + good[at + 1 :])
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert run_jobs(jobs, tmp_path, pool)[0].data == {"score": 1}
+        if caught:
+            set_aside.append(bad)
+            assert f"kept as seed-0.damaged-{len(set_aside)}" in str(caught[0].message)
+    assert len(set_aside) > len(good) / 13 / 2
+    assert {file.read_bytes() for file in path.parent.glob("*.damaged-*")} == set(set_aside)
+
+
+@pytest.mark.parametrize("obstacle", ["out", "out/runs", "out/models"])
+def test_a_folder_that_takes_no_files_is_refused_before_any_run(obstacle, tmp_path, capsys, monkeypatch):
+    (tmp_path / obstacle).parent.mkdir(exist_ok=True)
+    (tmp_path / obstacle).write_text("mine")
+    monkeypatch.setattr("sb3_tdac.comparison.executors.LocalProcesses.submit", lambda *_: pytest.fail("A run began."))
+    assert main(["compare", "CartPole-v1", "--out", str(tmp_path / "out")]) == 2
+    assert "Nothing can be written in" in capsys.readouterr().err and (tmp_path / obstacle).read_text() == "mine"
+
+
+def test_runs_in_threads_take_turns_and_keep_their_seeds(tmp_path):
+    def scores(threads):
+        with ThreadPoolExecutor(threads) as executor:
+            options = QUICK | {"seeds": 2, "steps": 100}
+            result = compare("Pendulum-v1", ["a2c"], out=tmp_path / str(threads), executor=executor, **options)
+        return [run.data["score"] for run in result.runs]
+
+    with pytest.warns(UserWarning, match="take turns"):
+        assert scores(2) == scores(1)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_killed_writers_file_is_removed_but_not_a_live_writers_or_the_users(tmp_path):
+    (tmp_path / ".mine.partial").touch()
+    if (child := os.fork()) == 0:
+        with atomic_write(tmp_path / "killed"):
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert len(list(tmp_path.iterdir())) == 2
+    with atomic_write(tmp_path / "slow") as slow:
+        with atomic_write(tmp_path / "quick"):
+            slow.write(b"all")
+        slow.write(b" of it")
+    assert {file.name for file in tmp_path.iterdir()} == {".mine.partial", "slow", "quick"}
+    assert (tmp_path / "slow").read_bytes() == b"all of it"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs select on a pipe")
+def test_a_busy_worker_ends_with_its_killed_parent(tmp_path):
+    """The worker shares the parent's output, so that closes only when both are gone."""
+    program = (
+        "import time, sb3_tdac\n"
+        "def slow(_): print('busy', flush=True); time.sleep(300)\n"
+        "sb3_tdac.compare('CartPole-v1', [slow], out='out', seeds=1, workers=1)\n"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"busy\n"
+        parent.kill()
+        assert select.select([parent.stdout], [], [], 120)[0] and parent.stdout.read() == b""
+
+
+MODULE = '''
+import functools
+import gymnasium as gym
+from stable_baselines3 import A2C
+
+PRICE, MADE = 2, 0
+FEES = {"step": 3}
+CALLS = []
+
+@functools.cache
+def bonus():
+    """Paid at every step."""
+    return 4  # a comment
+
+class Base(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+    scale = 5
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+class Shop(Base):
+    def __init__(self, size=6):
+        global MADE
+        MADE += 1
+        CALLS.append(size)
+    def step(self, action):
+        return 0, float(self.scale * PRICE - FEES["step"] + bonus()), True, False, {}
+
+class Mine(A2C):
+    def train(self):
+        self.limit = 7
+        return self.seeds if self.seed else None
+
+def wrap(env):
+    return gym.wrappers.TimeLimit(env, 8)
+
+def make():
+    return wrap(gym.make("Shop-v0"))
+
+seeds = 11
+
+def unused():
+    return 9
+
+gym.register("Shop-v0", Shop, kwargs={"size": 10})
+'''
+
+
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")
+def test_resuming_notices_edits_to_the_users_code_and_nothing_else(pool, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def resume(text):
+        (tmp_path / "shop.py").write_text(text)
+        monkeypatch.delitem(sys.modules, "shop", raising=False)
+        importlib.invalidate_caches()
+        shop = importlib.import_module("shop")
+        shop.make()
+        return compare(shop.make, [shop.Mine], out=tmp_path / "out", executor=pool, **QUICK).runs[0]
+
+    first = resume(MODULE)
+    harmless = MODULE.replace("a comment", "another\n\n").replace("Paid", "Due").replace("return 9", "return 0")
+    harmless = harmless.replace("seeds = 11", "seeds = 12")
+    assert first.status == "ok" and resume(harmless + "make()\n").data == first.data
+    edits = {"MADE = 2": "PRICE", ": 3": "FEES", "return 4": "bonus", "= 5": "Base.scale", "=6": "Shop.__init__"}
+    for old, name in (edits | {"= 7": "Mine.train", ", 8": "wrap", ": 10": "size"}).items():
+        with pytest.raises(ValueError, match=f"{name} has been edited"):
+            resume(MODULE.replace(old, old[:-1] + "1"))
