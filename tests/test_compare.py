@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import A2C, TD3
+from stable_baselines3.common.callbacks import BaseCallback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from helpers import SKEWED, UNIFORM, Each, Toy
@@ -69,10 +70,33 @@ class OneDoor(gym.Env):
 @pytest.mark.parametrize(("metric", "expected"), [("auto", 5), ("reward_per_step", 1)])
 def test_a_model_that_takes_masks_is_scored_with_them(metric, expected, run):
     plain = {"algo": "maskableppo", "n_steps": 32, "batch_size": 32}
-    algos = {"plain": plain, "normalised": plain | {"normalize": True, "n_envs": 2}, "blind": "a2c"}
+    algos = {"plain": plain, "normalised": plain | {"normalize": True, "n_envs": 2}, "stac": "stac", "blind": "a2c"}
     with pytest.warns(UserWarning, match="masks, which blind cannot use"):
         result = run(OneDoor, algos, metric=metric, seeds=1, eval_steps=20)
-    assert [row["iqm"] for row in result.summary] == [expected, expected, None]
+    assert [row["iqm"] for row in result.summary] == [expected, expected, expected, None]
+
+
+def test_stac_trains_on_whole_number_actions(run):
+    (one,) = run(lambda: Toy(action_space=gym.spaces.Box(2, 6, (1,), np.int64), ends=1), ["stac"], seeds=1).runs
+    assert one.status == "ok" and 2 <= one.data["score"] <= 6 and len(one.data["episodes"]) == 64
+
+
+class NamesTheLoop(BaseCallback):
+    def next_due(self):
+        return np.inf
+
+    def _on_step(self):
+        return True
+
+    def _on_training_end(self):
+        self.history = {"timesteps": [self.num_timesteps], "loop": [self.model.active_loop]}
+
+
+def test_the_compiled_loop_stays_on_and_its_episodes_are_recorded(run):
+    (one,) = run("tdac/CartPole-v0", ["stac"], seeds=1, steps=400, callbacks=lambda: [NamesTheLoop()]).runs
+    steps, _, returns = np.array(one.data["episodes"]).T
+    assert one.data["history"]["loop"][1] == ["compiled"] and np.array_equal(steps, returns.cumsum())
+    assert [steps for steps, *_ in one.data["evaluations"]] == [0, 200, 400]
 
 
 def test_ars_reaches_the_target_by_its_training_episodes(run):

@@ -138,6 +138,15 @@ def test_a_table_finds_its_states_under_vec_normalize_and_values_stay_raw():
     )
 
 
+@pytest.mark.parametrize(
+    "form", [SKEWED, lambda o: td.Categorical(torch.as_tensor(SKEWED)[o])], ids=["table", "function"]
+)
+def test_a_table_and_a_function_are_saved_with_their_evaluator(form, tmp_path):
+    TD("LinearPolicy", Toy(spaces.Discrete(5)), target_policy=form, seed=0).learn(10).save(tmp_path / "model")
+    actions = TD.load(tmp_path / "model").predict(np.arange(N) % 5)[0]
+    assert actions.reshape(-1, 5).mean(axis=0) == pytest.approx(SKEWED[:, 1], abs=0.03)
+
+
 def test_one_policy_given_is_both_and_a_table_serves_discrete_observations():
     env = Toy(spaces.Discrete(2, start=3), spaces.Discrete(2, start=-1))
     TDC("LinearPolicy", env, behavior_policy=[[1, 0], [0, 1]]).learn(30)

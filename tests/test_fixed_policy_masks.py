@@ -139,10 +139,29 @@ def test_whole_number_actions_have_probabilities(policy, expected):
     assert seen == pytest.approx([share for share in expected if share], abs=0.015)
 
 
+@pytest.mark.parametrize(
+    ("space", "mask"), [(ORDERS, None), (THREE, [0, 1, 1]), (spaces.MultiBinary(2), [0, 1, 1, 1])], ids=str
+)
+def test_stac_acts_as_its_predict_on_whole_numbers_and_under_masks(space, mask, tmp_path):
+    env = Toy(action_space=space) if mask is None else Masked(space, mask)
+    STAC("MlpPolicy", env, 1e-3, seed=0).learn(50).save(tmp_path / "model")
+    model, masks = STAC.load(tmp_path / "model"), mask and np.tile(np.array(mask, bool), (N, 1))
+    own = model.predict(np.tile(POINTS[0], (N, 1)), action_masks=masks)[0].reshape(N, -1)
+    expected, counts = np.unique(own, axis=0, return_counts=True)
+    policy, n = bound(model, space), len(counts)
+    actions, seen = shares(policy, mask)
+    assert np.array_equal(actions, expected) and seen == pytest.approx(counts / N, abs=0.02)
+    law = policy(np.tile(POINTS[0], (n, 1)), mask and masks[:n])
+    assert np.exp(law.log_prob(expected)) == pytest.approx(counts / N, abs=0.015)
+    best = bound(FixedPolicy(model, deterministic=True), space).act(
+        POINTS, np.random.default_rng(0), mask and masks[:30]
+    )
+    assert np.array_equal(best, model.predict(POINTS, deterministic=True, action_masks=mask and masks[:30])[0])
+
+
 def test_models_that_do_not_round_or_that_hold_their_actions_are_refused():
     with pytest.raises(ValueError, match="does not round"):
         FixedPolicy(PPO("MlpPolicy", Toy(action_space=ORDERS)))
-    model = STAC("MlpPolicy", Toy())
-    model.action_repeat = 4
+    model = STAC("MlpPolicy", Toy(), action_repeat=4).learn(8)
     with pytest.raises(ValueError, match="action_repeat=4"):
         FixedPolicy(model)

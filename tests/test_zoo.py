@@ -1,17 +1,22 @@
+import inspect
+import json
 import subprocess
 import sys
 
 import pytest
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_tdac import STAC
+from test_compare import OneDoor
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def zoo(tmp_path):
-    def call(command, *options):
-        arguments = [command, "--algo", "stac", "--env", "Pendulum-v1", "-f", "logs", *options]
+    def call(command, *options, env="Pendulum-v1"):
+        arguments = [command, "--algo", "stac", "--env", env, "-f", "logs", *options]
         done = subprocess.run(
             [sys.executable, "-m", "sb3_tdac.zoo", *arguments], cwd=tmp_path, capture_output=True, text=True
         )
@@ -28,6 +33,25 @@ def test_it_trains_resumes_and_replays(zoo, tmp_path):
     zoo("train", "-n", "200", "-i", str(first))
     assert STAC.load(second)._n_updates == 500
     assert "Episode Reward" in zoo("enjoy", "--no-render", "-n", "200")
+
+
+def test_it_trains_and_shows_one_of_our_environments(zoo, tmp_path):
+    """The zoo reads `norm_reward` only inside `normalize`, as the docs say."""
+    settings = {"policy": "MlpPolicy", "n_timesteps": 300, "normalize": {"norm_obs": True, "norm_reward": False}}
+    (tmp_path / "mine.yml").write_text(json.dumps({"tdac/Garnet-v0": settings}))
+    zoo("train", "--conf-file", "mine.yml", env="tdac/Garnet-v0")
+    (statistics,) = tmp_path.glob("logs/stac/*/*/vecnormalize.pkl")
+    assert not VecNormalize.load(statistics, make_vec_env("tdac/Garnet-v0")).norm_reward
+    assert "Episode Length 1000" in zoo("enjoy", "-n", "1000", env="tdac/Garnet-v0")
+
+
+def test_its_evaluations_and_its_replay_obey_masks(zoo, tmp_path):
+    (tmp_path / "doors.py").write_text(
+        f"import gymnasium as gym\nimport numpy as np\n{inspect.getsource(OneDoor)}gym.register('Door-v0', OneDoor)\n"
+    )
+    own = {"env": "Door-v0"}
+    assert "episode_reward=5.00" in zoo("train", "-n", "100", "--eval-freq", "50", "--gym-packages", "doors", **own)
+    assert "Episode Reward: 5.00" in zoo("enjoy", "--no-render", "-n", "50", "--gym-packages", "doors", **own)
 
 
 def test_it_tunes(zoo, tmp_path):

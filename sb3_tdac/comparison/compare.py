@@ -18,11 +18,12 @@ from sb3_tdac.comparison import plots
 from sb3_tdac.comparison.entries import Entry, make_entries, read_settings
 from sb3_tdac.comparison.runner import Job, Run, file_name, run_jobs, versions
 from sb3_tdac.comparison.summary import as_csv, as_table, summarise
-from sb3_tdac.comparison.task import Task, make_task, takes_masks
+from sb3_tdac.comparison.task import Task, make_task
 from sb3_tdac.comparison.training import Training
 from sb3_tdac.comparison.user_code import code_digests
 from sb3_tdac.core.errors import check_count, check_range
 from sb3_tdac.core.files import atomic_write, check_writable
+from sb3_tdac.sb3.scoring import takes_masks
 
 
 @dataclass(frozen=True)

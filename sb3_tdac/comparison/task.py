@@ -1,6 +1,5 @@
 """The environment of a comparison, and the one way in which every policy is scored on it."""
 
-import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 from sb3_tdac.comparison.user_code import environment_digests
 from sb3_tdac.core.errors import check_choice, check_count
 from sb3_tdac.fixed.policy import BoundPolicy
-from sb3_tdac.sb3.scoring import evaluate_average_reward
+from sb3_tdac.sb3.scoring import evaluate_average_reward, takes_masks
 
 METRICS = ("auto", "return", "reward_per_step")
 LONGEST_EPISODE = 10_000  # steps, where the environment has no time limit of its own
@@ -55,11 +54,6 @@ class Task:
             return evaluate_average_reward(actor, env, self.eval_steps, seed=seed).mean
         env.seed(seed)
         return float(evaluate_policy(actor, env, self.eval_episodes, warn=False)[0])  # type: ignore[arg-type]
-
-
-def takes_masks(model: Any) -> bool:
-    """Of a model or its class."""
-    return "action_masks" in inspect.signature(model.predict).parameters
 
 
 @dataclass
