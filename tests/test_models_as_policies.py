@@ -17,7 +17,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from helpers import Toy
 from sb3_tdac import STAC, TD, FixedPolicy, Transitions
 from sb3_tdac.fixed.policy import BoundPolicy
-from sb3_tdac.logs.raw_env import without_normalization
 
 N = 4000
 PENDULUM, CARTPOLE = "Pendulum-v1", "CartPole-v1"
@@ -159,7 +158,7 @@ def test_frames_stacked_outside_vec_normalize(space, order, keys, reload):
     for _ in range(12):
         expected.append(model.predict(observation, deterministic=True)[0])
         observation = env.step(expected[-1])[0]
-    log = Transitions.collect(without_normalization(env), FixedPolicy(model, True, vec_normalize=inner), 12, seed=1)
+    log = Transitions.collect(env, FixedPolicy(model, True, vec_normalize=inner), 12, seed=1)
     assert log.actions == pytest.approx(np.concatenate(expected), abs=1e-5)
 
 

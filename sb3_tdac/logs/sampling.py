@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_tdac.core.errors import check_count
-from sb3_tdac.core.spaces import check_spaces, concatenate, map_batch, take
-from sb3_tdac.sb3.vec_env import as_vec_env
-from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.core.record import Steps
-from sb3_tdac.kernels.walk import walk
-from sb3_tdac.sb3.finite import find_mdp, obstacle
+from sb3_tdac.core.spaces import check_spaces, take
 from sb3_tdac.fixed.policy import BoundPolicy, as_rows
+from sb3_tdac.kernels.walk import walk
+from sb3_tdac.logs.raw_env import without_normalization
+from sb3_tdac.sb3.boundary import Boundary
+from sb3_tdac.sb3.finite import find_mdp, obstacle
+from sb3_tdac.sb3.vec_env import as_vec_env
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 from tdac_envs.finite_env import cumulative
 
@@ -50,7 +50,7 @@ def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -
 
 
 def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
-    n, venv = check_count("n", n), _raw_vector(as_vec_env(env))
+    n, venv = check_count("n", n), without_normalization(as_vec_env(env))
     check_spaces(venv.observation_space, venv.action_space)
     mdp = find_mdp(venv)
     mdp = None if mdp is None or obstacle(venv) else mdp
@@ -78,10 +78,3 @@ def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
     if log_probs:
         columns["behavior_log_probs"] = np.concatenate(log_probs)[by_env]
     return {**columns, "observation_space": venv.observation_space, "action_space": venv.action_space}, mdp, table
-
-
-def _raw_vector(env: VecEnv) -> VecEnv:
-    venv = env.venv if isinstance(env, VecNormalize) else env
-    if unwrap_vec_normalize(venv) is not None:
-        raise ValueError("A log holds raw data, but a wrapper hides VecNormalize. Make that the outermost wrapper.")
-    return venv
