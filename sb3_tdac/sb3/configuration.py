@@ -147,6 +147,7 @@ class ConfiguredAlgorithm(SavingAlgorithm):
         policy = self.policy
         self._state.follow(policy)
         self._warn_of_unused_modules(policy)
+        self._warn_of_vanishing_rewards()
         self._bound_engine = self._choose_engine(policy)
         self._watch, self._watched, self._is_stale = Watch(policy, self._state), policy, False
 
@@ -200,6 +201,15 @@ class ConfiguredAlgorithm(SavingAlgorithm):
                 "policy hook",
                 "Learning calls the policy's networks, not the policy, so a hook on the policy does not run. "
                 "Put it on one of the networks, such as policy.actor.",
+            )
+
+    def _warn_of_vanishing_rewards(self) -> None:
+        wrapper = self._vec_normalize_env
+        if wrapper is not None and wrapper.norm_reward and wrapper.training and wrapper.gamma >= 1:
+            self._warn_once(
+                "vanishing rewards",
+                "VecNormalize has gamma=1, so it divides rewards by the size of their undiscounted sum, and they "
+                "shrink to nothing as episodes grow. Give it norm_reward=False; the model can scale rewards itself.",
             )
 
     def _warn_once(self, topic: str, message: str) -> None:
