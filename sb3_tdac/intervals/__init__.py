@@ -1,1 +1,1 @@
-"""How far to trust a value that was learnt from data. It takes plain arrays, never a model."""
+"""Values of policies from logged rows, with intervals and warnings. It takes plain arrays, never a model."""

@@ -2,10 +2,13 @@
 
 import json
 import os
+import warnings
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -25,10 +28,12 @@ from sb3_tdac.logs.columns import (
     refuse_rows,
     scalar_column,
 )
+from sb3_tdac.logs.episodes import Chain, reset_warning
+from sb3_tdac.logs.layout import Layout
 from sb3_tdac.logs.space_format import describe_space, rebuild_space
 from tdac_envs import FiniteMDP
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds what a table gives; other logs are still written as version 1
 _COLUMNS = (
     *("observations", "actions", "rewards", "next_observations", "terminations", "truncations"),
     *("behavior_log_probs", "episode_ids"),
@@ -51,6 +56,10 @@ class Transitions:
     :param observation_space: If left out, the model's, or else an unbounded Box.
     :param action_space: If left out, the model's or its target policy's.
     """
+
+    # A log from a table remembers its labels, how much each row counts, and which rows start an episode.
+    _layout: Layout | None = None
+    _marks: Mapping[str, np.ndarray] = MappingProxyType({})
 
     def __init__(
         self,
@@ -82,6 +91,8 @@ class Transitions:
         self._mdp: FiniteMDP | None = None
         self._behavior_table: np.ndarray | None = None
         self._check()
+        if problem := reset_warning(chain_of(self)):
+            warnings.warn(problem, stacklevel=2)
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -167,8 +178,10 @@ class Transitions:
         if self._mdp is not None and self._behavior_table is not None:
             arrays["behavior_table"] = self._behavior_table
             arrays.update({f"mdp/{name}": getattr(self._mdp, name) for name in _MDP_TABLES})
+        arrays.update({f"marks/{name}": column for name, column in self._marks.items()})
         header = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if self._layout else 1,
+            "layout": self._layout and self._layout.describe(),
             "arrays": list(arrays),
             "observation_space": describe_space(self.observation_space),
             "action_space": describe_space(self.action_space),
@@ -200,4 +213,22 @@ class Transitions:
         check_format(path, version, FORMAT_VERSION)
         tables, behavior = fields.pop("mdp", None), fields.pop("behavior_table", None)
         fields |= {name: rebuild_space(header[name]) for name in ("observation_space", "action_space")}
-        return cls._with_tables(fields, FiniteMDP(**tables) if tables else None, behavior)
+        marks = fields.pop("marks", {})
+        log = cls._with_tables(fields, FiniteMDP(**tables) if tables else None, behavior)
+        log._layout, log._marks = header.get("layout") and Layout.rebuild(header["layout"]), marks
+        return log
+
+
+class Provenance(NamedTuple):
+    """What a log remembers of its source, besides its rows."""
+
+    mdp: FiniteMDP | None
+    layout: Layout | None
+
+
+def provenance_of(log: Transitions) -> Provenance:
+    return Provenance(log._mdp, log._layout)
+
+
+def chain_of(log: Transitions) -> Chain:
+    return Chain(**{name: getattr(log, name) for name in _COLUMNS}, **log._marks)

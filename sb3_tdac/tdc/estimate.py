@@ -1,44 +1,38 @@
 """
-A policy's value with an interval and warnings.
+A network's value of a policy, with an interval and warnings.
 
-The network is linearised in its last layer, with gradients ``psi``. On the data, the TD fixed point of that linear
-model lies at ``A^-1 b`` from the present weights, where ``A = E[rho psi (psi - gamma psi')']`` and
-``b = E[rho delta psi]``. That gives how far the estimate still has to move, and its sandwich variance.
+The interval does not trust the network. It comes from a fit of its own to the rows that the network learnt from, and
+is then stretched to hold the network's value. So it is as right for a network that failed as for one that converged.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy
-import torch
+from gymnasium import spaces
 
-from sb3_tdac.core.jacobian import row_gradients
-from sb3_tdac.core.spaces import Batch, batch_size, take
-from sb3_tdac.tdc.block import Block, Rows, target_inputs
-from sb3_tdac.tdc.policies import ValuePolicy
-from sb3_tdac.tdc.sources import LiveSource, LogSource, as_raw
+from sb3_tdac.core.encoder import Encoder
+from sb3_tdac.core.spaces import Batch
+from sb3_tdac.fixed.policy import BoundPolicy
+from sb3_tdac.intervals.from_starts import assess_from_starts
+from sb3_tdac.intervals.rows import ArrangedRows
+from sb3_tdac.intervals.sample import LEAST_ROWS, MOST_ACTIONS
+from sb3_tdac.logs.episodes import Chain
 
-if TYPE_CHECKING:
-    from sb3_tdac.tdc.evaluation import PolicyEvaluation
-
-ACTION_DRAWS = 64  # that stand for a stochastic target's action, where the actions cannot be listed
-SMALL_NETWORK = 256  # parameters; such a network is linearised whole
-LARGEST_LAYER = 2048  # parameters
-NEIGHBOURS = 32
-MOST_UNSUPPORTED = 0.1
-LEAST_EFFECTIVE_ROWS = 200
-TOLERANCE = 0.03  # of the values' size
+MOST_ROWS, MOST_BYTES = 200_000, 2**25  # of the rows that an interval rests on
+MOST_CHANCES = 2**26  # rows times Discrete actions
+SAVED_BYTES = 2**23
+MOST_OUTSIDE = 0.1  # of the starts
+TOLERANCE = 0.03  # of the value's size
 
 
 @dataclass(frozen=True)
 class Estimate:
     """
-    :param value: The mean discounted value of the start observations.
-    :param interval: 95% for the sampling noise of the data and of the starts, widened by any distance that training
-        has still to go. It leaves out the error of a network that cannot represent the values, and anything that the
-        data never show.
+    :param value: The network's mean discounted value of the start observations.
+    :param interval: 95% for the true value, allowing for dependence within an episode, and stretched to hold ``value``.
     :param warnings: Reasons to distrust both, in words; empty if none was found.
     """
 
@@ -47,147 +41,105 @@ class Estimate:
     warnings: list[str]
 
 
-def state_values(model: "PolicyEvaluation", observations: Batch) -> np.ndarray:
-    values = [[model._network._numpy_values(*draw) for draw in part] for part in _state_inputs(model, observations)]
-    return np.concatenate([np.mean(part, axis=0) for part in values])
+class Estimand(NamedTuple):
+    """What a value is the value of."""
+
+    target: BoundPolicy
+    gamma: float
+    observation_space: spaces.Space
 
 
-def _state_inputs(model: "PolicyEvaluation", observations: Batch) -> Iterator[list[tuple[np.ndarray, ...]]]:
-    """For each block of observations, the sets of network inputs whose mean value is V(s)."""
-    policy = model._network
-    for first in range(0, batch_size(observations), model._block_rows):
-        part = take(observations, slice(first, first + model._block_rows))
-        encoded = policy.encoder(part)
-        if not policy.action_values:
-            yield [(encoded, *policy._extras_and_heads(encoded))]
-            continue
-        target = model._target
-        law = target(as_raw(model, part))
-        n_draws = 1 if policy._has_heads or not (law.has_density or target.fixed.epsilon) else ACTION_DRAWS
-        # Fixed, evenly spread draws make the result repeatable and leave the model's generators alone.
-        generator = np.random.default_rng(0)
-        ranks = target.uniform(n_draws, generator).argsort(axis=0)
-        draws = [np.tile((rank + 0.5) / n_draws, (len(encoded), 1)) for rank in ranks]
-        yield [(encoded, *target_inputs(policy, target, law, draw.copy)) for draw in draws]
+class Evidence(NamedTuple):
+    """
+    What a model knows of the data that it learnt from.
+
+    :param rows: Raw transitions, which serve any weights, target and discount.
+    :param summary: What release 0.1.0 saved in their place, which serves only its own weights and ``summarised``.
+    """
+
+    rows: Chain | None = None
+    summary: dict[str, Any] | None = None
+    summarised: Estimand | None = None
+
+    def to_save(self, estimand: Callable[[], Estimand]) -> dict[str, Any] | None:
+        if self.rows is not None:
+            return {"rows": self.rows.thinned(MOST_ROWS, SAVED_BYTES)._asdict()}
+        return self.summary if self.summary and estimand() == self.summarised else None
+
+    @classmethod
+    def from_save(cls, saved: dict[str, Any] | None, changed: Collection[str]) -> Self:
+        """:param changed: The arguments that ``load`` was given."""
+        if saved and "rows" in saved:
+            return cls(Chain(**saved["rows"]))
+        return cls(summary=None if {"gamma", "target_policy", "behavior_policy"} & set(changed) else saved)
+
+    def estimate(
+        self,
+        estimand: Estimand,
+        weights: np.ndarray,
+        starts: Batch,
+        values_of: Callable[[Batch], np.ndarray],
+        gradient: Callable[[], np.ndarray],
+    ) -> Estimate:
+        """
+        :param values_of: The network's values of raw observations, which ``starts`` are too.
+        :param gradient: That of their mean over the starts, which only a summary needs.
+        """
+        if self.rows is not None and len(self.rows.rewards) >= LEAST_ROWS:
+            return _from_rows(self.rows, estimand, starts, values_of)
+        if self.summary and estimand == self.summarised and np.array_equal(self.summary["weights"], weights):
+            encoded = Encoder(estimand.observation_space)(starts)
+            return _from_summary(self.summary, values_of(starts), gradient(), encoded)
+        reason = "the model holds no data for this target, discount and weights. Call learn or learn_from."
+        return _without_interval(values_of(starts), reason)
 
 
-def _linearised_names(policy: ValuePolicy) -> list[str]:
-    trained = {name: weights for name, weights in policy.network.named_parameters() if weights.requires_grad}
-    if sum(weights.numel() for weights in trained.values()) <= SMALL_NETWORK:
-        return list(trained)
-    names: list[str] = []
-    for name in reversed(trained):
-        names.append(name)
-        if trained[name].ndim > 1:
-            break
-    return names if sum(trained[name].numel() for name in names) <= LARGEST_LAYER else []
+def _without_interval(values: np.ndarray, reason: str) -> Estimate:
+    return Estimate(float(values.mean()), (-np.inf, np.inf), [f"There is no interval: {reason}"])
 
 
-def _gradients(policy: ValuePolicy, *inputs: np.ndarray) -> np.ndarray:
-    tensors = [torch.as_tensor(array, device=policy.device) for array in inputs]
-    return row_gradients(policy.network, _linearised_names(policy), policy._values, *tensors).double().cpu().numpy()
-
-
-def gather_evidence(model: "PolicyEvaluation", source: LiveSource | LogSource) -> dict[str, Any] | None:
-    """A summary of the data at the present weights that serves any start observations. It is saved with the model."""
-    policy, generator, parts = model._network, np.random.default_rng(0), list(source.evidence())
-    if not parts or not _linearised_names(policy):
-        return None
-    try:
-        blocks = [model._make_block(rows, generator) for rows in parts]
-    except ValueError:  # Learning has already refused these rows, and that must not stop a save.
-        return None
-    n_rows = sum(len(block.rewards) for block in blocks)
-    with np.errstate(all="ignore"):
-        moments = [0] * 7
-        for block in blocks:
-            moments = [total + part / n_rows for total, part in zip(moments, _moments(policy, block), strict=True)]
-    if not all(np.isfinite(moment).all() for moment in moments):
-        return None
-    gram, a, b, noise, mean, weights, value_sq = map(np.asarray, moments)
-    sizes, axes = np.linalg.eigh(gram)
-    basis = axes[:, sizes > 1e-8 * sizes[-1]] / np.sqrt(sizes[sizes > 1e-8 * sizes[-1]])
-    inverse = basis @ np.linalg.pinv(basis.T @ a @ basis) @ basis.T
-    return {
-        "weights": policy.parameters_to_vector(),
-        "shift": inverse @ b,
-        "covariance": inverse @ noise @ inverse.T / n_rows,
-        "mean_weight": inverse @ mean,
-        "mean_square_weight": inverse @ weights @ inverse.T / n_rows,
-        "value_size": float(np.sqrt(value_sq)),
-        "unsupported": _unsupported_share(model, parts[0], generator),
-        "lowest": np.min([block.observations.min(axis=0) for block in blocks], axis=0),
-        "highest": np.max([block.observations.max(axis=0) for block in blocks], axis=0),
-    }
-
-
-def _moments(policy: ValuePolicy, block: Block) -> tuple[np.ndarray, ...]:
-    psi, next_psi = _gradients(policy, *block[:3]), _gradients(policy, *block[3:6])
-    values = policy._numpy_values(*block[:3])
-    td_errors = block.rewards + block.discounts * policy._numpy_values(*block[3:6]) - values
-    weighted = block.ratios[:, None] * psi
-    pushes = td_errors[:, None] * weighted
-    a = weighted.T @ (psi - block.discounts[:, None] * next_psi)
-    return psi.T @ psi, a, pushes.sum(0), pushes.T @ pushes, weighted.sum(0), weighted.T @ weighted, values @ values
-
-
-def _unsupported_share(model: "PolicyEvaluation", rows: Rows, generator: np.random.Generator) -> float:
-    """How often the target's action is unlike all those that were taken in the most similar states."""
-    n_rows = len(rows.rewards)
-    if n_rows < 2:
-        return 1.0
-    asked = np.arange(0, n_rows, max(n_rows // 512, 1))
-    encoded = model._network.encoder(rows.observations)
-    states = torch.as_tensor((encoded - encoded.mean(axis=0)) / np.maximum(encoded.std(axis=0), 1e-12))
-    distances = torch.cdist(states[asked], states).numpy()
-    distances[np.arange(len(asked)), asked] = np.inf
-    nearest = distances.argsort(axis=1)[:, : min(NEIGHBOURS, n_rows - 1)]
-    encode = model._network._encode_actions
-    taken = encode(rows.actions)
-    wanted = encode(model._target.act(take(rows.observations, asked), generator))
-    own_gap, gap = (
-        np.abs(taken[nearest] - actions[:, None]).max(axis=2).min(axis=1) for actions in (taken[asked], wanted)
-    )
-    return float(np.mean(gap > max(1.5 * np.quantile(own_gap, 0.9), 0.2)))
-
-
-def estimate(model: "PolicyEvaluation", starts: Batch, evidence: dict[str, Any] | None) -> Estimate:
-    values = state_values(model, starts)
-    value, n_starts = float(values.mean()), len(values)
-    if evidence is None:
+def _from_rows(chain: Chain, estimand: Estimand, starts: Batch, values_of: Callable[[Batch], np.ndarray]) -> Estimate:
+    (target, gamma, space), values = estimand, values_of(starts)
+    n_actions = int(target.space.n) if isinstance(target.space, spaces.Discrete) else 1
+    if n_actions > MOST_ACTIONS:
         reason = (
-            "There is no interval: the model has not converged on any data since its weights were set, or its last "
-            f"layer has over {LARGEST_LAYER} weights. Call learn or learn_from."
+            f"there are {n_actions:,} actions, and the limit is {MOST_ACTIONS:,}. Describe them by numbers in a Box."
         )
-        return Estimate(value, (-np.inf, np.inf), [reason])
-    parts = list(_state_inputs(model, starts))
-    psi = sum(_gradients(model._network, *draw).sum(axis=0) / len(part) for part in parts for draw in part) / n_starts
-    shift = float(psi @ evidence["shift"])
-    data_error = 1.96 * np.sqrt(max(psi @ evidence["covariance"] @ psi, 0))
-    start_error = (
-        scipy.special.stdtrit(n_starts - 1, 0.975) * values.std(ddof=1) / np.sqrt(n_starts) if n_starts > 1 else 0
-    )
-    error = float(np.hypot(data_error, start_error)) + abs(shift)  # The shift's sign is too uncertain to lean on.
-    effective_rows = (psi @ evidence["mean_weight"]) ** 2 / max(psi @ evidence["mean_square_weight"] @ psi, 1e-300)
-    margin = 0.1 * (evidence["highest"] - evidence["lowest"])
-    encoded = np.concatenate([part[0][0] for part in parts])
-    outside = ((encoded < evidence["lowest"] - margin) | (encoded > evidence["highest"] + margin)).any(axis=1).mean()
+        return _without_interval(values, reason)
+    if gamma == 1 and not chain.terminations.any():
+        return _without_interval(values, "gamma is 1 and no episode terminates, so returns are endless. Lower gamma.")
+    most_rows = min(MOST_ROWS, MOST_CHANCES // n_actions, MOST_BYTES // 2 // spaces.flatdim(space))
+    rows = ArrangedRows(chain.thinned(most_rows, 4 * MOST_BYTES), space, target.space)
+    found, value = assess_from_starts(rows, target, gamma, starts, values_of), float(values.mean())
+    (low, high), logged = found.interval(), Encoder(space)(rows.observations)
+    warnings = _outside(Encoder(space)(starts), logged.min(axis=0), logged.max(axis=0)) + found.warnings
+    if not low <= value <= high and abs(value - found.value) > TOLERANCE * max(abs(found.value), abs(values).mean()):
+        warnings.append(
+            f"Training has not converged, or the network cannot represent the values: it gives {value:.4g}, but the "
+            f"data give {low:.4g} to {high:.4g}. Train longer, or use evaluate_policies, which needs no training."
+        )
+    return Estimate(value, (min(low, value), max(high, value)), warnings)
 
-    warnings = []
-    if evidence["unsupported"] > MOST_UNSUPPORTED:
-        warnings.append(
-            f"In {evidence['unsupported']:.0%} of the logged states the target's action is rare or absent in the data, "
-            "so its value there is a guess. Log a policy that is closer to the target, or explores more."
-        )
-    if outside > MOST_UNSUPPORTED:
-        warnings.append(f"{outside:.0%} of the start observations lie outside the data. Log episodes that start there.")
-    if effective_rows < LEAST_EFFECTIVE_ROWS:
-        warnings.append(
-            f"The effective sample size is only {effective_rows:.0f} transitions, so the interval itself is "
-            "unreliable. Log more data, or data closer to the target."
-        )
-    if abs(shift) > max(data_error, TOLERANCE * max(abs(value), evidence["value_size"])):
-        warnings.append(
-            f"Training has not converged: the TD errors would move the value by {shift:+.3g}. Train longer."
-        )
+
+def _outside(starts: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> list[str]:
+    margin = 0.1 * (highest - lowest)
+    share = ((starts < lowest - margin) | (starts > highest + margin)).any(axis=1).mean()
+    warning = f"{share:.0%} of the start observations lie outside the data. Log episodes that start there."
+    return [warning] if share > MOST_OUTSIDE else []
+
+
+def _from_summary(summary: dict[str, Any], values: np.ndarray, psi: np.ndarray, starts: np.ndarray) -> Estimate:
+    """The summary describes the TD fixed point of the network, linearised in the weights whose gradient is ``psi``."""
+    value, shift, n_starts = float(values.mean()), float(psi @ summary["shift"]), len(values)
+    data_error = 1.96 * np.sqrt(max(psi @ summary["covariance"] @ psi, 0))
+    start_error = scipy.special.stdtrit(n_starts - 1, 0.975) * values.std(ddof=1) / n_starts**0.5 if n_starts > 1 else 0
+    error = float(np.hypot(data_error, start_error)) + abs(shift)
+    effective_rows = (psi @ summary["mean_weight"]) ** 2 / max(psi @ summary["mean_square_weight"] @ psi, 1e-300)
+    doubts = {
+        "the target's action is rare or absent in the data": summary["unsupported"] > 0.1,
+        f"the effective sample size is only {effective_rows:.0f} transitions": effective_rows < 200,
+        "training has not converged": abs(shift) > max(data_error, TOLERANCE * max(abs(value), summary["value_size"])),
+    }
+    warnings = [f"By the saved summary, {text}. Call learn_from for more." for text, holds in doubts.items() if holds]
+    warnings += _outside(starts, summary["lowest"], summary["highest"])
     return Estimate(value, (value - error, value + error), warnings)

@@ -20,10 +20,11 @@ from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.sb3.cadence import next_due, skip
 from sb3_tdac.sb3.finite import find_mdp
 from sb3_tdac.tdc.block import Block, Rows, make_block
-from sb3_tdac.tdc.estimate import Estimate, estimate, gather_evidence, state_values
+from sb3_tdac.tdc.estimate import Estimand, Estimate, Evidence
 from sb3_tdac.tdc.setup import EvaluationSetup
-from sb3_tdac.tdc.sources import LiveSource, LogSource, as_raw
+from sb3_tdac.tdc.sources import LiveSource, LogSource, as_raw, as_seen
 from sb3_tdac.tdc.update import Settings, Step
+from sb3_tdac.tdc.values import mean_gradient, state_values
 
 BLOCK_ROWS = 4096
 BLOCK_NUMBERS = 2**21  # of encoded observations, which bounds a block of images
@@ -62,7 +63,7 @@ class PolicyEvaluation(EvaluationSetup):
 
     _divergence_advice = "Lower learning_rate and aux_learning_rate, set a smaller projection_radius, or use TDRC."
     _source: LiveSource | LogSource | None = None
-    _evidence: dict[str, Any] | None = None
+    _evidence = Evidence()  # what a loaded model knows of its data
     _log_position = (0, 0)  # the length of the last log read in sequence, and its next row
     _flushing = False
 
@@ -182,27 +183,40 @@ class PolicyEvaluation(EvaluationSetup):
 
     def estimate(self, start_observations: Batch) -> Estimate:
         """The target's mean discounted value from these starts, with no time limit, and how far to trust it."""
-        self._flush()
         starts = self._checked("start_observations", start_observations, self.observation_space)
-        return estimate(self, starts, self._current_evidence())
+        return self._current_evidence().estimate(
+            self._estimand(),
+            self.policy.parameters_to_vector(),
+            as_raw(self, starts),
+            lambda raw: state_values(self, as_seen(self, raw)),
+            lambda: mean_gradient(self, starts),
+        )
 
     @staticmethod
     def _checked(name: str, values: Batch, space: Any) -> Batch:
         return check_column(name, as_batch(values, space, name), space)
 
-    def _current_evidence(self) -> dict[str, Any] | None:
-        """A loaded model no longer has its data, and keeps the summary that was saved."""
-        weights = self.policy.parameters_to_vector()
-        if self._evidence is None or not np.array_equal(self._evidence["weights"], weights):
-            self._evidence = gather_evidence(self, self._source) if self._source else None
-        return self._evidence
+    def _estimand(self) -> Estimand:
+        return Estimand(self._target, self.gamma, self.observation_space)
+
+    def _current_evidence(self) -> Evidence:
+        self._flush()
+        return self._evidence if self._source is None else Evidence(self._source.evidence())
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_source", "_flushing"]
 
     def _data_to_save(self) -> dict[str, Any]:
-        self._current_evidence()
-        return super()._data_to_save()
+        return super()._data_to_save() | {"_evidence": self._current_evidence().to_save(self._estimand)}
+
+    @classmethod
+    def _read(cls, path: Any, header: dict, changes: dict[str, Any], print_system_info: bool) -> tuple[dict, dict]:
+        data, parameters = super()._read(path, header, changes, print_system_info)
+        return data | {"_evidence": Evidence.from_save(data.get("_evidence"), changes)}, parameters
+
+    def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
+        super()._restore(data, parameters)
+        self._evidence = self._evidence._replace(summarised=self._estimand())
 
     def _draw_stop(self, total: int) -> int:
         return int(self._streams["stop"].integers(check_count("The number of steps", total)))

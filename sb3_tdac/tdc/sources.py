@@ -1,7 +1,6 @@
 """Where the rows that wait for an update come from: a live environment or a log."""
 
 from collections import deque
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,14 +9,14 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import Batch, as_batch, concatenate, map_batch, take
 from sb3_tdac.logs.columns import check_column
-from sb3_tdac.logs.transitions import Transitions
+from sb3_tdac.logs.episodes import Chain
+from sb3_tdac.logs.transitions import Transitions, chain_of
 from sb3_tdac.tdc.block import Rows
 
 if TYPE_CHECKING:
     from sb3_tdac.tdc.evaluation import PolicyEvaluation
 
-# `estimate` looks at no more than this many rows of a log or of a live run, nor at more than this many numbers.
-LOG_EVIDENCE_ROWS = 200_000
+# `estimate` looks at no more than this many rows of a live run, nor at more than this many numbers.
 LIVE_EVIDENCE_ROWS = 20_000
 EVIDENCE_NUMBERS = 2**24
 
@@ -81,12 +80,12 @@ class LiveSource:
     def discard(self) -> None:
         self._waiting, self.n_waiting = [], 0
 
-    def evidence(self) -> Iterator[Rows]:
-        """The latest rows, in blocks."""
-        if self._recent:
-            columns = [concatenate(list(column)) for column in list(zip(*self._recent, strict=True))[:-1]]
-            for first in range(0, self._n_recent, size := self.model._block_rows):
-                yield Rows(*(take(column, slice(first, first + size)) for column in columns))
+    def evidence(self) -> Chain | None:
+        """The latest rows. Episodes are told apart by where the rows join up."""
+        if not self._recent:
+            return None
+        columns = [concatenate(list(column)) for column in list(zip(*self._recent, strict=True))[:5]]
+        return Chain(*columns, truncations=np.zeros(self._n_recent, bool))  # type: ignore[misc]
 
 
 class LogSource:
@@ -118,12 +117,9 @@ class LogSource:
         self.model.num_timesteps -= self.n_waiting
         self.n_waiting = 0
 
-    def evidence(self) -> Iterator[Rows]:
-        """All rows, or a fixed random sample of a long log, in blocks."""
-        limit = min(LOG_EVIDENCE_ROWS, EVIDENCE_NUMBERS // self.model._network.encoder.size, len(self.log))
-        indices = np.random.default_rng(0).choice(len(self.log), limit, replace=False)
-        for first in range(0, limit, size := self.model._block_rows):
-            yield self._rows(indices[first : first + size])
+    def evidence(self) -> Chain:
+        checked = {"observations": self._observations, "next_observations": self._next_observations}
+        return chain_of(self.log)._replace(actions=self._actions, **checked)
 
     def _rows(self, indices: np.ndarray) -> Rows:
         model, log = self.model, self.log

@@ -1,0 +1,110 @@
+"""From a sample and some policies to values, intervals and warnings."""
+
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from sb3_tdac.intervals import checks
+from sb3_tdac.intervals.actions import Target
+from sb3_tdac.intervals.design import Design
+from sb3_tdac.intervals.fixed_point import Fit, Problem
+from sb3_tdac.intervals.refine import refine
+from sb3_tdac.intervals.support import Names, unsupported
+from sb3_tdac.intervals.units import Noise
+
+LEAST_EFFECTIVE_ROWS = 100
+
+
+class Assessment(NamedTuple):
+    """
+    :param slack: An error that is known to be there besides the noise, which widens the interval.
+    :param converged: Whether more features had stopped moving the value.
+    """
+
+    value: float
+    noise: Noise
+    slack: float
+    pulls: np.ndarray
+    effective_rows: float
+    converged: bool
+    warnings: list[str]
+
+    def interval(self, miss: float = 0.05) -> tuple[float, float]:
+        reach = self.noise.reach(miss) + self.slack
+        return self.value - reach, self.value + reach
+
+
+def assess(
+    problem: Problem,
+    targets: list[Target | None],
+    names: Names,
+    generator: np.random.Generator,
+    bar: tqdm | None = None,
+) -> list[Assessment]:
+    """:param targets: ``None`` stands for the policy that made the log."""
+    refined, features = refine(problem, targets, generator, tqdm(total=0, disable=True) if bar is None else bar)
+    design = Design(problem, features)
+    found, seed = [], generator.integers(2**63)
+    for target, (fit, bias, _) in zip(targets, refined, strict=True):
+        doubts = _doubts(problem, target, fit, design, names, np.random.default_rng(seed))
+        found.append(_assessment(problem, fit, bias, doubts))
+    return found
+
+
+def _doubts(
+    problem: Problem,
+    target: Target | None,
+    fit: Fit,
+    design: Design,
+    names: Names,
+    generator: np.random.Generator,
+) -> dict[str, float]:
+    """Warnings that an assumption fails, each with the error that this may cause."""
+    if target is None:
+        return {_MEMORY.format(shift): abs(shift)} if (shift := checks.memory(problem, fit)) else {}
+    doubts = {}
+    if guess := unsupported(problem, design, target, fit, names, generator):
+        doubts[guess.warning] = guess.share * problem.horizon * float(np.ptp(problem.sample.rewards))
+    if shift := checks.confounding(problem, fit, design.surprises):
+        doubts[_CONFOUNDING.format(shift)] = abs(shift)
+    return doubts
+
+
+def difference(problem: Problem, one: Assessment, other: Assessment) -> Assessment:
+    """The pulls are subtracted before they are squared, so noise that the two values share cancels."""
+    noise, slack = problem.units.noise(one.pulls - other.pulls), one.slack + other.slack
+    converged = one.converged and other.converged
+    return one._replace(value=one.value - other.value, noise=noise, slack=slack, converged=converged)
+
+
+def _assessment(problem: Problem, fit: Fit, bias: float, doubts: dict[str, float]) -> Assessment:
+    noise, warnings = _with_starts(problem.units.noise(fit.pulls), fit.start_pulls), list(doubts)
+    effective_rows = float(fit.weights.sum() ** 2 / max(fit.weights @ fit.weights, 1e-300))
+    if effective_rows < LEAST_EFFECTIVE_ROWS:
+        warnings.append(
+            f"The effective sample size is only {effective_rows:.0f} transitions, so the interval itself is "
+            "unreliable. Log more data, or data closer to the policy."
+        )
+    warnings += checks.out_of_range(problem, fit.value, noise.reach() + bias)
+    slack = bias + sum(doubts.values()) + problem.resolution
+    return Assessment(fit.value, noise, float(slack), fit.pulls, effective_rows, not bias, warnings)
+
+
+def _with_starts(noise: Noise, pulls: np.ndarray) -> Noise:
+    """Adds the noise of starts that were drawn apart from the log, with Welch's degrees of freedom."""
+    if len(pulls) < 2 or not (variance := pulls @ pulls * len(pulls) / (len(pulls) - 1)) > 0:
+        return noise
+    total = noise.error**2 + variance
+    share = variance / total
+    return Noise(float(np.sqrt(total)), float(1 / ((1 - share) ** 2 / noise.freedom + share**2 / (len(pulls) - 1))))
+
+
+_CONFOUNDING = (
+    "The logged propensities contradict this value: weighting by them would move it by {:+.3g}. Actions were probably "
+    "chosen by something that affects the rewards and is not in the observations (a hidden confounder). Add it to them."
+)
+_MEMORY = (
+    "The returns of the logged episodes differ by {:+.3g} from what their single steps imply, so the observations "
+    "leave out something that lasts and matters. Add columns that sum up the past, such as tenure or recent averages."
+)
