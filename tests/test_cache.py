@@ -24,7 +24,7 @@ def test_a_seed_gives_the_same_weights_from_the_cache_and_in_any_order(tmp_path)
         assert done.returncode == 0, done.stderr
         return done.stdout.splitlines(), "compiling" in done.stderr
 
-    cases = ["STAC Pendulum-v1", "STAC CartPole-v1", "TDC tdac/Garnet-v0", "TDRC Pendulum-v1"]
+    cases = ["STAC Pendulum-v1", "STAC tdac/CartPole-v0", "TDC tdac/Garnet-v0", "TDRC Pendulum-v1"]
     first, compiled = train(*cases)
     second, compiled_again = train(*reversed(cases))
     assert compiled and not compiled_again

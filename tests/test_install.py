@@ -65,18 +65,18 @@ def test_the_wheel_trains_even_where_no_cache_can_be_written(source, tmp_path):
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"sb3_tdac", "tdac_envs"}
     assert {"sb3_tdac/py.typed", "tdac_envs/py.typed"} <= set(names)
     python, packages = install(wheel, tmp_path / "venv")
-    # A file in place of each cache folder stops even root, which permissions would not.
-    blocked = packages / "sb3_tdac" / "kernels" / "__pycache__"
-    shutil.rmtree(blocked)
+    blocked = tmp_path / "file"  # A file in place of each cache folder stops even root, which permissions would not.
     blocked.touch()
     check_it_trains(python, packages, **dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked)))
     assert not list(tmp_path.rglob("*.nbi"))
 
 
-def test_a_git_url_trains(source, tmp_path):
+def test_a_git_url_trains_and_uninstalling_leaves_nothing_to_hide_a_later_install(source, tmp_path):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
     for command in ("init",), ("add", "."), (*identity, "commit", "-m", "Copy"):
         run("git", *command, cwd=source)
     python, packages = install(f"git+{source.as_uri()}", tmp_path / "venv")
     check_it_trains(python, packages)
     assert "compare" in "".join(run(python.with_name("sb3-tdac"), "--help", cwd=tmp_path))
+    run(sys.executable, "-m", "pip", "--python", python, "uninstall", "--yes", "sb3-tdac", cwd=tmp_path)
+    assert [path.name for path in packages.iterdir()] == ["borrowed.pth"]
