@@ -56,6 +56,14 @@ class ObservationCheck:
         array = self._numbers(values)
         return self._checked(array, n_rows, cast=not (self.is_box and array.dtype.kind == "f"))
 
+    def put(self, value: Any, batch: Batch, row: int) -> None:
+        """Write one observation into a checked batch, whose dtype must not round it."""
+        if self.parts is not None:
+            for key, part in self._parts_of(value):
+                part.put(value[key], batch[key], row)
+        else:
+            batch[row] = self._checked(self._numbers(value)[None], 1, cast=batch.dtype == self.dtype)[0]
+
     def _parts_of(self, value: Any) -> Any:
         assert self.parts is not None
         if not hasattr(value, "keys") or self.parts.keys() - value.keys():
@@ -179,5 +187,6 @@ def _joined(masks: Any) -> Any:
     if not isinstance(masks, list | tuple) or not masks or not isinstance(masks[0], list | tuple | np.ndarray):
         return masks
     parts = [_joined(part) for part in masks]
-    is_ragged = all(hasattr(part, "__len__") for part in parts) and len(set(map(len, parts))) > 1
+    are_lists = all(isinstance(part, list | tuple) or getattr(part, "ndim", 0) for part in parts)
+    is_ragged = are_lists and len(set(map(len, parts))) > 1
     return [flag for part in parts for flag in part] if is_ragged else parts

@@ -111,10 +111,7 @@ class Boundary:
             cut_off = check_flags("TimeLimit.truncated", info.get("TimeLimit.truncated") or False, 1)[0]
             endings[index] = TRUNCATED if cut_off else TERMINATED
             if (last := info.get("terminal_observation")) is not None:
-                batch = map_batch(lambda part: [part], last) if hasattr(last, "keys") else [last]
-                map_batch(
-                    lambda rows, row, at=index: rows.__setitem__(at, row[0]), following, self._check.batch(batch, 1)
-                )
+                self._check.put(last, following, int(index))
             elif cut_off:  # After a termination the last observation has no value, so the next one can stand in.
                 raise Misfit(
                     "a time limit without the episode's last observation",

@@ -39,6 +39,12 @@ class EncodingPolicy(BasePolicy):
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         if dtype not in (torch.float32, torch.float64):
             raise ValueError(f"dtype is {dtype!r}, which is not supported. Use torch.float32 or torch.float64.")
+        parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+        if any(isinstance(part, spaces.MultiDiscrete) and part.nvec.ndim > 1 for part in parts):
+            raise ValueError(
+                f"{observation_space} has a MultiDiscrete with more than one axis, which SB3's networks cannot read. "
+                "Wrap the environment in gymnasium.wrappers.FlattenObservation."
+            )
         if optimizer_kwargs and optimizer_class is None:
             raise ValueError("optimizer_kwargs would be ignored, since step_rule is used. Give optimizer_class too.")
         super().__init__(
