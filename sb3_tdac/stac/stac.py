@@ -1,6 +1,7 @@
 """The single-timescale actor-critic as an SB3 algorithm."""
 
 import math
+import os
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from sb3_tdac.core.spaces import Batch
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.sb3.algorithm import Learner
 from sb3_tdac.stac.engine import Engine, new_decisions, new_state
+from sb3_tdac.stac.export import describe_inputs, export_policy
 from sb3_tdac.stac.kernel import CompiledEngine
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_tdac.stac.reference import TorchEngine
@@ -103,6 +105,7 @@ class STAC(Learner):
     ) -> None:
         self._clock = np.zeros(1, np.int64)
         self._decisions: dict[str, np.ndarray] = {}
+        self._inputs: dict[str, Any] = {}  # what `export` needs to know of the task
         super().__init__(
             policy,
             env,
@@ -171,6 +174,19 @@ class STAC(Learner):
         masks = {} if action_masks is None else {"action_masks": action_masks}
         return self.policy.predict(observation, state, episode_start, deterministic, **masks)
 
+    def export(self, path: str | os.PathLike) -> None:
+        """
+        Write the policy as an ONNX file, which needs the extra ``onnx``.
+
+        The file takes a batch of raw observations, and their masks if the task has them. It returns the deterministic
+        actions in the environment's units. Its metadata holds ``action_repeat``, the steps for which to hold each.
+        """
+        export_policy(self.policy, path, self._inputs, self.get_vec_normalize_env(), self.action_repeat)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._inputs = describe_inputs(self.env)  # type: ignore[arg-type]
+
     @property  # type: ignore[override]
     def _n_updates(self) -> int:
         return self._clock.item()
@@ -215,6 +231,8 @@ class STAC(Learner):
         policy.generator = self._streams["predict"]
         self._build_optimizer(policy, policy.actor, policy.critic)
         self._state = new_state(policy.parts(), self.n_envs)
+        if self.env is not None:
+            self._inputs = describe_inputs(self.env)
         self._bind()
 
     def _make_engine(self, compiled: bool) -> Engine:
@@ -272,6 +290,8 @@ class STAC(Learner):
             normalizer.observe(torch.as_tensor(self.policy.encoder(observations), device=self.policy.device))
 
     def _act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
+        if masks is not None:
+            self._inputs["masks"] = True
         actions = self._bound_engine.act(observations, masks)
         if actions is None:
             raise self._diverged()

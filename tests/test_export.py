@@ -1,0 +1,161 @@
+"""ONNX Runtime gives `predict`'s deterministic actions, from raw observations."""
+
+import sys
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from torch import nn
+
+from helpers import DOUBLE, ROOT, SMALL, Toy, same_state, state
+from sb3_tdac import STAC
+from sb3_tdac.stac import MlpPolicy
+from test_stac_masks import KINDS, Guarded, is_allowed, random_mask
+
+IMAGE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
+CASES = {
+    "vectors": (spaces.Box(-3, 5, (3,)), spaces.Box(np.float32([-1, 10]), np.float32([2, 10.5]))),
+    "matrices": (spaces.Box(1e9, 1e9 + 1, (2, 3), np.float64), spaces.Box(-1, 1, (2, 2), np.float64)),
+    "scalars": (spaces.Box(0, 1, ()), spaces.Box(0, 1, ())),
+    "whole": (spaces.Box(0, 99, (2,), np.int16), spaces.Box(-3, 20, (2,), np.int32)),
+    "discrete": (spaces.Discrete(9, start=-2), spaces.Discrete(3, start=-1)),
+    "multi": (spaces.MultiDiscrete([2, 3, 4], start=[1, 0, 5]), spaces.MultiDiscrete([[3, 4], [2, 2]])),
+    "binary": (spaces.MultiBinary((2, 3)), spaces.MultiBinary(3)),
+    "image": (IMAGE, spaces.Box(-1, 1, (2,))),
+    "dict": (
+        spaces.Dict(actions=spaces.Box(-1, 1, (2,)), kind=spaces.Discrete(3), camera=IMAGE, on=spaces.MultiBinary(2)),
+        spaces.Box(-1, 1, (2,)),
+    ),
+}
+
+
+@pytest.fixture
+def exported(tmp_path):
+    def export(model):
+        model.export(tmp_path / "policy.onnx")
+        return onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+
+    return export
+
+
+@pytest.fixture
+def reloaded(tmp_path):
+    def reload(model, **options):
+        model.save(tmp_path / "model")
+        return STAC.load(tmp_path / "model", **options)
+
+    return reload
+
+
+def trained(env, policy="MlpPolicy", n_steps=30, **network):
+    """The output layer is enlarged, so that actions differ between observations and some lie on the bounds."""
+    model = STAC(policy, env, seed=0, policy_kwargs=SMALL | network).learn(n_steps)
+    model.policy.actor.layers[-1].weight.data *= 20
+    return model
+
+
+def sample(space, n_rows):
+    batches = batch_space(space, n_rows)
+    batches.seed(n_rows)
+    return batches.sample()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_kind_of_observation_and_action(case, exported, reloaded):
+    observations, actions = CASES[case]
+    policy = {"image": "CnnPolicy", "dict": "MultiInputPolicy"}.get(case, "MlpPolicy")
+    model = reloaded(trained(Toy(observations, actions), policy, 4 if policy != "MlpPolicy" else 30))
+    session = exported(model)
+    for n_rows in 1, 2, 100:
+        batch = sample(observations, n_rows)
+        (found,) = session.run(None, dict(batch) if case == "dict" else {"observations": batch})
+        expected = model.predict(batch, deterministic=True)[0]
+        assert (found.shape, found.dtype) == (expected.shape, actions.dtype)
+        assert found == pytest.approx(expected, abs=1e-4) and all(np.asarray(row) in actions for row in found)
+    assert len(np.unique(found, axis=0)) > 1
+
+
+@KINDS
+def test_a_task_with_masks_needs_them_also_after_a_reload(kind, exported, reloaded):
+    model, rng = reloaded(trained(Guarded(kind))), np.random.default_rng(0)
+    session, batch = exported(model), sample(model.observation_space, 50)
+    masks = np.array([random_mask(kind, rng) for _ in batch])
+    (found,) = session.run(None, {"observations": batch, "action_masks": masks})
+    assert np.array_equal(found, model.predict(batch, deterministic=True, action_masks=masks)[0])
+    assert all(is_allowed(kind, *pair) for pair in zip(found, masks, strict=True))
+    with pytest.raises(ValueError, match="action_masks"):
+        session.run(None, {"observations": batch})
+
+
+def test_bad_input_gets_an_error_and_no_action(exported):
+    space = spaces.Dict(level=spaces.Box(0, 1), kind=spaces.Discrete(3, start=1))
+    session = exported(trained(Guarded("multi", observation_space=space), "MultiInputPolicy"))
+    good = {"level": np.float32([[0.5], [7]]), "kind": np.array([1, 3]), "action_masks": np.ones((2, 5), bool)}
+    assert session.run(None, good)[0].shape == (2, 2)
+    for name, value in (
+        ("level", np.nan),
+        ("level", -np.inf),
+        ("kind", 0),
+        ("kind", 4),
+        ("action_masks", [1, 1, 1, 0, 0]),
+    ):
+        bad = good[name].copy()
+        bad[1] = value
+        with pytest.raises(Exception, match="bad input: a NaN"):
+            session.run(None, good | {name: bad})
+
+
+@pytest.mark.parametrize(
+    "network",
+    [DOUBLE | {"activation_fn": nn.GELU}, {"network": "equation_5", "activation_fn": nn.Tanh, "learn_std": False}],
+    ids=["float64", "equation 5"],
+)
+def test_other_networks(network, exported):
+    model = trained("Pendulum-v1", **network)
+    batch = sample(model.observation_space, 20)
+    found = exported(model).run(None, {"observations": batch})[0]
+    assert found == pytest.approx(model.predict(batch, deterministic=True)[0], abs=1e-4)
+
+
+def test_exporting_changes_no_run_and_the_file_names_the_hold(exported, tmp_path, capfd):
+    one, other = (STAC("MlpPolicy", "CartPole-v1", action_repeat=4, seed=0).learn(30) for _ in range(2))
+    capfd.readouterr()
+    assert exported(one).get_modelmeta().custom_metadata_map["action_repeat"] == "4"
+    assert capfd.readouterr() == ("", "")
+    assert same_state(*(state(model.learn(30, reset_num_timesteps=False)) for model in (one, other)))
+    (file,) = tmp_path.iterdir()
+    assert str(ROOT).encode() not in file.read_bytes()
+
+
+def test_the_statistics_of_vec_normalize_go_into_the_file(exported, reloaded):
+    env = VecNormalize(VecFrameStack(make_vec_env("Pendulum-v1"), 2), clip_obs=2)
+    model, batch = trained(env), sample(env.observation_space, 20)
+    with pytest.raises(ValueError, match=r"env=VecNormalize.load"):
+        exported(reloaded(model))
+    found = exported(reloaded(model, env=env)).run(None, {"observations": batch})[0]
+    assert found == pytest.approx(model.predict(env.normalize_obs(batch), deterministic=True)[0], abs=1e-4)
+    with pytest.raises(ValueError, match="outermost"):
+        exported(trained(VecFrameStack(VecNormalize(make_vec_env("Pendulum-v1")), 2)))
+
+
+def test_a_file_that_would_act_otherwise_than_predict_is_not_written(tmp_path):
+    class Cautious(MlpPolicy):
+        def _predict(self, observation, deterministic=False):
+            return torch.clamp(super()._predict(observation, deterministic), -0.01, 0.01)
+
+    (tmp_path / "policy.onnx").write_text("earlier")
+    with pytest.raises(ValueError, match="disagrees with predict"):
+        trained(gym.make("Pendulum-v1"), Cautious).export(tmp_path / "policy.onnx")
+    assert (tmp_path / "policy.onnx").read_text() == "earlier"
+
+
+def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(ImportError, match="extra 'onnx'"):
+        STAC("MlpPolicy", Toy()).export(tmp_path / "policy.onnx")
