@@ -45,7 +45,7 @@ def _enjoy(enjoy: Any) -> None:
         return made.env
 
     def load(*args: Any, **kwargs: Any) -> Any:
-        model = STAC.load(*args, **kwargs)
+        model: Any = STAC.load(*args, **kwargs)
         if not is_masking_supported(made.env):
             return model
         return SimpleNamespace(predict=lambda *a, **k: model.predict(*a, action_masks=get_action_masks(made.env), **k))

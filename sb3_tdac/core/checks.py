@@ -133,7 +133,7 @@ def check_rewards(values: Any, n_rows: int) -> np.ndarray:
 
 
 def check_reward(value: Any) -> float:
-    if isinstance(value, float | np.float32 | int) and abs(value) <= LARGEST_SINGLE:
+    if isinstance(value, float | np.float32 | int) and -LARGEST_SINGLE <= value <= LARGEST_SINGLE:
         return float(value)
     return float(check_rewards(value, 1)[0])
 

@@ -1,5 +1,7 @@
 """Observations as flat vectors."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -68,7 +70,8 @@ class _Part:
             self.shifts = np.cumsum(self.n_values) - self.n_values - self.starts
 
     def columns(self, offset: int) -> np.ndarray:
-        space, dtype = self.space, np.dtype(self.space.dtype)
+        space = self.space
+        dtype: np.dtype[Any] = np.dtype(space.dtype)
         widths = self.n_values if self.one_hot else np.ones(self.size, np.int64)
         table = np.zeros(len(widths), COLUMN)
         table["offset"], table["divisor"] = offset + np.cumsum(widths) - widths, self.divisor

@@ -40,7 +40,7 @@ class Steps(NamedTuple):
         return self.endings == TRUNCATED
 
     def take(self, rows: np.ndarray | slice) -> Self:
-        return self._make(None if column is None else take(column, rows) for column in self)
+        return type(self)._make(None if column is None else take(column, rows) for column in self)
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:

@@ -44,7 +44,7 @@ class _Part(NamedTuple):
         if not self.comparable:
             return False
         seen_fits, raw_fits = (((x >= self.space.low) & (x <= self.space.high)).all() for x in (self.seen, self.raw))
-        return self.seen.dtype != self.raw.dtype or (raw_fits and not seen_fits)
+        return bool(self.seen.dtype != self.raw.dtype or (raw_fits and not seen_fits))
 
 
 def check_needs_no_statistics(model: BaseAlgorithm) -> None:

@@ -38,7 +38,7 @@ def freeze(model: BaseAlgorithm, vec_normalize: VecNormalize | None) -> dict[str
     vec_normalize = vec_normalize or model.get_vec_normalize_env()
     if vec_normalize is None:
         check_needs_no_statistics(model)
-    aliases = {policy_class: alias for alias, policy_class in ActingPolicy.saved_names.items()}
+    aliases: dict[type, str] = {policy_class: alias for alias, policy_class in ActingPolicy.saved_names.items()}
     return {
         "class": aliases.get(type(policy), type(policy)),
         "arguments": _arguments(model),

@@ -70,7 +70,7 @@ class EncodingPolicy(BasePolicy):
         return next((child.features_extractor for child in self.children() if isinstance(child, Network)), None)
 
     @features_extractor.setter
-    def features_extractor(self, extractor: None) -> None:
+    def features_extractor(self, extractor: Any) -> None:
         """SB3's constructor assigns ``None``."""
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -25,20 +25,17 @@ class Wrapping:
             self.layers.append(env)
             env = env.env
         self.core: Any = env
-        self.limits = [layer for layer in self.layers if type(layer) is TimeLimit]
+        self.limits: list[Any] = [layer for layer in self.layers if type(layer) is TimeLimit]
         self.monitors = [layer for layer in self.layers if type(layer) in _MONITORS]
 
     def obstacle(self) -> str | None:
+        own = self.core.observation_space, self.core.action_space
         if not isinstance(self.core, Simulated):
             return f"{type(self.core).__name__} is not a CompiledEnv"
         for layer in self.layers:
             patched = vars(layer).keys() & {"step", "reset", "action_masks"}
             spaces = layer.observation_space, layer.action_space
-            if (
-                type(layer) not in _TRANSPARENT
-                or patched
-                or spaces != (self.core.observation_space, self.core.action_space)
-            ):
+            if type(layer) not in _TRANSPARENT or patched or spaces != own:
                 return f"the wrapper {type(layer).__name__} runs in Python"
         if any(monitor.info_keywords or monitor.reset_keywords for monitor in self.monitors):
             return "the Monitor has keywords, which only Python can read"

@@ -37,7 +37,7 @@ class Parts(NamedTuple):
 def new_state(parts: Parts, n_streams: int) -> LearnerState:
     """What has been learnt, besides the policy."""
     actor, critic = (parameters_to_vector(network.parameters()).detach() for network in parts[:2])
-    shapes = {"estimates": [len(ESTIMATES)], "extremes": [2, parts.normalizer.observation_stats.shape[1]]}
+    shapes = {"estimates": [len(ESTIMATES.names or ())], "extremes": [2, parts.normalizer.observation_stats.shape[1]]}
     return LearnerState(
         {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()},
         ("actor_traces", "critic_traces"),

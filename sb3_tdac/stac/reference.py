@@ -62,7 +62,7 @@ class TorchEngine(Engine):
         if not n_due:
             return True
         due = np.flatnonzero(book.streams["is_due"])
-        td_errors = np.array([self._trace(book, index) for index in due])
+        td_errors = np.array([self._trace(book, index) for index in due.tolist()])
         anchor = book.settings.anchor * book.estimates.mean_value
         actor = self._mean(td_errors, self.tensors["actor_traces"][due])
         critic = self._mean(td_errors - anchor, self.tensors["critic_traces"][due])
