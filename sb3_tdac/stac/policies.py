@@ -157,7 +157,11 @@ class MlpPolicy(ActingPolicy):
         return actions.reshape((-1, *head.shape) if is_batch else head.shape), state
 
     def parts(self) -> Parts:
-        """What an engine works on."""
+        """
+        What an engine works on.
+
+        :meta private:
+        """
         return Parts(self.actor, self.critic, self.normalizer, self.encoder, self._head, self.action_space)
 
     def __getstate__(self) -> dict[str, Any]:
