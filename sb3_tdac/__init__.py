@@ -5,6 +5,7 @@ from sb3_tdac import presets
 from sb3_tdac.comparison.compare import compare
 from sb3_tdac.core.errors import DivergenceError
 from sb3_tdac.core.schedules import ByUpdate
+from sb3_tdac.estimation.evaluate import evaluate_policies
 from sb3_tdac.evaluation import evaluate_average_reward
 from sb3_tdac.stac import STAC
 from sb3_tdac.tdc import GTD2, TD, TDC, TDRC, FixedPolicy, PolicyEvaluation, Transitions
@@ -22,6 +23,7 @@ __all__ = [
     "Transitions",
     "compare",
     "evaluate_average_reward",
+    "evaluate_policies",
     "presets",
 ]
 

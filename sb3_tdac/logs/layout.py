@@ -1,5 +1,6 @@
 """What the numbers of a log stood for in the table that it came from."""
 
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 Label = str | float | bool
@@ -33,6 +34,11 @@ class Layout(NamedTuple):
     @property
     def entry_names(self) -> list[str]:
         return [name for column in self.observations for name in column.entry_names]
+
+    @property
+    def ends(self) -> list[int]:
+        """Where each column's entries end in an observation."""
+        return list(accumulate(len(column.entry_names) for column in self.observations))
 
     def describe(self) -> dict[str, Any]:
         return self._asdict() | {"observations": [column._asdict() for column in self.observations]}

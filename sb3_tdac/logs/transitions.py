@@ -5,7 +5,7 @@ import os
 import warnings
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_tdac.core.errors import check_choice
 from sb3_tdac.core.files import atomic_write, check_format
 from sb3_tdac.core.spaces import DISCRETE_SPACES, Batch
 from sb3_tdac.logs import loaders, sampling
@@ -148,6 +149,43 @@ class Transitions:
     def _with_tables(cls, columns: dict[str, Any], mdp: FiniteMDP | None, behavior: np.ndarray | None) -> Self:
         log = cls(**columns)
         log._mdp, log._behavior_table = mdp, behavior
+        return log
+
+    @classmethod
+    def from_dataframe(
+        cls,
+        table: Any,
+        observation: str | Sequence[str],
+        action: str | Sequence[str],
+        reward: str,
+        *,
+        episode: str | None = None,
+        time: str | None = None,
+        terminated: str | None = None,
+        propensity: str | None = None,
+        gaps: str = "error",
+    ) -> Self:
+        """
+        From a pandas table with a row for each decision. A row's next observation is that of its episode's next row,
+        so the last row of an episode that was cut off gives only that. Empty and repeated rows are dropped.
+
+        :param observation: The columns that were known before the decision: numbers, yes/no flags or labels.
+        :param action: A column of labels or numbers, or several columns of amounts.
+        :param reward: What the step earned.
+        :param episode: Whose row it is, such as a customer's id. Without it, the table is one history.
+        :param time: Numbers or dates that put an episode's rows in order. Without it, they must be in order.
+        :param terminated: Whether the episode really ended with this row, and was not just cut off.
+        :param propensity: The probability, or for amounts the density, with which the row's action was chosen.
+        :param gaps: What a gap in an episode's times means: ``"skip"`` that rows are missing, and ``"join"`` that no
+            decision was due. By default it is an error.
+        """
+        from sb3_tdac.logs.table import Roles, read_table  # pandas is slow to import.
+
+        check_choice("gaps", gaps, ("error", "skip", "join"))
+        roles = Roles(observation, action, reward, episode, time, terminated, propensity)
+        arguments, layout, marks = read_table(table, roles, gaps)
+        log = cls(**arguments)
+        log._layout, log._marks = layout, marks
         return log
 
     @classmethod

@@ -1,0 +1,52 @@
+"""The rows of a log that candidates are judged on, and the spaces that they are read in."""
+
+from typing import Any
+
+from gymnasium import spaces
+
+from sb3_tdac.core.spaces import check_spaces
+from sb3_tdac.fixed.policy import FixedPolicy
+from sb3_tdac.intervals.rows import ArrangedRows
+from sb3_tdac.intervals.sample import LEAST_ROWS, check_size
+from sb3_tdac.logs.columns import action_space_of, observation_space_of
+from sb3_tdac.logs.transitions import Transitions, chain_of, provenance_of
+
+
+class LogRows(ArrangedRows):
+    def __init__(self, log: Transitions, policies: list[FixedPolicy]) -> None:
+        mdp, self.layout = provenance_of(log)
+        self.mdp_states = mdp and (mdp.features, mdp.terminal)
+        observation_space, action_space = _spaces(log, policies)
+        check_spaces(observation_space, action_space)
+        n_actions = int(action_space.n) if isinstance(action_space, spaces.Discrete) else 0
+        check_size(len(log), spaces.flatdim(observation_space), n_actions, len(policies) + 1)
+        super().__init__(chain_of(log), observation_space, action_space)
+        if len(self) < LEAST_ROWS:
+            raise ValueError(f"The log has {len(self)} transitions, too few for any interval. Log hundreds or more.")
+
+    def action_space_for(self, policy: FixedPolicy) -> spaces.Space:
+        """A table shows only the actions that were logged, so a model keeps its own space if it is of that kind."""
+        own = own_spaces(policy)[1]
+        alike = type(own) is type(self.action_space) and own.shape == self.action_space.shape
+        return own if self.layout and alike else self.action_space
+
+    def warnings(self) -> list[str]:
+        disorder = (
+            "Within an episode, many rows do not begin where the row before ends, so its first row may not be its "
+            "start. Put each episode's rows in order of time, or leave out episode_ids."
+        )
+        return [] if self.in_order else [disorder]
+
+
+def own_spaces(policy: FixedPolicy) -> tuple[Any, Any]:
+    """Those of a trained model; ``None`` for any other policy."""
+    source = policy._source
+    known = source["arguments"] if isinstance(source, dict) else {}
+    return known.get("observation_space"), known.get("action_space")
+
+
+def _spaces(log: Transitions, policies: list[FixedPolicy]) -> tuple[spaces.Space, spaces.Space]:
+    """The log's own, else those of a model among the policies, else what the data show."""
+    observed, acted = next((pair for pair in map(own_spaces, policies) if pair[0]), (None, None))
+    observation_space = log.observation_space or observed or observation_space_of(log.observations)
+    return observation_space, log.action_space or acted or action_space_of(log.actions)
