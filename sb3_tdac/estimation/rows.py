@@ -15,7 +15,7 @@ from sb3_tdac.logs.transitions import Transitions, chain_of, provenance_of
 class LogRows(ArrangedRows):
     def __init__(self, log: Transitions, policies: list[FixedPolicy]) -> None:
         mdp, self.layout = provenance_of(log)
-        self.mdp_states = mdp and (mdp.features, mdp.terminal)
+        self.mdp_states = None if mdp is None else (mdp.features, mdp.terminal)
         observation_space, action_space = _spaces(log, policies)
         check_spaces(observation_space, action_space)
         n_actions = int(action_space.n) if isinstance(action_space, spaces.Discrete) else 0

@@ -142,7 +142,7 @@ def _thinly_logged(design: Design, target: Target, steps: _Steps, generator: np.
     picks, n_starts = np.sort(generator.choice(len(steps.shares), 1000, p=steps.shares)), len(target.first.codes)
     first, later = picks[picks < n_starts], picks[picks >= n_starts] - n_starts
     codes = np.concatenate([target.first.codes[first], target.following.codes[later]])
-    if (share := np.mean(design.leverages(steps.states[picks], codes) > 1)) <= MOST_THIN:
+    if (share := float(np.mean(design.leverages(steps.states[picks], codes) > 1))) <= MOST_THIN:
         return None
     return Guess(
         share,

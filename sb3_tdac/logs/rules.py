@@ -9,7 +9,7 @@ import pandas as pd
 from sb3_tdac.logs.cells import FLAGS, MOST_LABELS, Cells, key_of, plain
 from sb3_tdac.logs.layout import Column, Label, Layout
 
-TRIAL_ROWS = 2000
+TRIAL_ROWS = 1000
 
 
 class Rule:
@@ -29,9 +29,19 @@ class Rule:
         }
         self._spelt = {column.name: next(_styles(column)) for column in layout.observations if column.spellings}
         self._trial = np.random.default_rng(0).permutation(self._n_rows)[:TRIAL_ROWS]
+        unsure = [column for column in layout.observations if len(list(_styles(column))) > 1]
         # Twice, since a rule may respond to one column only once another is spelt its way.
-        for column in 2 * [column for column in layout.observations if len(list(_styles(column))) > 1]:
-            self._spelt[column.name] = max(_styles(column), key=lambda style: self._response(column, style))
+        for column in unsure + unsure[:-1]:
+            self._spelt[column.name] = self._best_style(column)
+
+    def _best_style(self, column: Column) -> list[Label]:
+        """That under which the most answers change when each label is swapped for another; the first, in a tie."""
+        styles = list(_styles(column))
+        answers = [self._try(column, style) for style in styles]
+        if all(np.array_equal(answers[0], answer) for answer in answers):  # type: ignore[arg-type]
+            return styles[0]
+        swapped = [self._try(column, style[1:] + style[:1]) for style in styles]
+        return styles[int(np.argmax(list(map(_count_changes, answers, swapped))))]
 
     def _frame(self, rows: np.ndarray | slice, spelt: dict[Any, list[Label]]) -> pd.DataFrame:
         def cells(column: Column) -> Any:
@@ -47,13 +57,6 @@ class Rule:
         except Exception:  # It does not know this spelling. If it knows none, the real call raises the error.
             return None
         return None if answer.isna().any(axis=None) else answer.to_numpy()
-
-    def _response(self, column: Column, style: list[Label]) -> int:
-        """The number of rows in which the answer changes when each label is swapped for another."""
-        answer, swapped = self._try(column, style), self._try(column, style[1:] + style[:1])
-        if answer is None or swapped is None or answer.shape != swapped.shape:
-            return -1 if answer is None else 0
-        return int((answer != swapped).any(axis=1).sum())
 
     def _ask(self, frame: pd.DataFrame) -> pd.Series | pd.DataFrame:
         """The answers in the order of the rows, even if the function sorted them."""
@@ -115,6 +118,12 @@ class Rule:
             )
         places, labels = place_labels(list(answer.columns), labels)
         return (given / given.sum(axis=1, keepdims=True) @ np.eye(len(labels))[places]).astype(np.float32), labels
+
+
+def _count_changes(answer: np.ndarray | None, other: np.ndarray | None) -> int:
+    if answer is None or other is None or answer.shape != other.shape:
+        return -1 if answer is None else 0
+    return int((answer != other).any(axis=1).sum())
 
 
 def place_labels(used: list[Any], labels: list[Label]) -> tuple[np.ndarray, list[Label]]:
