@@ -33,7 +33,13 @@ def stac_algorithm_1() -> dict[str, Any]:
         "step_rule": "sgd",
         "normalize_observations": False,
         "normalize_rewards": False,
-        "policy_kwargs": {"activation_fn": nn.Tanh, "layer_norm": False, "log_std_init": 0.0, "learn_std": False},
+        "policy_kwargs": {
+            "net_arch": [64, 64],
+            "activation_fn": nn.Tanh,
+            "layer_norm": False,
+            "log_std_init": 0.0,
+            "learn_std": False,
+        },
     }
 
 

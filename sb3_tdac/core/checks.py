@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
 
 from sb3_tdac.core.spaces import Batch, bounds, choices
 
@@ -100,6 +101,37 @@ class ObservationCheck:
                 "Make observation_space hold every value that can occur.",
             )
         return result
+
+
+class GivenObservation:
+    """One observation from a user's own loop, as a batch. An image may have its channels last, as in ``predict``."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self._check = ObservationCheck(space)
+        parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+        self._images = {key: part for key, part in parts.items() if is_image_space(part)}
+
+    def __call__(self, value: Any) -> Batch:
+        for key, space in self._images.items():
+            if key is None:
+                value = maybe_transpose(as_numbers("an observation", value, ""), space)
+            elif hasattr(value, "keys") and key in value:
+                value = {**value, key: maybe_transpose(as_numbers("an observation", value[key], ""), space)}
+        return self._check.one(value)
+
+
+class GivenAction:
+    """One action from a user's code, of the space's shape and dtype. A Box's may leave its bounds."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self._check = ObservationCheck(space, "an action")
+
+    def __call__(self, value: Any) -> np.ndarray:
+        try:
+            return self._check.one(value)[0]
+        except Misfit as misfit:
+            fact = misfit.fact.replace("observation_space", "action_space")
+            raise Misfit(fact, f"Give one element of {self._check.space}.") from None
 
 
 def _same_layout(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:

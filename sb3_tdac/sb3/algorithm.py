@@ -54,8 +54,11 @@ class Learner(ConfiguredAlgorithm):
     def _observe(self, steps: Steps, new_obs: Batch) -> None:
         """Learn from the step that followed :meth:`_act`. After an episode's end ``new_obs`` is the next one's."""
 
-    def _begin_episodes(self) -> None:
+    def _begin_episodes(self, observations: Batch) -> None:
         """Called when the environments have been reset from outside the loop."""
+
+    def _after_rollout(self) -> None:
+        """Called before each log dump, or as often if there are none."""
 
     def _agent_obstacle(self) -> str | None:
         """Why this model cannot act and learn inside the compiled loop, if there is a reason."""
@@ -103,7 +106,7 @@ class Learner(ConfiguredAlgorithm):
             total_timesteps, hooks = self._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name)
             self._last_obs = self._boundary.resume(self._last_obs, self._last_episode_starts)
         if resets:
-            self._begin_episodes()
+            self._begin_episodes(self._last_obs)
         end = total_timesteps if stop_after is None else self.num_timesteps + stop_after
         watched = callback is not None or progress_bar
         with self._training(hooks, progress_bar, log_interval, tb_log_name, self.n_envs) as hooks:
@@ -142,6 +145,7 @@ class Learner(ConfiguredAlgorithm):
 
     def _end_rollout(self, hooks: BaseCallback, log_interval: int | None) -> None:
         self._flush()
+        self._after_rollout()
         hooks.on_rollout_end()
         if log_interval is not None:
             self.dump_logs()
@@ -183,7 +187,7 @@ class Learner(ConfiguredAlgorithm):
         self._boundary.n_steps = self.num_timesteps
         if self._last_obs is None:
             self._last_obs = self._boundary.reset()
-            self._begin_episodes()
+            self._begin_episodes(self._last_obs)
         elif self._last_obs is not self._boundary.observations:
             with self._restart_on_error():
                 self._last_obs = self._boundary.resume(self._last_obs, self._last_episode_starts)
@@ -279,6 +283,9 @@ class Learner(ConfiguredAlgorithm):
         """The last step's rewards, before any ``VecNormalize`` scaled them."""
         return rewards if self._vec_normalize_env is None else self._vec_normalize_env.get_original_reward()
 
+    def _present_rate(self) -> float:
+        return rate_at("learning_rate", self.learning_rate, self._current_progress_remaining, self._n_updates)
+
     def dump_logs(self) -> None:
         """Write the means since the last dump to the logger."""
         self._flush()
@@ -294,8 +301,7 @@ class Learner(ConfiguredAlgorithm):
         count, *sums = self._train_sums.tolist()
         for key, total in zip(self._train_keys, sums, strict=True) if count else ():
             record(f"train/{key}", total / count)
-        progress = self._current_progress_remaining
-        record("train/learning_rate", rate_at("learning_rate", self.learning_rate, progress, self._n_updates))
+        record("train/learning_rate", self._present_rate())
         record("train/n_updates", self._n_updates, exclude="tensorboard")
         record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
         record("time/time_elapsed", int(seconds), exclude="tensorboard")

@@ -15,7 +15,7 @@ from sb3_tdac.core.normalization import Normalizer
 from sb3_tdac.core.record import TERMINATED, Exchange, Steps
 from sb3_tdac.core.spaces import Batch
 from sb3_tdac.core.state import LearnerState
-from sb3_tdac.stac.settings import ESTIMATES, SETTINGS, STREAM, Book
+from sb3_tdac.stac.settings import ESTIMATES, HEALTH, SETTINGS, STREAM, Book
 
 
 class Parts(NamedTuple):
@@ -37,7 +37,8 @@ class Parts(NamedTuple):
 def new_state(parts: Parts, n_streams: int) -> LearnerState:
     """What has been learnt, besides the policy."""
     actor, critic = (parameters_to_vector(network.parameters()).detach() for network in parts[:2])
-    shapes = {"estimates": [len(ESTIMATES.names or ())], "extremes": [2, parts.normalizer.observation_stats.shape[1]]}
+    shapes = {"estimates": [len(ESTIMATES.names or ())], "health": [len(HEALTH.names or ())]}
+    shapes |= {"extremes": [2, parts.normalizer.observation_stats.shape[1]], "farthest": [parts.encoder.size]}
     return LearnerState(
         {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()},
         ("actor_traces", "critic_traces"),
@@ -79,8 +80,9 @@ class Engine(ABC):
         n_streams = len(decisions["streams"])
         self.exchange = Exchange.zeros(n_streams, parts.encoder.size, parts.n_flags, parts.head.n_components, n_rates=3)
         decisions["streams"]["is_fresh"] = 0
-        exact = {**decisions, "extremes": self.tensors["extremes"].numpy()}
-        exact["estimates"] = self.tensors["estimates"].numpy().view(ESTIMATES)[0]
+        exact = decisions | {name: self.tensors[name].numpy() for name in ("extremes", "farthest")}
+        for name, record in (("estimates", ESTIMATES), ("health", HEALTH)):
+            exact[name] = self.tensors[name].numpy().view(record)[0]
         with parts.normalizer.host_arrays() as (observation_stats, reward_stats, counts):
             statistics = {"observation_stats": observation_stats, "reward_stats": reward_stats, "counts": counts}
         settings = np.zeros(1, SETTINGS)[0]
@@ -118,8 +120,23 @@ class Engine(ABC):
             exchange.observations[...] = self.parts.encoder(restarts)
         return self.learn()
 
+    def update_one(self, reward: float, following: Batch, ending: int) -> bool:
+        """:meth:`update` for a lone stream. After a termination ``following`` is the next episode's first state."""
+        exchange = self.exchange
+        exchange.next_observations[...] = self._encode(following) if self._encode else following
+        exchange.rewards[0] = exchange.raw_rewards[0] = float(np.float32(reward))  # as SB3's vectors round it
+        exchange.endings[0] = ending
+        if ending == TERMINATED:
+            exchange.observations[...] = exchange.next_observations
+        return self.learn()
+
+    def disown(self) -> None:
+        """Something else was done than a lone stream's present action, so the actor is to learn nothing from it."""
+        self.book.streams[0].is_overridden = 1
+
     def interrupt(self) -> None:
         """Forget the steps before now, since what follows does not follow from them."""
         for name in ("actor_traces", "critic_traces"):
             self.tensors[name].zero_()
         self.book.streams[:] = 0
+        self.book.health.has_ended = 1

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
-from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage, unwrap_vec_normalize
 from stable_baselines3.common.vec_env import unwrap_vec_wrapper as find_wrapper
 from torch import Tensor, nn
@@ -37,6 +37,12 @@ def describe_inputs(env: VecEnv) -> dict[str, Any]:
         "channels_last": [key for key, part in inside.items() if is_image_space(part)],
         "vec_normalize": normalizer is not None and normalizer.norm_obs,
     }
+
+
+def describe_spaces(observation_space: spaces.Space) -> dict[str, Any]:
+    """:func:`describe_inputs` for a task with no environment."""
+    images = {key: part for key, part in _by_key(observation_space).items() if is_image_space(part)}
+    return {"channels_last": [key for key, part in images.items() if not is_image_space_channels_first(part)]}
 
 
 def export_policy(

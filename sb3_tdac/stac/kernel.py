@@ -17,6 +17,7 @@ from sb3_tdac.kernels.network import add_gradient, backward, forward, square
 from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import apply_step, project, trace_and_step
 from sb3_tdac.stac.engine import Engine
+from sb3_tdac.stac.health import entropy_weight, rate
 from sb3_tdac.stac.rules import begin_action, copy, enter_step, finish_update, td_error, trace_decay
 from sb3_tdac.stac.settings import ACTOR_RATE, CRITIC_RATE, Book
 from sb3_tdac.stac.wild_start import review_observation
@@ -103,17 +104,18 @@ def _update(groups: Groups) -> bool:
     for index in range(len(book.streams)):
         if book.streams[index].is_due:
             actor_norm, critic_norm = _differentiate(groups, index)
-    rates, anchor = book.exchange.rates, book.settings.anchor * book.estimates.mean_value
+    actor_rate, critic_rate = rate(book, ACTOR_RATE), rate(book, CRITIC_RATE)
+    anchor = book.settings.anchor * book.estimates.mean_value
     moves_actor = not book.streams[0].is_overridden  # which only a lone stream can be
-    is_actor_safe = is_safe(_prepare(book, actor, 0.0, actor_norm), rates[ACTOR_RATE])
-    if not (is_actor_safe and is_safe(_prepare(book, critic, anchor, critic_norm), rates[CRITIC_RATE])):
+    is_actor_safe = is_safe(_prepare(book, actor, 0.0, actor_norm), actor_rate)
+    if not (is_actor_safe and is_safe(_prepare(book, critic, anchor, critic_norm), critic_rate)):
         return False
     if moves_actor:
-        _move(book, actor, 0.0, rates[ACTOR_RATE], book.clock[0] - int(book.estimates.n_overridden))
+        _move(book, actor, 0.0, actor_rate, book.clock[0] - int(book.estimates.n_overridden))
     else:
         _clear(actor, 0)
         actor.norms[DIRECTION] = 0
-    _move(book, critic, anchor, rates[CRITIC_RATE], book.clock[0])
+    _move(book, critic, anchor, critic_rate, book.clock[0])
     project(critic.weights, groups.critic_centre, book.settings.radius)
     for index in range(len(book.streams)):
         stream = book.streams[index]
@@ -148,7 +150,7 @@ def _differentiate(groups: Groups, index: int) -> tuple[float, float]:
     critic_sq = backward(critic.layers, critic.weights, critic.work[index])
     if not stream.is_fresh:
         _run(book, actor, index, book.observations[index])
-    bonus = book.settings.ent_coef * np.sign(error)
+    bonus = entropy_weight(book) * np.sign(error)
     score(groups.head, work[-1, OUTPUT], book.masks[index], book.actions[index], bonus, work[-1, ADJOINT])
     return math.sqrt(backward(actor.layers, actor.weights, work)), math.sqrt(critic_sq)
 
@@ -178,14 +180,14 @@ def _prepare(book: Book, network: TracedNetwork, anchor: float, gradient_norm: f
 
 
 @helper
-def _move(book: Book, network: TracedNetwork, anchor: float, rate: float, n_updates: int) -> None:
+def _move(book: Book, network: TracedNetwork, anchor: float, size: float, n_updates: int) -> None:
     rule, error = int(book.settings.rule), book.streams[0].td_error - anchor
     if len(book.streams) > 1:
         apply_step(
-            rule, network.weights, network.squares, network.scratch[: len(network.squares)], 1.0, rate, n_updates
+            rule, network.weights, network.squares, network.scratch[: len(network.squares)], 1.0, size, n_updates
         )
         return
-    norm = math.sqrt(trace_and_step(network, trace_decay(book.settings), rule, error, rate, n_updates))
+    norm = math.sqrt(trace_and_step(network, trace_decay(book.settings), rule, error, size, n_updates))
     network.norms[DIRECTION], network.norms[TRACE] = abs(error) * norm, norm
 
 

@@ -15,6 +15,7 @@ from sb3_tdac.core.actions.heads import ActionDistribution, ActionHead
 from sb3_tdac.core.checks import MaskCheck, Misfit, ObservationCheck
 from sb3_tdac.core.errors import DivergenceError, check_choice, check_range
 from sb3_tdac.core.networks import Network, equation_5, hidden_sizes, mlp
+from sb3_tdac.core.normalization import MODE, OBSERVATIONS, UNTOUCHED
 from sb3_tdac.core.spaces import Batch, as_batch, batch_size, map_batch
 from sb3_tdac.sb3.policy import ActingPolicy
 from sb3_tdac.stac.engine import Parts
@@ -31,7 +32,8 @@ class MlpPolicy(ActingPolicy):
     An actor and a critic that share no weights. Observations are raw; actions and values are in the environment's
     units.
 
-    :param net_arch: Hidden widths, as a list or ``dict(pi=[...], vf=[...])``; 64 and 64 by default.
+    :param net_arch: Hidden widths, as a list or ``dict(pi=[...], vf=[...])``. By default there are two layers of
+        64, or of 32 if STAC is given an observation of at most 8 numbers.
     :param activation_fn: The hidden layers' activation.
     :param layer_norm: Whether LayerNorm, without parameters, comes before each activation of an ordinary network.
     :param network: ``"mlp"``, or ``"equation_5"`` for the paper's network with its fixed output layer.
@@ -44,7 +46,7 @@ class MlpPolicy(ActingPolicy):
     """
 
     uses_kernels = True  # in `predict`, where the actor allows it
-    differentiated = False  # whether anyone has asked for a distribution with its gradient
+    _traced_at: float | None = None  # the sum of the actor's weights when their gradient was first asked for
     _predictor: Predictor | None = None
 
     def __init__(
@@ -108,8 +110,8 @@ class MlpPolicy(ActingPolicy):
         :param action_masks: Which actions are allowed, by sb3-contrib's convention: one mask, or one for each row.
         """
         outputs = self.actor(self._inputs(self._encode(obs)))
-        if outputs.requires_grad and not self.differentiated:
-            self.differentiated = True
+        if outputs.requires_grad and self._traced_at is None:
+            self._traced_at = self._checksum()
         if action_masks is None:
             return self._head(outputs)
         masks = action_masks.cpu().numpy() if isinstance(action_masks, Tensor) else action_masks
@@ -163,6 +165,22 @@ class MlpPolicy(ActingPolicy):
         :meta private:
         """
         return Parts(self.actor, self.critic, self.normalizer, self.encoder, self._head, self.action_space)
+
+    def keep_inputs_if_cloned(self) -> bool:
+        """
+        An actor that was trained by hand before there were any statistics knows only raw observations, so leave them
+        raw for good. Returns whether that was so.
+
+        :meta private:
+        """
+        normalizer = self.normalizer
+        is_cloned = self._traced_at is not None and normalizer.observations and normalizer.counts[OBSERVATIONS] == 0
+        if is_cloned := bool(is_cloned and self._traced_at != self._checksum()):
+            normalizer.observation_stats[MODE] = UNTOUCHED
+        return is_cloned
+
+    def _checksum(self) -> float:
+        return sum(weights.detach().double().sum().item() for weights in self.actor.parameters())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_predictor": None}

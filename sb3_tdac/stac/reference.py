@@ -14,6 +14,7 @@ from sb3_tdac.core.record import CONTINUED
 from sb3_tdac.core.step_rules import apply_optimizer, apply_step, is_safe, project
 from sb3_tdac.stac import rules
 from sb3_tdac.stac.engine import Engine
+from sb3_tdac.stac.health import entropy_weight, rate
 from sb3_tdac.stac.settings import ACTOR_RATE, CRITIC_RATE, Book
 from sb3_tdac.stac.wild_start import review_observation
 
@@ -89,15 +90,16 @@ class TorchEngine(Engine):
         if stream.is_overridden:
             self.tensors["actor_traces"][index] = 0
             return td_error
-        pi, bonus = self._distribution(index), book.settings.ent_coef * np.sign(td_error)
+        pi, bonus = self._distribution(index), entropy_weight(book) * np.sign(td_error)
         objective = (pi.log_prob(self._tensor(book.actions[[index]])) + bonus * pi.entropy()).sum()
         self.tensors["actor_traces"][index].mul_(decay).add_(self.actor.gradient(objective))
         return td_error
 
     def _step(self, actor: Tensor, critic: Tensor, moves_actor: bool) -> bool:
-        book, rates = self.book, self.exchange.rates
-        steps = (self.actor, actor, rates[ACTOR_RATE] * moves_actor), (self.critic, critic, rates[CRITIC_RATE])
-        if not all(is_safe(float(direction.norm()), rate) for _, direction, rate in steps):
+        book = self.book
+        sizes = rate(book, ACTOR_RATE) * moves_actor, rate(book, CRITIC_RATE)
+        steps = (self.actor, actor, sizes[0]), (self.critic, critic, sizes[1])
+        if not all(is_safe(float(direction.norm()), size) for _, direction, size in steps):
             return False
         if self.optimizer is None:
             rule, n_updates = int(book.settings.rule), int(book.clock[0])

@@ -17,6 +17,7 @@ from numpy import ndarray
 from sb3_tdac.core.endings import ending_bounds, is_neutral
 from sb3_tdac.core.normalization import SCALE, admit, sample_weight
 from sb3_tdac.core.record import CONTINUED, TERMINATED
+from sb3_tdac.stac.health import note_action, note_reward, rate, review
 from sb3_tdac.stac.settings import AVERAGE_REWARD_RATE, Book
 from sb3_tdac.stac.wild_start import review_reward
 from tdac_envs.native.jit import helper
@@ -54,6 +55,7 @@ def enter_step(book: Book) -> int:
         stream, ending = book.streams[index], exchange.endings[index]
         reward = admit(book.reward_stats, book.counts, exchange.rewards[index])
         _add(stream, reward, 1.0, 1.0, settings.gamma)
+        note_reward(book.health, reward)
         if ending == TERMINATED:
             _terminate(settings, estimates, stream, reward)
             # It leads on to the next episode's first state. A time limit does not.
@@ -97,6 +99,7 @@ def finish_update(book: Book, n_due: int, critic_norm: float, actor_norm: float)
             )
             error_sq, mean_value = error_sq + delta * delta / n_due, mean_value + stream.value / n_due
             estimates.n_overridden += stream.is_overridden
+            note_action(book.health, stream)
             stream.n_steps = stream.is_due = 0.0
     estimates.average_reward += _average_reward_rate(book) * error
     estimates.mean_value += MEAN_VALUE_RATE * (mean_value - estimates.mean_value)
@@ -104,6 +107,7 @@ def finish_update(book: Book, n_due: int, critic_norm: float, actor_norm: float)
         book.sums[index] += value
     book.clock[0] += 1
     review_reward(book)
+    review(book)
 
 
 @helper
@@ -156,6 +160,6 @@ def _average_reward_rate(book: Book) -> float:
     A warm start takes eta to the rewards' level before the critic chases the gap. It stays below one over the most
     steps that an update can span, so that a termination cannot make eta overshoot.
     """
-    settings, rate = book.settings, book.exchange.rates[AVERAGE_REWARD_RATE]
+    settings, least = book.settings, rate(book, AVERAGE_REWARD_RATE)
     steps = (book.clock[0] - book.estimates.warm_since + 1) * settings.action_repeat
-    return max(rate, settings.warm_start / (steps + settings.reset_delay + 10)) if rate > 0 else rate
+    return max(least, settings.warm_start / (steps + settings.reset_delay + 10)) if least > 0 else least

@@ -24,6 +24,7 @@ SETTINGS = _floats(
     *("action_repeat", "reset_delay", "idle_reward"),  # The last is NaN for "auto".
     "idle_duration",  # 1 + gamma + ... + gamma^(reset_delay - 1)
     "idle_discount",  # gamma^reset_delay
+    "automatic",  # a bit for each entry of `Exchange.rates` that follows the run's pace
 )
 # Saved as a vector, so new fields go at the end.
 ESTIMATES = _floats(
@@ -34,6 +35,16 @@ ESTIMATES = _floats(
     *("n_terminations", "n_fined"),
     "n_overridden",  # updates that the actor had no part in
     *("first_size", "recent_peak", "review_at", "warm_since"),  # for noticing a wild first reward, and starting again
+)
+# Saved in the same way. `health.py` explains it.
+HEALTH = _floats(
+    *("in_block", "paid", "elapsed", "has_ended", "n_blocks"),  # the present block of updates, and how many there were
+    *("age", "slowing", "shaking"),  # the updates since the last change of the plant, and what follows from them
+    *("recent_squares", "n_recent", "recent_until"),  # the latest rewards' size
+    *("first", "n_first", "level", "noise", "n_level", "n_short", "best", "best_noise", "n_down"),  # rewards per step
+    *("lowest", "highest", "n_records"),  # the blocks of the present episode
+    *("fined_before", "first_fines", "n_seeking"),
+    *("has_collapsed", "has_run_away", "has_sought_fines"),
 )
 # One for each environment. An action lasts for `action_repeat` steps or until the episode ends, and is then due.
 STREAM = _floats(
@@ -52,12 +63,14 @@ class Book(NamedTuple):
     :param clock: One number: the updates so far.
     :param observations: Where each stream's present action was chosen, with ``masks``, ``actions`` and its ``noise``.
     :param extremes: The least and the greatest recent value of each component of an observation.
+    :param farthest: The largest size of each component at the end of a block, in the present episode.
     :param sums: The number of updates since the last log dump, and their sums for each ``train/`` key.
     """
 
     exchange: Any
     settings: Any
     estimates: Any
+    health: Any
     streams: np.ndarray
     clock: np.ndarray
     observations: np.ndarray
@@ -65,6 +78,7 @@ class Book(NamedTuple):
     actions: np.ndarray
     noise: np.ndarray
     extremes: np.ndarray
+    farthest: np.ndarray
     observation_stats: np.ndarray
     reward_stats: np.ndarray
     counts: np.ndarray

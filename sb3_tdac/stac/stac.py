@@ -2,40 +2,52 @@
 
 import math
 import os
+import warnings
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from torch.nn.utils import parameters_to_vector
+from tqdm.auto import tqdm
 
 from sb3_tdac.core.endings import Idling, ending_bounds
 from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag, check_range
+from sb3_tdac.core.networks import hidden_sizes
 from sb3_tdac.core.normalization import OBSERVATIONS
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.schedules import Rate, rate_at
-from sb3_tdac.core.spaces import Batch
+from sb3_tdac.core.spaces import Batch, channels_first, check_spaces, take
 from sb3_tdac.kernels.loop import Agent
-from sb3_tdac.sb3.algorithm import Learner
+from sb3_tdac.logs.transitions import Transitions
+from sb3_tdac.sb3.own_loop import OwnLoop
+from sb3_tdac.stac import imitation, lessons
+from sb3_tdac.stac.alarms import raised_alarms
+from sb3_tdac.stac.automatic import AutomaticRate, automatic_rate, default_width
 from sb3_tdac.stac.engine import Engine, new_decisions, new_state
-from sb3_tdac.stac.export import describe_inputs, export_policy
+from sb3_tdac.stac.export import describe_inputs, describe_spaces, export_policy
+from sb3_tdac.stac.health import rate as present_rate
+from sb3_tdac.stac.holding import hold
 from sb3_tdac.stac.kernel import CompiledEngine
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_tdac.stac.reference import TorchEngine
-from sb3_tdac.stac.settings import ESTIMATES, Arguments
+from sb3_tdac.stac.settings import ACTOR_RATE, ESTIMATES, Arguments
 
 REWARD_UNIT = 10.0  # one unit of the critic's output, in typical rewards
+SHAPING = ("net_arch", "features_extractor_class", "network")  # policy arguments that rule out the default width
 
 
-class STAC(Learner):
+class STAC(OwnLoop):
     """
     Single-timescale actor-critic: maximises the long-run reward per step, with one update per transition.
 
-    Rates are numbers, SB3 schedules or :class:`~sb3_tdac.ByUpdate`.
+    A rate is a number, an SB3 schedule, a :class:`~sb3_tdac.ByUpdate` or ``"auto"``. An automatic rate starts high,
+    falls as the run settles, and rises again if the plant changes.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``.
-    :param env: An environment, a vector of them, or an id.
+    :param env: An environment, a vector of them, or an id; ``None`` for a loop of your own, with :meth:`act`.
     :param learning_rate: The actor's step size (the paper's alpha).
     :param critic_learning_rate: The critic's (beta).
     :param average_reward_learning_rate: That of the estimate eta of the reward per step (the paper's gamma).
@@ -53,6 +65,8 @@ class STAC(Learner):
     :param normalize_observations: Whether the policy standardises observations.
     :param normalize_rewards: Whether the critic works in units of the rewards' own size.
     :param backend: ``"auto"``, ``"compiled"`` or ``"torch"``.
+    :param observation_space: With ``action_space``, it describes the task if there is no environment.
+    :param action_space: See ``observation_space``.
     :param policy_kwargs: See :class:`~sb3_tdac.stac.MlpPolicy`.
     :param stats_window_size: Number of episodes in ``rollout/ep_rew_mean``.
     :param tensorboard_log: Folder for TensorBoard logs.
@@ -70,18 +84,18 @@ class STAC(Learner):
     _algorithm = "STAC"
     _rate_names = ("learning_rate", "critic_learning_rate", "average_reward_learning_rate")
     _train_keys = ("td_error_sq", "critic_grad_norm", "actor_grad_norm", "average_reward")
-    _settings = (*Learner._settings, *Arguments._fields)
-    _fixed_settings = (*Learner._fixed_settings, "action_repeat")
-    _added_in: ClassVar[dict[int, dict[str, Any]]] = {2: {"idle_reward": 0.0, "action_repeat": 1}}
+    _settings = (*OwnLoop._settings, *Arguments._fields)
+    _fixed_settings = (*OwnLoop._fixed_settings, "action_repeat")
+    _added_in: ClassVar[dict[int, dict[str, Any]]] = {2: {"idle_reward": 0.0, "action_repeat": 1, "_width": 64}}
 
     def __init__(
         self,
         policy: str | type[MlpPolicy],
         env: GymEnv | str | None,
-        learning_rate: Rate = 2e-5,
+        learning_rate: Rate | Literal["auto"] = "auto",
         *,
-        critic_learning_rate: Rate = 2.5e-4,
-        average_reward_learning_rate: Rate = 1e-3,
+        critic_learning_rate: Rate | Literal["auto"] = "auto",
+        average_reward_learning_rate: Rate | Literal["auto"] = "auto",
         average_reward_from: str = "td_error",
         projection_radius: float | None = None,
         gamma: float = 1.0,
@@ -95,6 +109,8 @@ class STAC(Learner):
         normalize_observations: bool = True,
         normalize_rewards: bool = True,
         backend: str = "auto",
+        observation_space: spaces.Space | None = None,
+        action_space: spaces.Space | None = None,
         policy_kwargs: dict[str, Any] | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -106,6 +122,7 @@ class STAC(Learner):
         self._clock = np.zeros(1, np.int64)
         self._decisions: dict[str, np.ndarray] = {}
         self._inputs: dict[str, Any] = {}  # what `export` needs to know of the task
+        self._alarms: list[str] = []  # that the user has been told of
         super().__init__(
             policy,
             env,
@@ -133,8 +150,8 @@ class STAC(Learner):
         self.normalize_rewards = normalize_rewards
         self.backend = backend
         if _init_setup_model:
-            if env is None:
-                raise ValueError("STAC builds its networks from an environment's spaces. Pass env, or use STAC.load.")
+            self._take_spaces(observation_space, action_space)
+            self._width = default_width(self.observation_space)
             self._setup_model()
 
     @property
@@ -169,10 +186,55 @@ class STAC(Learner):
         """
         The policy's action, as in SB3. It learns nothing.
 
+        With ``action_repeat``, pass back the ``state`` that it returns, and it holds each action as it did in training.
+
         :param action_masks: Which actions are allowed, by sb3-contrib's convention: one mask, or one for each row.
         """
         masks = {} if action_masks is None else {"action_masks": action_masks}
-        return self.policy.predict(observation, state, episode_start, deterministic, **masks)
+        actions, kept = self.policy.predict(observation, state, episode_start, deterministic, **masks)
+        if self.action_repeat == 1:
+            return actions, kept
+        self._check_holdable(bool(masks))
+        return hold(actions, self.action_space.shape or (), state, episode_start, self.action_repeat)
+
+    def imitate(self, teacher: Any, total_timesteps: int = 20_000, progress_bar: bool = False) -> Self:
+        """
+        Start from what a teacher does, so that learning begins at its level. It prints how well the policy matches.
+
+        :param teacher: A function from one observation to one action, a trained model, or
+            :class:`~sb3_tdac.Transitions`. The first two run the environment, which is reset first.
+        :param total_timesteps: For how many transitions they run it. A log is used whole.
+        :param progress_bar: Whether to show one.
+        """
+        self._check_teachable(isinstance(teacher, Transitions))
+        n_rows = len(teacher) if isinstance(teacher, Transitions) else total_timesteps
+        n_rows, rng = (
+            check_count("The number of the teacher's steps", n_rows, imitation.FEWEST_ROWS),
+            self._streams["rows"],
+        )
+        n_watched = 0 if isinstance(teacher, Transitions) else n_rows
+        with tqdm(
+            total=n_watched + imitation.amount_of_work(n_rows), desc="Imitating", disable=not progress_bar
+        ) as bar:
+            if isinstance(teacher, Transitions):
+                steps = lessons.read(teacher, self.observation_space, self.action_space)
+            else:
+                self._last_obs = None
+                steps = lessons.watch(teacher, self.env, n_rows, rng, bar.update)  # type: ignore[arg-type]
+            self.n_envs, self._last_obs = 1, None
+            self._bind()
+            self._start_statistics(take(steps.observations, slice(1)))
+            try:
+                if (match := imitation.imitate(self._engine, steps, rng, bar.update)) is None:
+                    raise self._diverged()
+            finally:
+                self._hand_back()
+                self._bind()
+        self._train_sums[:] = 0
+        print(match)
+        for doubt in imitation.doubts(match, self.policy.parts().head):
+            warnings.warn(doubt, stacklevel=2)
+        return self
 
     def export(self, path: str | os.PathLike) -> None:
         """
@@ -206,7 +268,48 @@ class STAC(Learner):
         seen = self._estimates
         return Idling(self.reset_delay, 0, *ending_bounds(seen.n_ordinary, seen.ordinary_mean, seen.ordinary_variance))
 
+    def _take_spaces(self, observation_space: spaces.Space | None, action_space: spaces.Space | None) -> None:
+        if [observation_space is None, action_space is None] != [self.env is not None] * 2:
+            raise ValueError(
+                "STAC builds its networks from one description of the task. Pass either env, or None for it and both "
+                "observation_space and action_space; or use STAC.load."
+            )
+        if observation_space is not None and action_space is not None:
+            if not (isinstance(observation_space, spaces.Space) and isinstance(action_space, spaces.Space)):
+                raise ValueError("The spaces are not Gymnasium's, so they cannot be read. Use gymnasium.spaces.")
+            check_spaces(observation_space, action_space)
+            self.observation_space, self.action_space, self.n_envs = channels_first(observation_space), action_space, 1
+            self._inputs = describe_spaces(observation_space)
+
+    def _check_holdable(self, has_masks: bool) -> None:
+        if has_masks and self.action_repeat > 1:
+            raise ValueError(
+                f"action_repeat is {self.action_repeat}, but the task has masks, and a held action could become a "
+                "forbidden one. Use action_repeat=1."
+            )
+
+    def _check_teachable(self, is_log: bool) -> None:
+        if self._vec_normalize_env is not None:
+            raise ValueError(
+                "A teacher knows raw observations, and VecNormalize hides them, so it cannot be imitated. Leave the "
+                "wrapper out: STAC normalises for itself."
+            )
+        if self.env is None and not is_log:
+            raise ValueError(
+                "This model has no environment for the teacher to run. Pass a log of the teacher's steps as "
+                "Transitions, or call set_env(env) first."
+            )
+
+    def _resolve_rates(self) -> None:
+        for name in self._rate_names:
+            if isinstance(rate := getattr(self, name), str) and rate == "auto":
+                net_arch = self.policy_kwargs.get("net_arch") or []
+                widest = max([1, *hidden_sizes(net_arch, "pi" if name == "learning_rate" else "vf")])
+                is_rms = self.step_rule == "rms" and not self.policy_kwargs.get("optimizer_class")
+                vars(self)[name] = automatic_rate(name, widest, is_rms)
+
     def _check_arguments(self) -> None:
+        self._resolve_rates()
         super()._check_arguments()
         check_choice("average_reward_from", self.average_reward_from, ("td_error", "reward"))
         check_range("trace_decay", self.trace_decay, 0, 1)
@@ -224,7 +327,9 @@ class STAC(Learner):
 
     def _setup_model(self) -> None:
         self._check_arguments()
+        is_plain = self.policy_class in (MlpPolicy, MultiInputPolicy) and self.policy_kwargs.keys().isdisjoint(SHAPING)
         self.policy = policy = self._build_policy(
+            **({"net_arch": [self._width] * 2} if is_plain else {}),
             normalize_observations=check_flag("normalize_observations", self.normalize_observations),
             reward_unit=REWARD_UNIT * check_flag("normalize_rewards", self.normalize_rewards) * self.action_repeat,
         )
@@ -237,6 +342,7 @@ class STAC(Learner):
 
     def _make_engine(self, compiled: bool) -> Engine:
         policy, state = self.policy, self._state
+        self._check_holdable(self._inputs.get("masks", False))
         sizes = [sum(weights.numel() for weights in network.parameters()) for network in (policy.actor, policy.critic)]
         if sizes != [len(state.actor_squares), len(state.critic_squares)]:
             raise ValueError(
@@ -260,6 +366,7 @@ class STAC(Learner):
         Arguments(*(getattr(self, name) for name in Arguments._fields)).write(engine.book.settings, normalised_steps)
         rates = [(index, name, getattr(self, name)) for index, name in enumerate(self._rate_names)]
         engine.exchange.rates[:] = [rate_at(name, rate, 1.0, self._n_updates) for _, name, rate in rates]
+        engine.book.settings.automatic = sum(1 << index for index, _, rate in rates if isinstance(rate, AutomaticRate))
         self._schedules, self._configured_backend = [entry for entry in rates if callable(entry[2])], self.backend
 
     def _read_settings(self) -> None:
@@ -269,20 +376,45 @@ class STAC(Learner):
         self._configure(self._engine)
 
     def _data_to_save(self) -> dict[str, Any]:
-        return {**super()._data_to_save(), "_n_updates": self._n_updates}
+        """JSON would take an automatic rate for a plain number."""
+        self.policy.keep_inputs_if_cloned()
+        rates = {name: rate for name in self._rate_names if isinstance(rate := getattr(self, name), AutomaticRate)}
+        automatic = {name: {"automatic": float(rate)} for name, rate in rates.items()}
+        return {**super()._data_to_save(), **automatic, "_n_updates": self._n_updates}
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_clock", "_schedules", "_configured_backend"]
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
         self._n_updates = data.pop("_n_updates", 0)
+        for name in self._rate_names:
+            if isinstance(data.get(name), dict):
+                data[name] = AutomaticRate(data[name]["automatic"])
         data["_decisions"] = {name: array.copy() for name, array in data.get("_decisions", {}).items()}  # writable
         super()._restore(data, parameters)
         self._bound_engine = None
 
-    def _begin_episodes(self) -> None:
+    def _begin_episodes(self, observations: Batch) -> None:
         self._engine.interrupt()
-        self._start_statistics(self._last_obs)
+        if self.policy.keep_inputs_if_cloned():
+            self._warn_once(
+                "cloned",
+                "The actor was trained by hand on raw observations, so STAC will not normalise them: that would "
+                "scramble it. The critic is untrained too. Use model.imitate, which sets up both.",
+            )
+        self._start_statistics(observations)
+
+    def _after_rollout(self) -> None:
+        for name, message in raised_alarms(self._engine.book.health, self.idle_reward).items():
+            if name not in self._alarms:
+                self._alarms.append(name)
+                warnings.warn(f"By step {self.num_timesteps:,}: {message}", stacklevel=5)
+
+    def _present_rate(self) -> float:
+        if isinstance(self.learning_rate, AutomaticRate):
+            self._refresh()
+            return float(present_rate(self._engine.book, ACTOR_RATE))
+        return super()._present_rate()
 
     def _start_statistics(self, observations: Batch) -> None:
         normalizer = self.policy.normalizer
@@ -291,6 +423,7 @@ class STAC(Learner):
 
     def _act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
         if masks is not None:
+            self._check_holdable(True)
             self._inputs["masks"] = True
         actions = self._bound_engine.act(observations, masks)
         if actions is None:
@@ -298,11 +431,24 @@ class STAC(Learner):
         return actions
 
     def _observe(self, steps: Steps, new_obs: Batch) -> None:
-        engine = self._bound_engine
-        for index, name, rate in self._schedules:
-            engine.exchange.rates[index] = rate_at(name, rate, self._current_progress_remaining, self._n_updates)
-        if not engine.update(steps, new_obs, self._raw_rewards(steps.rewards)):
+        if self._schedules:
+            self._follow_schedules()
+        if not self._bound_engine.update(steps, new_obs, self._raw_rewards(steps.rewards)):
             raise self._diverged()
+
+    def _observe_one(self, reward: float, following: Batch, ending: int) -> None:
+        if self._schedules:
+            self._follow_schedules()
+        if not self._bound_engine.update_one(reward, following, ending):
+            raise self._diverged()
+
+    def _disown_action(self) -> None:
+        self._bound_engine.disown()
+
+    def _follow_schedules(self) -> None:
+        rates = self._bound_engine.exchange.rates
+        for index, name, rate in self._schedules:
+            rates[index] = rate_at(name, rate, self._current_progress_remaining, self._n_updates)
 
     def _agent_obstacle(self) -> str | None:
         return None if self.active_backend == "compiled" else "the model runs on the torch backend"

@@ -1,0 +1,217 @@
+"""Learning in a loop that the user drives, such as a plant's own: ``act``, then ``observe``, in turn."""
+
+import time
+from abc import abstractmethod
+from collections import deque
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import configure_logger
+
+from sb3_tdac.core.checks import GivenAction, GivenObservation, MaskCheck, Misfit, check_flags, check_reward
+from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED
+from sb3_tdac.core.schedules import ByUpdate
+from sb3_tdac.core.spaces import Batch, map_batch
+from sb3_tdac.sb3.algorithm import ROLLOUT_STEPS, Learner
+
+
+@dataclass(slots=True)
+class Turn:
+    """
+    Where the user's loop stands. It is saved with the model.
+
+    :param action: The one that awaits ``observe``, if any does.
+    :param may_skip: Whether a call has been refused since that action, so that ``act`` may give its step up.
+    :param last_reward: That of a termination, whose update waits for the next episode's first observation.
+    """
+
+    action: np.ndarray | None = None
+    may_skip: bool = False
+    last_reward: float | None = None
+    episode_return: float = 0.0
+    episode_length: int = 0
+
+
+class OwnLoop(Learner):
+    """Every argument is checked before anything changes, so a refused call leaves the model as it was."""
+
+    _transient = (*Learner._transient, "_is_logging", "_checks")
+    _turn: Turn | None = None
+    _is_logging = False
+
+    @abstractmethod
+    def _observe_one(self, reward: float, following: Batch, ending: int) -> None:
+        """Learn from a lone stream's step. After a termination ``following`` is the next episode's first state."""
+
+    @abstractmethod
+    def _disown_action(self) -> None:
+        """The action under way is not the one that was carried out."""
+
+    def act(self, observation: Any, action_masks: Any = None) -> Any:
+        """
+        Choose an action in a loop of your own. It explores, as ``learn`` does. Carry it out, then call :meth:`observe`.
+
+        :param observation: One raw observation.
+        :param action_masks: Which actions are allowed, by sb3-contrib's convention.
+        """
+        turn = self._turn
+        if turn is not None and turn.action is not None and not turn.may_skip:
+            turn.may_skip = True
+            raise ValueError(
+                "act was called twice with no observe between, so the second call was ignored. Call observe with the "
+                "first action's outcome; if that is lost, call act again, and its step is skipped."
+            )
+        try:
+            batch = self._checks[0](observation)
+            masks = None if action_masks is None else self._checks[2](action_masks, 1)
+        except Misfit as misfit:
+            raise self._refusal("act", misfit, "Call act again with a sound one.") from None
+        if turn is None or not self._is_logging or self.n_envs > 1:
+            turn = self._take_over(batch)
+        self._refresh()
+        if turn.action is not None:
+            turn.action = None
+            self._begin_episodes(batch)
+        if turn.last_reward is not None:
+            reward, turn.last_reward = turn.last_reward, None
+            self._learn_from(reward, batch, TERMINATED)
+        turn.action, turn.may_skip = self._act(batch, masks), False
+        return turn.action[0].copy()
+
+    def observe(
+        self,
+        reward: float,
+        next_observation: Any,
+        terminated: bool = False,
+        truncated: bool = False,
+        action: Any = None,
+    ) -> None:
+        """
+        Learn from what followed :meth:`act`. After a termination the update waits for the next ``act``.
+
+        If a value is refused, nothing is learnt. Call ``observe`` again with a sound one, or ``act`` to skip the step.
+
+        :param next_observation: At an episode's end, its own last observation.
+        :param terminated: Whether the task ended, by a failure or at a goal.
+        :param truncated: Whether the episode was cut short, for example by a time limit.
+        :param action: What was really done. If it is not what ``act`` chose, the actor gets no credit for the step.
+        """
+        turn = self._turn
+        if turn is None or turn.action is None:
+            raise ValueError("observe was called with no action under way, so nothing was learnt. Call act first.")
+        try:
+            reward, batch = check_reward(reward), self._checks[0](next_observation)
+            ending = CONTINUED if terminated is False and truncated is False else _ending(terminated, truncated)
+            is_overridden = action is not None and (self._checks[1](action) != turn.action[0]).any()
+        except Misfit as misfit:
+            turn.may_skip = True
+            raise self._refusal("observe", misfit, "Call observe again, or act to skip this step.") from None
+        if not self._is_logging:
+            self._start_logging()
+        if self._is_stale or self._bound_engine is None:
+            self._refresh()
+        if is_overridden:
+            self._disown_action()
+        turn.action = None
+        self._count(turn, reward, ending)
+        if ending == TERMINATED:
+            turn.last_reward = reward
+        else:
+            self._learn_from(reward, batch, ending)
+
+    @cached_property
+    def _checks(self) -> tuple[GivenObservation, GivenAction, MaskCheck]:
+        return GivenObservation(self.observation_space), GivenAction(self.action_space), MaskCheck(self.action_space)
+
+    def _refusal(self, call: str, misfit: Misfit, fix: str) -> ValueError:
+        return ValueError(
+            f"At step {self.num_timesteps + 1} {call} got {misfit.fact}, so nothing was learnt from it. {fix}"
+        )
+
+    def _learn_from(self, reward: float, following: Batch, ending: int) -> None:
+        self._observe_one(reward, following, ending)
+        if self.num_timesteps % ROLLOUT_STEPS == 0:
+            self._after_rollout()
+            self.dump_logs()
+
+    def _count(self, turn: Turn, reward: float, ending: int) -> None:
+        self.num_timesteps += 1
+        self._reward_sum += reward
+        self._reward_count += 1
+        turn.episode_return += reward
+        turn.episode_length += 1
+        if ending != CONTINUED:
+            assert self.ep_info_buffer is not None
+            seconds = (time.time_ns() - self.start_time) / 1e9
+            self.ep_info_buffer.append({"r": turn.episode_return, "l": turn.episode_length, "t": seconds})
+            turn.episode_return, turn.episode_length = 0.0, 0
+
+    def _take_over(self, first: Batch) -> Turn:
+        """Go over from ``learn``, from a file or from nothing."""
+        self._start_logging()
+        self._warn_of_missing_context()
+        if self._turn is None or self.n_envs > 1:
+            goes_on = self.n_envs == 1 and self._last_obs is not None and _are_equal(self._last_obs, first)
+            self.n_envs, self._last_obs = 1, None
+            self._bind()
+            if not goes_on:
+                self._begin_episodes(first)
+            self._turn = Turn()
+        return self._turn
+
+    def _hand_back(self) -> None:
+        """Leave the user's loop for one of our own. A step that is under way is given up."""
+        self._turn, self._is_logging = None, False
+        self.n_envs = self.n_envs if self.env is None else self.env.num_envs
+
+    def _start_logging(self) -> None:
+        if not hasattr(self, "_logger"):
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, self._algorithm, not self.num_timesteps)
+        if self.ep_info_buffer is None:
+            self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
+        self.start_time, self._num_timesteps_at_start, self._is_logging = time.time_ns(), self.num_timesteps, True
+
+    def _warn_of_missing_context(self) -> None:
+        for name in self._rate_names:
+            if callable(rate := getattr(self, name)) and not isinstance(rate, ByUpdate):
+                self._warn_once(
+                    f"endless {name}",
+                    f"{name} is a schedule over the length of a run, and your own loop has no length, so it stays at "
+                    f"{rate(self._current_progress_remaining):g}. Set model.{name} to a number or a ByUpdate.",
+                )
+        if self._vec_normalize_env is not None or self._last_original_obs is not None:
+            self._warn_once(
+                "own loop under VecNormalize",
+                "This model learns under VecNormalize, which act and observe bypass, so raw values would mislead it. "
+                "Pass them through the wrapper's normalize_obs and normalize_reward, or train without the wrapper.",
+            )
+
+    def _learn_live(self, *arguments: Any, **keywords: Any) -> Self:
+        if self.env is not None:
+            self._hand_back()
+        return super()._learn_live(*arguments, **keywords)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        self.n_envs = self.n_envs if self.env is None else self.env.num_envs
+        super().set_env(env, force_reset)
+
+    def _data_to_save(self) -> dict[str, Any]:
+        return {**super()._data_to_save(), "_turn": self._turn and asdict(self._turn)}
+
+    def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
+        turn = data.pop("_turn", None)
+        super()._restore(data, parameters)
+        self._turn = turn and Turn(**turn)
+
+
+def _ending(terminated: Any, truncated: Any) -> int:
+    is_cut_off = check_flags("a truncated flag", truncated, 1)[0]
+    return TERMINATED if check_flags("a terminated flag", terminated, 1)[0] else TRUNCATED if is_cut_off else CONTINUED
+
+
+def _are_equal(left: Batch, right: Batch) -> bool:
+    same = map_batch(np.array_equal, left, right)
+    return all(same.values()) if isinstance(same, dict) else same

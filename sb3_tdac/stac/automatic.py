@@ -1,0 +1,35 @@
+"""The defaults that depend on the task: the networks' width, and the rates."""
+
+from typing import Any
+
+from gymnasium import spaces
+
+FEW_INPUTS, NARROW, WIDE = 8, 32, 64
+# The actor's, the critic's and eta's, for networks up to the wide default. Wider networks take smaller steps.
+FIRST_RATES = {"learning_rate": 1e-4, "critic_learning_rate": 5e-4, "average_reward_learning_rate": 1e-3}
+# Other step rules, and a user's optimizer, have units of their own. These rates stay constant.
+PLAIN_RATES = {"learning_rate": 2e-5, "critic_learning_rate": 2.5e-4, "average_reward_learning_rate": 1e-3}
+
+
+class AutomaticRate(float):
+    """What ``"auto"`` becomes: a rate that starts at this value and follows the run's pace. So does a multiple."""
+
+    def __mul__(self, factor: Any) -> Any:
+        return AutomaticRate(float(self) * factor) if isinstance(factor, int | float) else NotImplemented
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return self * (1 / divisor)
+
+    __rmul__ = __mul__
+
+
+def default_width(observation_space: spaces.Space) -> int:
+    return NARROW if spaces.flatdim(observation_space) <= FEW_INPUTS else WIDE
+
+
+def automatic_rate(name: str, widest: int, is_rms: bool) -> float:
+    """:param widest: The largest number of units in a hidden layer."""
+    if not is_rms:
+        return PLAIN_RATES[name]
+    shrink = 1 if name == "average_reward_learning_rate" else min(WIDE / widest, 1)
+    return AutomaticRate(FIRST_RATES[name] * shrink)

@@ -1,0 +1,23 @@
+"""Holding an action over several calls of ``predict``, through SB3's ``state``."""
+
+from typing import Any
+
+import numpy as np
+
+
+def hold(fresh: np.ndarray, shape: tuple[int, ...], state: Any, episode_start: Any, n_steps: int) -> tuple[Any, Any]:
+    """
+    The actions to take, and the next state: the actions held, and the steps for which each is still to be held.
+
+    :param fresh: What the policy would choose now: one action of ``shape``, or a batch of them.
+    """
+    rows = fresh.reshape(-1, *shape)
+    held, left = (rows, np.zeros(len(rows), np.int64)) if state is None else state
+    if np.shape(held) != rows.shape:
+        raise ValueError(
+            f"state holds {len(held)} actions, but there are {len(rows)} observations. Pass the state that predict "
+            "returned for these environments, or None."
+        )
+    is_due = (left <= 0) | (False if episode_start is None else np.asarray(episode_start, bool).reshape(-1))
+    actions = np.where(is_due.reshape(-1, *(1 for _ in shape)), rows, held)
+    return actions.reshape(fresh.shape).copy(), (actions, np.where(is_due, n_steps, left) - 1)
