@@ -13,16 +13,18 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.vec_env import sync_envs_normalization
+from stable_baselines3.common.vec_env import sync_envs_normalization, unwrap_vec_normalize
 
-from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_count, check_range
+from sb3_tdac.diagnostics.actor_critic import objective_of, reward_scale
+from sb3_tdac.diagnostics.own_rule import OwnRule
 from sb3_tdac.diagnostics.probe import Probe
 from sb3_tdac.diagnostics.update_variance import update_variance
 from sb3_tdac.sb3.configuration import wrap_env
 from sb3_tdac.sb3.periodic import PeriodicCallback
 from sb3_tdac.sb3.scoring import score
 from sb3_tdac.stac import STAC
+from sb3_tdac.tdc.engine import AuxVector
 
 __all__ = ["AverageRewardEvalCallback", "GradientNormCallback", "TrackingErrorCallback", "UpdateVarianceCallback"]
 
@@ -58,7 +60,7 @@ class _Diagnostic(PeriodicCallback):
 
 class GradientNormCallback(_Diagnostic):
     """
-    Logs ``objective`` and ``grad_norm_sq``, for STAC, PPO, A2C and the TDC family.
+    Logs ``objective`` and ``grad_norm_sq``, for STAC, PPO, A2C, MaskablePPO and the TDC family.
 
     :param eval_freq: Steps between measurements, or a list of steps.
     :param eval_env: With it the keys are ``estimated/...``; without, ``exact/...``, which needs a finite MDP.
@@ -73,8 +75,9 @@ class GradientNormCallback(_Diagnostic):
 
 class TrackingErrorCallback(_Diagnostic):
     """
-    Logs ``tracking_error_sq`` (not for TD, which tracks nothing), ``exact/value_error_sq``, and for STAC
-    ``average_reward_error_sq``. The arguments are those of :class:`GradientNormCallback`.
+    Logs how far the faster weights lag behind what they aim at, as ``tracking_error_sq``; a rule with no auxiliary
+    weights has none. It also logs ``exact/value_error_sq``, for TDC and GTD2 ``exact/tracking_error_mu_sq``, and for
+    STAC ``average_reward_error_sq``. The arguments are those of :class:`GradientNormCallback`.
     """
 
     def _read(self, found: Any, model: Any) -> dict[str, float]:
@@ -83,15 +86,17 @@ class TrackingErrorCallback(_Diagnostic):
             logged["average_reward_error_sq"] = found.average_reward_error_sq
         if not self._probe.evaluates:
             logged["tracking_error_sq"] = found.tracking_error_sq
-        elif not hasattr(aux := model._state.aux, "omega"):
-            logged["tracking_error_sq"] = found.aux_error_sq(aux)
-        elif model._algorithm != "TD":
+        elif self._probe.has_aux and isinstance(aux := self._probe.snapshot().aux, AuxVector):
             logged["tracking_error_sq"] = found.tracking_error_sq(aux.omega.detach())
+            if self.eval_env is None:
+                logged["tracking_error_mu_sq"] = found.tracking_error_mu_sq(aux.omega.detach())
+        elif self._probe.has_aux:
+            logged["tracking_error_sq"] = found.aux_error_sq(aux)
         return logged
 
 
 class UpdateVarianceCallback(_Diagnostic):
-    """Logs ``exact/update_variance``, for STAC and the four built-in evaluation rules on a finite MDP."""
+    """Logs ``exact/update_variance``, for STAC and for any evaluation rule, on a finite MDP."""
 
     def __init__(self, eval_freq: int | Iterable[int] = 1000, *, ridge: float | None = None, verbose: int = 0) -> None:
         """:param ridge: Accepted like the other callbacks' so that one setting serves all; no update has a ridge."""
@@ -100,17 +105,20 @@ class UpdateVarianceCallback(_Diagnostic):
     def _read(self, found: Any, model: Any) -> dict[str, float]:
         if isinstance(model, STAC):
             return {"update_variance": found.update_variance()}
-        if not getattr(model, "_rule_is_builtin", False):
+        if not self._probe.evaluates:
             raise ValueError(
                 f"The update of {type(model).__name__} is not known here, so its variance cannot be computed. "
-                "Use this callback with STAC, TDC, TDRC, GTD2 or TD."
+                "Use this callback with STAC or the TDC family."
             )
-        return {"update_variance": update_variance(found, model._algorithm, model._state.aux)}
+        snapshot = self._probe.snapshot()
+        if snapshot.rule_name is None:
+            return {"update_variance": OwnRule(snapshot).update_variance(found)}
+        return {"update_variance": update_variance(found, snapshot.rule_name, snapshot.aux)}
 
 
 class AverageRewardEvalCallback(PeriodicCallback):
     """
-    Logs ``eval/reward_per_step`` for any SB3 model, with STAC's own idle steps after a termination. Every
+    Logs ``eval/reward_per_step`` for any SB3 model, with STAC's own idle steps, held actions and masks. Every
     evaluation uses the same seed, so that checkpoints differ by their policies alone.
 
     :param eval_env: A second copy of the environment, with the same wrappers. It may be one that never ends.
@@ -144,7 +152,10 @@ class AverageRewardEvalCallback(PeriodicCallback):
                 sync_envs_normalization(self.training_env, self.eval_env)
             except (AttributeError, AssertionError) as error:
                 raise ValueError("The model trains under VecNormalize. Give eval_env the same wrappers.") from error
-        idling = model._idling() if isinstance(model, STAC) else Idling()
+        idling, own = objective_of(model).idling, unwrap_vec_normalize(self.eval_env)
+        if own is not None and own.norm_reward:  # An ending is judged by its reward as eval_env returns it.
+            scale = reward_scale(model)
+            idling = idling._replace(low=idling.low / scale, high=idling.high / scale)
         with torch.random.fork_rng(devices=[], enabled=not self.deterministic):  # PPO samples from the global one.
             result = score(model, self.eval_env, self.n_steps, self.deterministic, idling, _EVALUATION_SEED)
         if result.mean > self.best_mean_reward:

@@ -53,6 +53,10 @@ def test_tdcs_diagnostics_match_their_definitions(ridge, action_values):
     assert found["tracking_error_sq"] == pytest.approx(
         np.sum((omega(model).numpy() - objective(theta)[1]) ** 2), rel=1e-5
     )
+    mu = oracles.visits(MDP, BEHAVIOR)
+    lags = oracles.jacobian(value, theta) @ (omega(model).numpy() - objective(theta)[1])
+    shares = mu[:, None] * BEHAVIOR if action_values else mu
+    assert found["tracking_error_mu_sq"] == pytest.approx(np.sum(shares * lags**2), rel=1e-5)
     errors = model.predict_values(MDP.features) - MDP.values(TARGET, 0.9)
     assert found["value_error_sq"] == pytest.approx(oracles.visits(MDP, BEHAVIOR) @ errors**2)
 

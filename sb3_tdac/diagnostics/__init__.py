@@ -1,1 +1,1 @@
-"""Exact and estimated objectives, gradients and errors. Nothing here uses update code."""
+"""Exact and estimated objectives, gradients and errors. They are computed from their definitions."""

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from sb3_tdac.core.spaces import as_tensors
 from sb3_tdac.diagnostics.actor_critic import ActorCritic
+from sb3_tdac.diagnostics.decisions import Decisions, td_error_moments
 from sb3_tdac.diagnostics.finite import check_jacobian_size
 from tdac_envs import FiniteMDP
+from tdac_envs.chains import stationary
 
 
 class ExactControl:
@@ -17,24 +19,29 @@ class ExactControl:
     The quantities at one set of weights. Each is computed when first read.
 
     :param observations: What the networks see in each state.
-    :param reward_scale: What ``VecNormalize`` divides rewards by, which also scales what the model has learnt.
+    :param masks: The actions that each state allows.
+    :ivar mu: The long-run share of the decisions that are made in each state.
     """
 
-    def __init__(self, agent: ActorCritic, mdp: FiniteMDP, observations: np.ndarray, reward_scale: float = 1) -> None:
+    def __init__(self, agent: ActorCritic, mdp: FiniteMDP, observations: np.ndarray, masks: np.ndarray | None) -> None:
         check_jacobian_size(mdp.n_states, agent)
-        self.agent, self.mdp, self.observations, self.reward_scale = agent, mdp, observations, reward_scale
-        self.probabilities: Tensor = agent(as_tensors(observations)).distribution.probs
+        self.agent, self.mdp, self.observations = agent, mdp, observations
+        self.masks = masks if agent.takes_masks else None
+        self.probabilities: Tensor = self._log_probabilities(slice(None)).exp()
         # A probability that has rounded to 0 must not cut the chain in two.
-        self.table = np.maximum(self.probabilities.detach().numpy(), 1e-12)
-        self.mu = mdp.stationary_distribution(self.table)
-        self.objective = mdp.average_reward(self.table, agent.reset_delay)
+        self.table = np.maximum(self.probabilities.detach().numpy(), 1e-12) * (1 if self.masks is None else self.masks)
+        self.decisions = Decisions.of(mdp, agent.objective, 1.0, 0.0)
+        self.mu = stationary(self.decisions.chain(self.table))
+        if agent.objective.idling.delay and mdp.terminal.any():
+            self.decisions = Decisions.of(mdp, agent.objective, 1.0, self._mean(self.decisions.pay))
+        self.objective = self._mean(self.decisions.pay) / self._mean(self.decisions.durations)
 
     @cached_property
     def gradient(self) -> Tensor:
-        """The policy gradient theorem, with each step's weight divided by the mean duration of a step."""
-        mdp, delay = self.mdp, self.agent.reset_delay
-        action_values = mdp._mean_rewards + mdp.transitions @ mdp.differential_values(self.table, delay)
-        weights = self.mu[:, None] * action_values / (self.mu @ (self.table * mdp._durations(delay)).sum(axis=1))
+        """The policy gradient theorem, with each decision's weight divided by the mean duration of one."""
+        pay, durations, moves = self.decisions
+        action_values = pay - self.objective * durations + moves @ self._values(self.decisions, self.mu)
+        weights = self.mu[:, None] * action_values / self._mean(durations)
         return self.agent.gradient((torch.tensor(weights) * self.probabilities).sum())
 
     @property
@@ -43,7 +50,14 @@ class ExactControl:
 
     @cached_property
     def value_errors(self) -> np.ndarray:
-        return self.reward_scale * self.agent.values(self.observations) - self._true_values()
+        agent = self.agent
+        if agent.eta is None:
+            truth = self.mdp.values(self.table, agent.gamma)
+        elif agent.gamma == 1:
+            truth = self._values(self.decisions, self.mu)
+        else:
+            truth = self._values(Decisions.of(self.mdp, agent.objective, agent.gamma, self.objective), 0)
+        return agent.values(self.observations) - truth
 
     @property
     def tracking_error_sq(self) -> float:
@@ -58,36 +72,31 @@ class ExactControl:
     @property
     def average_reward_error_sq(self) -> float:
         assert self.agent.eta is not None
-        return (self.reward_scale * self.agent.eta - self.objective) ** 2
-
-    def _true_values(self) -> np.ndarray:
-        mdp, agent, table = self.mdp, self.agent, self.table
-        if agent.eta is None:
-            return mdp.values(table, agent.gamma)
-        if agent.gamma == 1:
-            return mdp.differential_values(table, agent.reset_delay)
-        duration, discount = agent.reset_terms()
-        ending = (table * mdp._ending).sum(axis=1)
-        chain = agent.gamma * mdp._moves(table) * ~mdp.terminal + discount * np.outer(ending, mdp.start)
-        surplus = (table * mdp._mean_rewards).sum(axis=1) - self.objective * (1 + ending * (duration - 1))
-        return np.linalg.solve(np.eye(mdp.n_states) - chain, surplus)
+        return (self.agent.eta - self.objective) ** 2
 
     def update_variance(self) -> float:
-        """Of STAC's ``delta grad log pi(a | s)`` for one transition, at the present critic and eta, without traces."""
-        mdp, agent = self.mdp, self.agent
+        """Of STAC's ``delta grad log pi(a | s)`` for one decision, at the present critic and eta, without traces."""
+        agent = self.agent
         assert agent.eta is not None
-        values, eta = self.reward_scale * agent.values(self.observations), self.reward_scale * agent.eta
-        duration, discount = agent.reset_terms()
-        # A termination is followed by a random start, which adds to the TD error's spread.
-        restart = mdp.start @ values
-        following = np.where(mdp.terminal, discount * restart - eta * duration, agent.gamma * values - eta)
-        spread = mdp.terminal * discount**2 * (mdp.start @ (values - restart) ** 2)
+        values = agent.values(self.observations)
+        errors, squares = td_error_moments(self.mdp, agent.objective, agent.gamma, agent.eta, values)
         second_moment, mean = 0.0, 0.0
         for state in np.flatnonzero(self.mu):
-            td_errors = mdp.rewards[state].reshape(mdp.n_actions, -1) + following - values[state]
-            chances = self.mu[state] * self.table[state][:, None] * mdp.transitions[state]
-            log_probs = agent(as_tensors(self.observations[[state]])).distribution.logits[0]
-            scores = np.stack([agent.gradient(log_prob).numpy() for log_prob in log_probs])
-            second_moment += (chances * (td_errors**2 + spread)).sum(axis=1) @ (scores**2).sum(axis=1)
-            mean += (chances * td_errors).sum(axis=1) @ scores
+            chances = self.mu[state] * self.table[state]
+            scores = np.stack([agent.gradient(log_prob).numpy() for log_prob in self._log_probabilities([state])[0]])
+            second_moment += (chances * squares[state]) @ (scores**2).sum(axis=1)
+            mean += (chances * errors[state]) @ scores
         return max(float(second_moment - np.sum(np.square(mean))), 0.0)
+
+    def _log_probabilities(self, states: slice | list) -> Tensor:
+        masks = None if self.masks is None else self.masks[states]
+        return self.agent(as_tensors(self.observations[states]), masks).distribution.logits
+
+    def _mean(self, quantity: np.ndarray) -> float:
+        """Of an ``[s, a]`` table, over decisions."""
+        return float(self.mu @ (self.table * quantity).sum(axis=1))
+
+    def _values(self, decisions: Decisions, level: np.ndarray | float) -> np.ndarray:
+        """The sums of (reward - J). Without a discount their level is free, and ``level=mu`` gives them mean 0."""
+        surplus = (self.table * (decisions.pay - self.objective * decisions.durations)).sum(axis=1)
+        return np.linalg.solve(np.eye(len(surplus)) - decisions.chain(self.table) + level, surplus)

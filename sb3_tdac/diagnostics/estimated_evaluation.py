@@ -1,8 +1,8 @@
 """TDC's objective, gradient and tracking error, estimated from fresh trajectories of the behaviour policy."""
 
 import copy
+from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,14 +15,11 @@ from sb3_tdac.core.spaces import Batch
 from sb3_tdac.diagnostics import rollouts
 from sb3_tdac.diagnostics.finite import check_jacobian_size
 from sb3_tdac.diagnostics.projected_error import along, thin_svd
-from sb3_tdac.diagnostics.rollouts import Trajectory, mean_square_of_mean
-from sb3_tdac.tdc.block import Rows
-from sb3_tdac.tdc.sources import as_seen
+from sb3_tdac.diagnostics.rollouts import mean_square_of_mean
+from sb3_tdac.tdc.block import Recipe
+from sb3_tdac.tdc.engine import Rows
+from sb3_tdac.tdc.snapshot import Snapshot
 
-if TYPE_CHECKING:
-    from sb3_tdac.tdc import PolicyEvaluation
-
-N_TRAJECTORIES = 4
 MOST_STATES = 1000  # that stand for the stationary distribution in A
 
 
@@ -33,31 +30,38 @@ class EstimatedEvaluation:
     """
 
     def __init__(
-        self, model: "PolicyEvaluation", env: VecEnv, ridge: float, n_steps: int, generator: np.random.Generator
+        self,
+        snapshot: Snapshot,
+        ridge: float,
+        env: VecEnv,
+        as_seen: Callable[[Batch], Batch],
+        n_steps: int,
+        generator: np.random.Generator,
     ) -> None:
-        check_jacobian_size(MOST_STATES, model.policy)
-        self.policy = policy = copy.deepcopy(model.policy).to("cpu", torch.float64)
-        self.theta, self.scale = FlatWeights(policy.network), float(policy.normalizer.scale)
+        check_jacobian_size(MOST_STATES, snapshot.policy)
+        self.parts = parts = copy.deepcopy(snapshot.policy).to("cpu", torch.float64).parts()
+        self.theta, self.scale = FlatWeights(parts.network), float(parts.normalizer.scale)
+        actor = snapshot.estimand.behavior or snapshot.estimand.target
 
-        def act(observations: Batch) -> tuple[np.ndarray, np.ndarray]:
-            actions = model._behavior.act(observations, generator)
-            return actions, actions.copy()
+        def act(observations: Batch, masks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+            actions = actor.act(observations, generator, masks)
+            return actions, actions
 
-        def block(part: Trajectory) -> list[Tensor]:
-            seen = as_seen(model, part.observations), as_seen(model, part.next_observations)
-            return list(map(torch.tensor, model._make_block(Rows(*part[:4], part.terminations, *seen), generator)))
-
-        self.blocks = [block(part) for part in rollouts.run(env, act, n_steps, N_TRAJECTORIES, generator)]
-        self.values = [self.scale * policy._values(policy.network, *rows[:3]) for rows in self.blocks]
+        runs = [part.steps for part in rollouts.run(env, act, n_steps, generator)]
+        recipe = Recipe(parts, snapshot.estimand, generator)
+        blocks = [recipe.block(Rows(run, as_seen(run.observations), as_seen(run.next_observations))) for run in runs]
+        self.first_trajectory = blocks[0], runs[0]
+        self.blocks = [list(map(torch.tensor, block)) for block in blocks]
+        self.values = [self.scale * parts.values(parts.network, *rows[:3]) for rows in self.blocks]
         self.td_errors = []
         for rows, values in zip(self.blocks, self.values, strict=True):
             rewards, discounts, ratios = rows[6:]
-            following = self.scale * policy._values(policy.network, *rows[3:6])
+            following = self.scale * parts.values(parts.network, *rows[3:6])
             self.td_errors.append(ratios * (rewards + discounts * following - values))
         inputs = [torch.cat(column) for column in zip(*(rows[:3] for rows in self.blocks), strict=True)]
         sample = generator.permutation(len(inputs[0]))[:MOST_STATES]
-        names = [name for name, _ in policy.network.named_parameters()]
-        phi = row_gradients(policy.network, names, policy._values, *(part[sample] for part in inputs))
+        names = [name for name, _ in parts.network.named_parameters()]
+        phi = row_gradients(parts.network, names, parts.values, *(part[sample] for part in inputs))
         _, singular, axes = thin_svd(phi * self.theta.trainable / len(sample) ** 0.5, ridge)
         pairs = zip(self.values, self.td_errors, strict=True)
         self.b = torch.stack([self.theta.gradient(v @ e.detach() / (self.scale * len(v))) for v, e in pairs])
@@ -85,5 +89,5 @@ class EstimatedEvaluation:
     def aux_error_sq(self, aux_network: torch.nn.Module) -> float:
         """The squared gap between TDRC's ``H`` and the sampled ``rho delta``, which includes the latter's noise."""
         network = copy.deepcopy(aux_network).to("cpu", torch.float64)
-        guesses = torch.cat([self.scale * self.policy._values(network, *rows[:3]) for rows in self.blocks])
+        guesses = torch.cat([self.scale * self.parts.values(network, *rows[:3]) for rows in self.blocks])
         return float(((guesses - torch.cat(self.td_errors)) ** 2).mean())

@@ -39,7 +39,8 @@ def time_limit(env: vec_env.VecEnv) -> int | None:
 def warn_if_far_from_stationary(mdp: FiniteMDP, table: np.ndarray, limit: int | None) -> None:
     if limit is None or limit * mdp.n_states**2 > 1e10:
         return
-    moves, present, visits = mdp._moves(table) * ~mdp.terminal, mdp.start, np.zeros(mdp.n_states)
+    moves = np.einsum("sa,sat->st", table, mdp.transitions) * np.outer(~mdp.terminal, ~mdp.terminal)
+    present, visits = mdp.start, np.zeros(mdp.n_states)
     for _ in range(min(limit, 100_000)):
         visits, present = visits + present, present @ moves
     gap = np.abs(visits / visits.sum() - mdp.stationary_distribution(table)).sum() / 2

@@ -1,28 +1,32 @@
 """Chooses, for a model and its environment, which diagnostics apply."""
 
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_tdac.core.spaces import Batch
-from sb3_tdac.diagnostics import finite
+from sb3_tdac.diagnostics import finite, own_rule, rollouts
 from sb3_tdac.diagnostics.actor_critic import ActorCritic
 from sb3_tdac.diagnostics.control import ExactControl
 from sb3_tdac.diagnostics.estimated_control import EstimatedControl
 from sb3_tdac.diagnostics.estimated_evaluation import EstimatedEvaluation
+from sb3_tdac.diagnostics.own_rule import OwnRule
 from sb3_tdac.diagnostics.projected_error import ProjectedError, default_ridge
+from sb3_tdac.logs.transitions import provenance_of
 from sb3_tdac.sb3.configuration import wrap_env
 from sb3_tdac.sb3.finite import find_mdp, obstacle
+from sb3_tdac.sb3.state_masks import UnknownMasks, check_present_masks, state_masks
 from sb3_tdac.tdc import PolicyEvaluation
-from sb3_tdac.tdc.sources import LogSource, as_seen
+from sb3_tdac.tdc.snapshot import Snapshot
+from sb3_tdac.tdc.sources import as_seen
 from tdac_envs import FiniteMDP
 
 
 class Probe:
     """
-    Made at the start of a ``learn``. Calling it gives the diagnostics at the model's present weights.
+    Made at the start of a ``learn``. Calling it gives the diagnostics of the model as it is then.
 
     :param eval_env: Makes the diagnostics estimates, from ``n_steps`` fresh transitions each.
     """
@@ -35,64 +39,85 @@ class Probe:
         self.ridge = default_ridge(model.policy.network) if ridge is None and self.evaluates else ridge or 0.0
         self.prefix = "exact" if eval_env is None else "estimated"
         self.env: VecEnv | None = None if eval_env is None else wrap_env(eval_env, monitor=False)
-        if self.env is None:
-            self.mdp = self._find_mdp()
-            self.tables = self._tables() if self.evaluates else None
-            if self.log is None:
-                table = self.tables[1] if self.tables else self().table
-                finite.warn_if_far_from_stationary(self.mdp, table, finite.time_limit(model.env))
+        self.log = self.snapshot().log if self.evaluates else None
+        if self.env is not None:
+            rollouts.check_size(n_steps, self.env.observation_space)
+            return
+        self._find_problem()
+        if self.log is None:
+            table = self._tables(self.snapshot())[1] if self.evaluates else self().table
+            finite.warn_if_far_from_stationary(self.mdp, table, finite.time_limit(model.env))
 
-    @property
-    def log(self) -> Any:
-        source = getattr(self.model, "_source", None)
-        return source.log if isinstance(source, LogSource) else None
+    def snapshot(self) -> Snapshot:
+        return self.model._snapshot()
 
     def __call__(self) -> Any:
-        model = self.model
+        model, seen = self.model, partial(as_seen, self.model)
         if self.env is not None:
-            generator = np.random.default_rng([model.seed or 0, model.num_timesteps, 1])
+            sampling = self.env, seen, self.n_steps, np.random.default_rng([model.seed or 0, model.num_timesteps, 1])
             if self.evaluates:
-                return EstimatedEvaluation(model, self.env, self.ridge, self.n_steps, generator)
-            return EstimatedControl(
-                ActorCritic(model), self.env, self._seen, self._reward_scale(), self.n_steps, generator
-            )
-        observations = self._seen(self.mdp.features)
-        if self.tables:
-            return ProjectedError(model.policy, self.mdp, observations, *self.tables, model.gamma, self.ridge)
-        return ExactControl(ActorCritic(model), self.mdp, observations, self._reward_scale())
+                return EstimatedEvaluation(self.snapshot(), self.ridge, *sampling)
+            return EstimatedControl(ActorCritic(model), *sampling)
+        if model.env is not self._training_env:
+            self._find_problem()
+        if self.masks is not None:
+            self._listing(check_present_masks, model.env, self.masks)
+        if not self.evaluates:
+            return ExactControl(ActorCritic(model), self.mdp, seen(self.mdp.features), self.masks)
+        now = self.snapshot()
+        tables = self._tables(now)
+        return ProjectedError(now.policy, self.mdp, seen(self.mdp.features), *tables, now.estimand.gamma, self.ridge)
 
-    def _seen(self, observations: Batch) -> Batch:
-        return as_seen(self.model, observations)
+    @cached_property
+    def has_aux(self) -> bool:
+        """Whether the evaluation rule has auxiliary weights."""
+        snapshot = self.snapshot()
+        if snapshot.rule_name is not None:
+            return snapshot.rule_name != "TD"
+        found = self()
+        if self.env is not None:
+            return OwnRule(snapshot).has_aux(*found.first_trajectory)
+        first = (column[:1] for column in own_rule.outcomes(found)[1:])
+        return OwnRule(snapshot).has_aux(*own_rule.transitions(found, *first))
 
-    def _reward_scale(self) -> float:
-        wrapper = self.model.get_vec_normalize_env()
-        return float(np.sqrt(wrapper.ret_rms.var + wrapper.epsilon)) if wrapper and wrapper.norm_reward else 1.0
-
-    def _find_mdp(self) -> FiniteMDP:
-        model = self.model
-        if self.log is not None and self.log._mdp is not None:
-            return self.log._mdp
-        mdp = find_mdp(model.env)
-        reason = "the data do not come from a FiniteMDP" if mdp is None else obstacle(model.env)
-        if mdp is None or reason:
-            raise ValueError(
-                f"Exact diagnostics are not possible, because {reason}. Train on a plain FiniteMDPEnv, or pass "
-                "eval_env, a second copy of the environment, to GradientNormCallback or TrackingErrorCallback."
-            )
+    def _find_problem(self) -> None:
+        model, self._training_env, self.masks = self.model, self.model.env, None
+        logged = None if self.log is None else provenance_of(self.log).mdp
+        mdp = logged or find_mdp(model.env)
+        if mdp is None:
+            raise _not_exact("the data do not come from a FiniteMDP")
+        self.mdp: FiniteMDP = mdp
+        if logged is None and (reason := obstacle(model.env)):
+            raise _not_exact(reason)
         if self.log is None:
             wrapper = model.get_vec_normalize_env()
             finite.check_observed(mdp, wrapper.get_original_obs() if wrapper else model._last_obs)
-        return mdp
+            if self.evaluates or ActorCritic.obeys_masks(model):
+                self.masks = self._listing(state_masks, model.env)
 
-    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+    @staticmethod
+    def _listing(function: Any, *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except UnknownMasks as reason:
+            raise _not_exact(str(reason)) from None
+
+    def _tables(self, snapshot: Snapshot) -> tuple[np.ndarray, np.ndarray]:
         """The target's and the behaviour's. A log from an MDP remembers the table that made it."""
-        model, features = self.model, self.mdp.features
-        target = model._target(features).table()
-        if self.log is None or model.behavior_policy is not None:
-            return target, model._behavior(features).table()
-        if self.log._behavior_table is None:
+        features, behavior = self.mdp.features, snapshot.estimand.behavior
+        target = snapshot.estimand.target(features, self.masks).table()
+        if behavior is not None or self.log is None:
+            return target, behavior(features, self.masks).table() if behavior else target
+        if (logged := self.log._behavior_table) is None:
             raise ValueError(
                 "Exact diagnostics weigh states by the policy that made the log, which this log does not hold. "
                 "Pass behavior_policy to the model."
             )
-        return target, self.log._behavior_table
+        return target, logged
+
+
+def _not_exact(reason: str) -> ValueError:
+    return ValueError(
+        f"Exact diagnostics are not possible, because {reason}. Train on a plain FiniteMDPEnv, or pass eval_env, a "
+        "second copy of the environment, to GradientNormCallback or TrackingErrorCallback."
+    )

@@ -8,7 +8,6 @@ pair (s, a) plays the part of a state.
 
 import copy
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,10 +18,8 @@ from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.jacobian import row_gradients
 from sb3_tdac.core.networks import Network, Spiral
 from sb3_tdac.diagnostics.finite import check_jacobian_size
+from sb3_tdac.tdc.policies import ValuePolicy
 from tdac_envs import FiniteMDP
-
-if TYPE_CHECKING:
-    from sb3_tdac.tdc.policies import ValuePolicy
 
 DEFAULT_RIDGE = 1e-3
 
@@ -61,7 +58,7 @@ class ProjectedError:
 
     def __init__(
         self,
-        policy: "ValuePolicy",
+        policy: ValuePolicy,
         mdp: FiniteMDP,
         observations: np.ndarray,
         target: np.ndarray,
@@ -71,17 +68,18 @@ class ProjectedError:
     ) -> None:
         n_actions = mdp.n_actions if policy.action_values else 1
         check_jacobian_size(mdp.n_states * n_actions, policy)
-        self.policy = policy = copy.deepcopy(policy).to("cpu", torch.float64)
+        self.parts = parts = copy.deepcopy(policy).to("cpu", torch.float64).parts()
+        self.observations = observations
         self.mdp, self.target, self.behavior, self.gamma, self.ridge = mdp, target, behavior, gamma, ridge
-        self.theta, self.scale = FlatWeights(policy.network), float(policy.normalizer.scale)
+        self.theta, self.scale = FlatWeights(parts.network), float(parts.normalizer.scale)
         self.mu = mdp.stationary_distribution(behavior)
         # Rows are states, or pairs in the order (s, a). `mix[s]` averages a state's rows as the target would.
         self.weights = torch.tensor((self.mu[:, None] * behavior).ravel() if policy.action_values else self.mu)
         self.mix = torch.tensor(target if policy.action_values else np.ones((mdp.n_states, 1)))
         encoded = np.repeat(policy.encoder(observations), n_actions, axis=0)
         actions = np.tile(np.arange(n_actions), mdp.n_states)
-        self.inputs = [torch.tensor(array) for array in (encoded, *policy._extras_and_heads(actions))]
-        self.values = self.scale * policy._values(policy.network, *self.inputs)
+        self.inputs = [torch.tensor(array) for array in (encoded, *parts.action_inputs(actions))]
+        self.values = self.scale * parts.values(parts.network, *self.inputs)
         self.continuing = torch.tensor(gamma * ~mdp.terminal)
 
     def over_actions(self, rows: Tensor) -> Tensor:
@@ -92,15 +90,16 @@ class ProjectedError:
     def td_errors(self) -> Tensor:
         """``E[rho delta]`` for each row, as a function of theta."""
         following = torch.tensor(self.mdp.transitions) @ (self.continuing * self.over_actions(self.values))
-        backups = torch.tensor(self.mdp._mean_rewards) + following
-        backups = backups.ravel() if self.policy.action_values else (torch.tensor(self.target) * backups).sum(1)
+        rewards = (self.mdp.transitions * np.atleast_3d(self.mdp.rewards)).sum(axis=2)
+        backups = torch.tensor(rewards) + following
+        backups = backups.ravel() if self.parts.action_values else (torch.tensor(self.target) * backups).sum(1)
         return backups - self.values
 
     @cached_property
     def phi(self) -> Tensor:
-        network = self.policy.network
+        network = self.parts.network
         names = [name for name, _ in network.named_parameters()]
-        return row_gradients(network, names, self.policy._values, *self.inputs) * self.theta.trainable
+        return row_gradients(network, names, self.parts.values, *self.inputs) * self.theta.trainable
 
     @cached_property
     def optimal_omega(self) -> Tensor:
@@ -129,12 +128,19 @@ class ProjectedError:
         return float(torch.tensor(self.mu) @ (self.over_actions(self.values.detach()) - truth) ** 2)
 
     def tracking_error_sq(self, omega: Tensor) -> float:
-        return float(((self.scale * omega.to("cpu", torch.float64) - self.optimal_omega) ** 2).sum())
+        return float((self._lag(omega) ** 2).sum())
+
+    def tracking_error_mu_sq(self, omega: Tensor) -> float:
+        """Only the part of omega's error that changes a prediction ``phi . omega``."""
+        return float(self.weights @ (self.phi @ self._lag(omega)) ** 2)
+
+    def _lag(self, omega: Tensor) -> Tensor:
+        return self.scale * omega.to("cpu", torch.float64) - self.optimal_omega
 
     @torch.no_grad()
     def aux_values(self, aux_network: torch.nn.Module) -> Tensor:
         """TDRC's ``H`` for each row."""
-        return self.scale * self.policy._values(copy.deepcopy(aux_network).to("cpu", torch.float64), *self.inputs)
+        return self.scale * self.parts.values(copy.deepcopy(aux_network).to("cpu", torch.float64), *self.inputs)
 
     def aux_error_sq(self, aux_network: torch.nn.Module) -> float:
         return float(self.weights @ (self.aux_values(aux_network) - self.td_errors.detach()) ** 2)

@@ -4,52 +4,71 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import Batch, concatenate, take
 from sb3_tdac.sb3.boundary import Boundary
 
+N_TRAJECTORIES = 4
+MOST_NUMBERS = 500_000_000  # steps times the numbers in an observation
+
+# Maps raw observations and their masks to the actions to record and the actions to execute.
+Act = Callable[[Batch, np.ndarray | None], tuple[np.ndarray, np.ndarray]]
+
 
 class Trajectory(NamedTuple):
-    """Raw data of one environment. ``restarts`` holds the observation after each step, reset or not."""
+    """
+    Raw data of one environment.
 
-    observations: Batch
-    actions: np.ndarray
-    rewards: np.ndarray
-    next_observations: Batch
+    :param restarts: The observation after each step, reset or not.
+    :param decides: Whether the step's action was chosen then, and not held from the step before.
+    """
+
+    steps: Steps
+    recorded: np.ndarray
     restarts: Batch
-    terminations: np.ndarray
-    dones: np.ndarray
+    decides: np.ndarray
+
+
+def check_size(n_steps: int, observation_space: spaces.Space) -> None:
+    if n_steps * (size := spaces.flatdim(observation_space)) > MOST_NUMBERS:
+        raise ValueError(
+            f"An estimate from {n_steps:,} observations of {size:,} numbers is too large: the limit for their product "
+            f"is {MOST_NUMBERS:,}. Lower n_steps."
+        )
 
 
 def run(
-    env: VecEnv,
-    act: Callable[[Batch], tuple[np.ndarray, np.ndarray]],
-    n_steps: int,
-    n_trajectories: int,
-    generator: np.random.Generator,
+    env: VecEnv, act: Act, n_steps: int, generator: np.random.Generator, hold: int = 1, use_masks: bool = True
 ) -> list[Trajectory]:
-    """
-    At least ``n_trajectories`` independent trajectories, with about ``n_steps`` transitions in all.
-
-    :param act: Maps raw observations to the actions to record and the actions to execute.
-    """
+    """At least ``N_TRAJECTORIES`` independent trajectories, with about ``n_steps`` transitions in all."""
     env = env.venv if isinstance(env, VecNormalize) else env
-    n_rounds = -(-n_trajectories // env.num_envs)
-    trajectories = []
+    n_rounds, trajectories = -(-N_TRAJECTORIES // env.num_envs), []
     for _ in range(n_rounds):
         env.seed(int(generator.integers(2**30, 2**31)))
-        boundary, steps = Boundary(env), []
-        boundary.reset()
-        for _ in range(max(n_steps // (n_rounds * env.num_envs), 1)):
-            recorded, executed = act(boundary.observations)
-            step = boundary.step(executed)
-            after = boundary.observations, step.terminations, boundary.starts
-            steps.append((step.observations, recorded, step.rewards, step.next_observations, *after))
-        columns = [concatenate(list(column)) for column in zip(*steps, strict=True)]
+        whole = _run(Boundary(env, use_masks=use_masks), act, max(n_steps // (n_rounds * env.num_envs), 1), hold)
         for index in range(env.num_envs):
-            trajectories.append(Trajectory(*(take(column, slice(index, None, env.num_envs)) for column in columns)))
+            rows = slice(index, None, env.num_envs)
+            trajectories.append(Trajectory(whole.steps.take(rows), *(take(column, rows) for column in whole[1:])))
     return trajectories
+
+
+def _run(boundary: Boundary, act: Act, length: int, hold: int) -> Trajectory:
+    """The environments' rows take turns."""
+    boundary.reset()
+    ages, parts = np.zeros(boundary.n_envs, np.int64), []
+    held: list[np.ndarray] = []
+    for _ in range(length):
+        masks = boundary.masks()
+        if (decides := ages == 0).any():
+            chosen = act(boundary.observations, masks)
+            held = [np.where(decides, new.T, old.T).T for new, old in zip(chosen, held or chosen, strict=True)]
+        parts.append((boundary.step(held[1]), held[0], boundary.observations, decides))
+        ages = np.where(boundary.starts, 0, (ages + 1) % hold)
+    steps, *columns = map(list, zip(*parts, strict=True))
+    return Trajectory(Steps.join(steps), *map(concatenate, columns))
 
 
 def mean_square_of_mean(vectors: np.ndarray) -> float:

@@ -26,10 +26,10 @@ def update_variance(problem: ProjectedError, rule: str, aux: torch.nn.Module) ->
 
     second_moment, mean = torch.zeros((), dtype=torch.float64), torch.zeros_like(phi[0])
     for action in range(mdp.n_actions):
-        rows = slice(action, None, mdp.n_actions) if problem.policy.action_values else slice(None)
+        rows = slice(action, None, mdp.n_actions) if problem.parts.action_values else slice(None)
         chance = torch.tensor((problem.mu * problem.behavior[:, action])[:, None] * mdp.transitions[:, action])
         rewards = torch.tensor(mdp.rewards[:, action].reshape(mdp.n_states, -1))
-        rho = 1.0 if problem.policy.action_values else torch.tensor(ratios[:, [action]])
+        rho = 1.0 if problem.parts.action_values else torch.tensor(ratios[:, [action]])
         weighted_error = rho * (rewards + problem.continuing * next_values - values[rows, None])
         own, bent, guess = phi[rows], curved[rows], expected[rows, None]
         p = guess.expand_as(chance) if rule == "GTD2" else weighted_error
@@ -46,8 +46,8 @@ def _dots(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _hessian_products(problem: ProjectedError, vector: Tensor) -> Tensor:
-    policy, theta, products = problem.policy, problem.theta, []
+    parts, theta, products = problem.parts, problem.theta, []
     for row in zip(*problem.inputs, strict=True):
-        value = policy._values(policy.network, *(part[None] for part in row)).sum()
+        value = parts.values(parts.network, *(part[None] for part in row)).sum()
         products.append(theta.gradient(theta.gradient(value, create_graph=True) @ vector))
     return torch.stack(products)

@@ -1,31 +1,45 @@
 """Fresh logs from a finite MDP or an environment, as the arguments of ``Transitions``."""
 
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import check_for_correct_spaces
 
 from sb3_tdac.core.errors import check_count
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import check_spaces, take
+from sb3_tdac.fixed.forgotten import check_needs_no_statistics
 from sb3_tdac.fixed.policy import BoundPolicy, as_rows
 from sb3_tdac.kernels.walk import walk
 from sb3_tdac.logs.raw_env import without_normalization
 from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.sb3.finite import find_mdp, obstacle
+from sb3_tdac.sb3.state_masks import UnknownMasks, state_masks
 from sb3_tdac.sb3.vec_env import as_vec_env
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 from tdac_envs.finite_env import cumulative
+from tdac_envs.tables import probability_table
 
+MOST_BYTES = 32 * 10**9
+CHUNK_STEPS = 4096  # are joined at a time, since a step by itself takes far more memory than its numbers
 _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 # The columns, then the finite MDP and the policy's table, if there are such.
 Sample = tuple[dict[str, Any], FiniteMDP | None, np.ndarray | None]
+# Gives the actions to take at a boundary, and their log-probabilities if they have any.
+Act = Callable[[Boundary], tuple[np.ndarray, np.ndarray | None]]
 
 
 def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -> Sample:
     n, env = check_count("n", n), FiniteMDPEnv(mdp)
-    if isinstance(policy, np.ndarray | list | tuple):
-        table = mdp._policy_table(policy)  # States are known here, so equal features are no obstacle.
+    _check_size(n, env.observation_space, env.action_space)
+    if isinstance(policy, np.ndarray | list | tuple):  # States are known here, so equal features are no obstacle.
+        table = probability_table("policy", policy, (mdp.n_states, mdp.n_actions), unused=mdp.terminal)
     else:
         actor = BoundPolicy(policy, env.observation_space, env.action_space, (mdp.features, mdp.terminal))
         table = actor(mdp.features).table()
@@ -51,30 +65,83 @@ def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -
 
 def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
     n, venv = check_count("n", n), without_normalization(as_vec_env(env))
-    check_spaces(venv.observation_space, venv.action_space)
+    both_spaces = venv.observation_space, venv.action_space
+    check_spaces(*both_spaces)
+    _check_size(n, *both_spaces)
     mdp = find_mdp(venv)
-    mdp = None if mdp is None or obstacle(venv) else mdp
-    actor = BoundPolicy(
-        policy, venv.observation_space, venv.action_space, (mdp.features, mdp.terminal) if mdp else None
-    )
+    mdp, table = None if mdp is None or obstacle(venv) else mdp, None
     # The environment's generator would repeat the policy's draws if both had the same seed.
     (generator,) = np.random.default_rng(seed).spawn(1)
     if seed is not None:
         venv.seed(seed)
-    boundary, parts, log_probs = Boundary(venv), [], []
-    boundary.reset()
-    for _ in range(-(-n // venv.num_envs)):
-        law = actor(boundary.observations, boundary.masks())
-        parts.append(boundary.step(actor.as_actions(law.sample(actor.uniform(venv.num_envs, generator)))))
-        if law.has_density:
-            log_probs.append(law.log_prob(as_rows(parts[-1].actions)))
-    table = actor(mdp.features).table() if mdp else None
-    steps = Steps.join(parts)
+    boundary, length = Boundary(venv), -(-n // venv.num_envs)
+    if isinstance(policy, BaseAlgorithm) and getattr(policy, "action_repeat", 1) != 1:
+        with _holding(policy, boundary, generator) as act:
+            steps, log_probs = _run(boundary, act, length)
+    else:
+        actor = BoundPolicy(policy, *both_spaces, (mdp.features, mdp.terminal) if mdp else None)
+        steps, log_probs = _run(boundary, _drawing(actor, generator), length)
+        with suppress(UnknownMasks):  # The rows are right without a table, and exact diagnostics will ask for one.
+            table = actor(mdp.features, state_masks(venv)).table() if mdp else None
     by_env = np.argsort(steps.streams[:n], kind="stable")
     columns = {name: take(getattr(steps, name), by_env) for name in _COLUMNS}
     # Episodes are numbered in the order in which they start.
     numbers = np.where(steps.starts, steps.starts.cumsum() - 1, 0).reshape(-1, venv.num_envs)
     columns["episode_ids"] = np.maximum.accumulate(numbers).ravel()[by_env]
-    if log_probs:
-        columns["behavior_log_probs"] = np.concatenate(log_probs)[by_env]
+    if log_probs is not None:
+        columns["behavior_log_probs"] = log_probs[by_env]
     return {**columns, "observation_space": venv.observation_space, "action_space": venv.action_space}, mdp, table
+
+
+def _run(boundary: Boundary, act: Act, length: int) -> tuple[Steps, np.ndarray | None]:
+    chunks, log_probs = [], []
+    boundary.reset()
+    for first in range(0, length, CHUNK_STEPS):
+        steps, logged = [], []
+        for _ in range(min(CHUNK_STEPS, length - first)):
+            actions, log_prob = act(boundary)
+            steps.append(boundary.step(actions))
+            logged += [] if log_prob is None else [log_prob]
+        chunks.append(Steps.join(steps))
+        log_probs += [np.concatenate(logged)] if logged else []
+    return Steps.join(chunks), np.concatenate(log_probs) if log_probs else None
+
+
+def _drawing(actor: BoundPolicy, generator: np.random.Generator) -> Act:
+    def act(boundary: Boundary) -> tuple[np.ndarray, np.ndarray | None]:
+        law = actor(boundary.observations, boundary.masks())
+        actions = actor.as_actions(law.sample(actor.uniform(boundary.n_envs, generator)))
+        return actions, law.log_prob(as_rows(actions)) if law.has_density else None
+
+    return act
+
+
+@contextmanager
+def _holding(model: Any, boundary: Boundary, generator: np.random.Generator) -> Iterator[Act]:
+    """A model that holds its actions has a memory, so it acts through ``predict``, and has no probabilities to log."""
+    check_for_correct_spaces(boundary.env, model.observation_space, model.action_space)
+    wrapper, state = model.get_vec_normalize_env(), None
+    if wrapper is None:
+        check_needs_no_statistics(model)
+
+    def act(boundary: Boundary) -> tuple[np.ndarray, None]:
+        nonlocal state
+        seen = wrapper.normalize_obs(boundary.observations) if wrapper else boundary.observations
+        actions, state = model.predict(seen, state, boundary.starts, action_masks=boundary.masks())
+        return actions, None
+
+    own, model.policy.generator = model.policy.generator, generator
+    try:
+        yield act
+    finally:
+        model.policy.generator = own
+
+
+def _check_size(n: int, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+    sizes = [math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in (*parts, *parts, action_space)]
+    if (size := n * (sum(sizes) + 26)) > MOST_BYTES:  # The other columns take 26 bytes.
+        raise ValueError(
+            f"A log of {n:,} transitions would take {size / 1e9:,.0f} GB, and the limit is {MOST_BYTES / 1e9:.0f} GB. "
+            "Lower n, or learn from the environment itself, with learn."
+        )

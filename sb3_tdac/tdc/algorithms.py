@@ -13,7 +13,7 @@ from sb3_tdac.core.errors import check_range
 from sb3_tdac.core.schedules import Rate
 from sb3_tdac.tdc.evaluation import PolicyEvaluation
 from sb3_tdac.tdc.policies import ValuePolicy
-from sb3_tdac.tdc.update import Step
+from sb3_tdac.tdc.step import Step
 
 
 class TDC(PolicyEvaluation):
@@ -71,6 +71,7 @@ class TDRC(PolicyEvaluation):
 
     _mlp_defaults = (("activation_fn", nn.LeakyReLU), ("layer_norm", True))
     _mlp_radius = None
+    _settings = (*PolicyEvaluation._settings, "aux_regularization")
     _divergence_advice = (
         "Lower learning_rate. TDRC also lacks TDC's guarantee: where TD diverges, lower aux_regularization (kappa)."
     )
@@ -99,7 +100,7 @@ class TDRC(PolicyEvaluation):
         )
 
     def directions(self, step: Step) -> tuple[Tensor, Tensor]:
-        expected, aux_gradient = step._aux_value_and_gradient()
+        expected, aux_gradient = step.aux_value, step.aux_gradient
         direction = step.rho * (step.td_error * step.phi - step.discount * expected * step.next_phi)
         return direction, (step.rho * step.td_error - expected) * aux_gradient - self.aux_regularization * step.omega
 

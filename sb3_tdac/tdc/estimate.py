@@ -47,6 +47,7 @@ class Estimand(NamedTuple):
     target: BoundPolicy
     gamma: float
     observation_space: spaces.Space
+    behavior: BoundPolicy | None = None  # None: the target acts, and a log brings its own probabilities
 
 
 class Evidence(NamedTuple):
@@ -99,7 +100,7 @@ def _without_interval(values: np.ndarray, reason: str) -> Estimate:
 
 
 def _from_rows(chain: Chain, estimand: Estimand, starts: Batch, values_of: Callable[[Batch], np.ndarray]) -> Estimate:
-    (target, gamma, space), values = estimand, values_of(starts)
+    (target, gamma, space, _), values = estimand, values_of(starts)
     n_actions = int(target.space.n) if isinstance(target.space, spaces.Discrete) else 1
     if n_actions > MOST_ACTIONS:
         reason = (

@@ -5,32 +5,27 @@ from abc import abstractmethod
 from typing import Any, Self
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger
-from torch import Tensor
 
-from sb3_tdac.core.errors import DivergenceError, check_choice, check_count
-from sb3_tdac.core.record import Steps
-from sb3_tdac.core.schedules import rates_at
+from sb3_tdac.core.checks import MaskCheck, Misfit
+from sb3_tdac.core.errors import check_choice, check_count
 from sb3_tdac.core.spaces import Batch, as_batch, batch_size, channels_first, check_spaces, map_batch
-from sb3_tdac.core.step_rules import STEP_RULES
+from sb3_tdac.fixed.policy import BoundPolicy
 from sb3_tdac.logs.columns import action_space_of, check_column, observation_space_of
-from sb3_tdac.logs.transitions import Transitions
+from sb3_tdac.logs.transitions import Transitions, provenance_of
 from sb3_tdac.sb3.cadence import next_due, skip
 from sb3_tdac.sb3.finite import find_mdp
-from sb3_tdac.tdc.block import Block, Rows, make_block
-from sb3_tdac.tdc.estimate import Estimand, Estimate, Evidence
-from sb3_tdac.tdc.setup import EvaluationSetup
-from sb3_tdac.tdc.sources import LiveSource, LogSource, as_raw, as_seen
-from sb3_tdac.tdc.update import Settings, Step
+from sb3_tdac.tdc.estimate import Estimate, Evidence
+from sb3_tdac.tdc.feeding import EvaluationFeeding
+from sb3_tdac.tdc.log_source import LogSource, check_has_probabilities
+from sb3_tdac.tdc.snapshot import Snapshot, spare_copy
+from sb3_tdac.tdc.sources import LiveSource, as_raw, as_seen
+from sb3_tdac.tdc.step import Rule, Step, Vector
 from sb3_tdac.tdc.values import mean_gradient, state_values
 
-BLOCK_ROWS = 4096
-BLOCK_NUMBERS = 2**21  # of encoded observations, which bounds a block of images
 
-
-class PolicyEvaluation(EvaluationSetup):
+class PolicyEvaluation(EvaluationFeeding):
     """
     Learns the discounted value of a target policy from another policy's transitions. A subclass supplies the rule by
     overriding :meth:`directions`.
@@ -61,14 +56,11 @@ class PolicyEvaluation(EvaluationSetup):
     :param device: ``"auto"`` is the CPU, except for a convolutional network where there is a GPU.
     """
 
-    _divergence_advice = "Lower learning_rate and aux_learning_rate, set a smaller projection_radius, or use TDRC."
-    _source: LiveSource | LogSource | None = None
+    _algorithm = "PolicyEvaluation"
     _evidence = Evidence()  # what a loaded model knows of its data
-    _log_position = (0, 0)  # the length of the last log read in sequence, and its next row
-    _flushing = False
 
     @abstractmethod
-    def directions(self, step: Step) -> tuple[Tensor, Tensor | None]:
+    def directions(self, step: Step) -> tuple[Vector, Vector | None]:
         """
         The rule: the directions in which one transition moves the value weights and the auxiliary weights.
 
@@ -76,7 +68,8 @@ class PolicyEvaluation(EvaluationSetup):
         ``self`` is saved with the model.
 
         :param step: The transition, with its TD error and gradients.
-        :return: Two flat vectors. The second is ``None`` if the rule has no use for ``step.omega``.
+        :return: Two flat vectors, as tensors or NumPy arrays. The second is ``None`` if the rule
+            has no auxiliary weights.
         """
 
     def learn(
@@ -98,9 +91,9 @@ class PolicyEvaluation(EvaluationSetup):
             which is the iterate that the theorem is about.
         """
         if self.env is not None:
-            self._bind_policies(find_mdp(self.env))
+            self._set_mdp(find_mdp(self.env))
             if reset_num_timesteps or not isinstance(self._source, LiveSource):
-                self._source = LiveSource(self)
+                self._source = LiveSource(self._network.encoder.size)
         stop_after = self._draw_stop(total_timesteps) if random_stop else None
         name = tb_log_name or type(self).__name__
         return self._learn_live(
@@ -131,7 +124,9 @@ class PolicyEvaluation(EvaluationSetup):
         n_updates = check_count("total_updates", len(transitions) if total_updates is None else total_updates, low=0)
         if reset_num_timesteps:
             self.num_timesteps, self._log_position = 0, (0, 0)
-        self._source = source = LogSource(self, transitions, sampling == "sequential")
+        size, position = self._log_position
+        reading = self._streams["rows"] if sampling == "iid" else None, position * (size == len(transitions)), n_updates
+        self._source = source = LogSource(transitions, self.observation_space, self.action_space, *reading)
         name = tb_log_name or type(self).__name__
         if not self._custom_logger:
             self._logger = configure_logger(self.verbose, self.tensorboard_log, name, reset_num_timesteps)
@@ -150,18 +145,35 @@ class PolicyEvaluation(EvaluationSetup):
                     self.num_timesteps += stride
                     source.n_waiting += stride
                     skip(hooks, stride - 1, self.num_timesteps)
+                    if due == 0:  # The callback may hold the network itself.
+                        self._flush()
                     going = bool(hooks.on_step())
                 self._current_progress_remaining = 1 - self.num_timesteps / self._total_timesteps
                 self._end_rollout(hooks, log_interval)
+        source.review_ratios()
         return self
 
     def predict(
-        self, observation: Batch, state: Any = None, episode_start: Any = None, deterministic: bool = False
+        self,
+        observation: Batch,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, Any]:
-        """The target policy's action, as in SB3."""
-        is_batch = self._network.is_vectorized_observation(map_batch(np.asarray, observation))
-        raw, target = as_raw(self, as_batch(observation, self.observation_space)), self._target
-        actions = target.as_actions(target(raw).mode()) if deterministic else target.act(raw, self._streams["predict"])
+        """
+        The target policy's action, as in SB3.
+
+        :param action_masks: Which actions are allowed, by sb3-contrib's convention: one mask, or one for each row.
+        """
+        is_batch = self.policy.is_vectorized_observation(map_batch(np.asarray, observation))
+        seen = self._checked("observation", observation, self.observation_space)
+        try:
+            masks = None if action_masks is None else MaskCheck(self.action_space)(action_masks, batch_size(seen), True)
+        except Misfit as misfit:
+            raise ValueError(f"predict got {misfit.fact}, so it cannot choose an action. {misfit.fix}") from None
+        raw, target, rng = as_raw(self, seen), self._target, self._streams["predict"]
+        actions = target.as_actions(target(raw, masks).mode()) if deterministic else target.act(raw, rng, masks)
         return actions if is_batch else actions.squeeze(axis=0), state
 
     def predict_values(self, observations: Batch, actions: np.ndarray | None = None) -> np.ndarray:
@@ -179,13 +191,16 @@ class PolicyEvaluation(EvaluationSetup):
         actions = self._checked("actions", actions, self.action_space)
         if len(actions) != batch_size(observations):
             raise ValueError(f"There are {batch_size(observations)} observations but {len(actions)} actions.")
-        return policy._numpy_values(policy.encoder(observations), *policy._extras_and_heads(actions))
+        return policy._numpy_values(policy.encoder(observations), *policy.parts().action_inputs(actions))
 
     def estimate(self, start_observations: Batch) -> Estimate:
         """The target's mean discounted value from these starts, with no time limit, and how far to trust it."""
         starts = self._checked("start_observations", start_observations, self.observation_space)
+        if self._target_needs_masks():
+            reason = "There is no interval: the target depends on action masks, which an interval's rows do not hold."
+            return Estimate(float(state_values(self, starts).mean()), (-np.inf, np.inf), [reason])
         return self._current_evidence().estimate(
-            self._estimand(),
+            self._estimand,
             self.policy.parameters_to_vector(),
             as_raw(self, starts),
             lambda raw: state_values(self, as_seen(self, raw)),
@@ -196,18 +211,30 @@ class PolicyEvaluation(EvaluationSetup):
     def _checked(name: str, values: Batch, space: Any) -> Batch:
         return check_column(name, as_batch(values, space, name), space)
 
-    def _estimand(self) -> Estimand:
-        return Estimand(self._target, self.gamma, self.observation_space)
+    @property
+    def _target(self) -> BoundPolicy:
+        return self._estimand.target
+
+    def _target_needs_masks(self) -> bool:
+        self._flush()
+        return isinstance(self._source, LiveSource) and self._source.masks_matter(self._target)
 
     def _current_evidence(self) -> Evidence:
         self._flush()
         return self._evidence if self._source is None else Evidence(self._source.evidence())
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_source", "_flushing"]
+    def _snapshot(self) -> Snapshot:
+        log = self._source.log if isinstance(self._source, LogSource) else None
+        policy, rule = self.policy, (self._rule_name, self._spare_rule)
+        return Snapshot(policy, self._state.aux, self._estimand, *rule, self._n_updates > 0, log)
+
+    def _spare_rule(self) -> Rule:
+        large = "_state", "_streams", "_evidence", "_mdp_states", "observation_space", "action_space", "ep_info_buffer"
+        return spare_copy(self, {*PolicyEvaluation._excluded_save_params(self), *large}).directions
 
     def _data_to_save(self) -> dict[str, Any]:
-        return super()._data_to_save() | {"_evidence": self._current_evidence().to_save(self._estimand)}
+        evidence = None if self._target_needs_masks() else self._current_evidence().to_save(lambda: self._estimand)
+        return super()._data_to_save() | {"_evidence": evidence}
 
     @classmethod
     def _read(cls, path: Any, header: dict, changes: dict[str, Any], print_system_info: bool) -> tuple[dict, dict]:
@@ -216,7 +243,7 @@ class PolicyEvaluation(EvaluationSetup):
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
         super()._restore(data, parameters)
-        self._evidence = self._evidence._replace(summarised=self._estimand())
+        self._evidence = self._evidence._replace(summarised=self._estimand)
 
     def _draw_stop(self, total: int) -> int:
         return int(self._streams["stop"].integers(check_count("The number of steps", total)))
@@ -224,76 +251,17 @@ class PolicyEvaluation(EvaluationSetup):
     def _adopt(self, log: Transitions) -> None:
         if not isinstance(log, Transitions):
             raise TypeError(f"learn_from got a {type(log).__name__}. Put the data in a Transitions first.")
-        self._freeze_policies()
-        if not self.action_values and self.behavior_policy is None and log.behavior_log_probs is None:
-            raise ValueError(
-                "The log has no behavior_log_probs, so state values cannot be corrected for the policy that made it. "
-                "Pass behavior_policy, or use action_values=True, which needs no probabilities."
-            )
+        check_has_probabilities(log, self.action_values, self.behavior_policy is not None)
+        mdp = provenance_of(log).mdp or find_mdp(self.env)
         if self._policy is None:
-            observation_space, action_space = self._spaces_for(log)
+            # The log's own spaces, else those that the policies imply, else what the data show.
+            observed, acted = self._pair.known_spaces(
+                isinstance(log.observations, np.ndarray) and log.observations.ndim == 1
+            )
+            observation_space = log.observation_space or observed or observation_space_of(log.observations)
+            action_space = log.action_space or acted or action_space_of(log.actions)
             check_spaces(observation_space, action_space)
             self.observation_space, self.action_space = channels_first(observation_space), action_space
-            self.n_envs = 1
-            self._set_mdp(log._mdp)
+            self.n_envs, self._mdp_states = 1, (mdp.features, mdp.terminal) if mdp else None
             self._setup_model()
-        self._bind_policies(log._mdp or find_mdp(self.env))
-
-    def _spaces_for(self, log: Transitions) -> tuple[spaces.Space, spaces.Space]:
-        """The log's own, else those of a model that serves as a policy, else what the data show."""
-        sources = [fixed._source for _, fixed in self._fixed.values() if fixed]
-        known: dict[str, Any] = next((source["arguments"] for source in sources if isinstance(source, dict)), {})
-        action_space = log.action_space or known.get("action_space")
-        tables = [source for source in sources if isinstance(source, np.ndarray) and source.ndim == 2]
-        if tables and isinstance(log.observations, np.ndarray) and log.observations.ndim == 1:
-            known["observation_space"], action_space = map(spaces.Discrete, tables[0].shape)
-        observation_space = log.observation_space or known.get("observation_space")
-        return observation_space or observation_space_of(log.observations), action_space or action_space_of(log.actions)
-
-    def _act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
-        assert isinstance(self._source, LiveSource)
-        return self._source.act()
-
-    def _observe(self, steps: Steps, new_obs: Batch) -> None:
-        assert isinstance(self._source, LiveSource)
-        self._source.add(steps)
-        if self._source.n_waiting >= self._block_rows:
-            self._flush()
-
-    @property
-    def _block_rows(self) -> int:
-        return max(min(BLOCK_ROWS, BLOCK_NUMBERS // self._network.encoder.size), 1)
-
-    def _make_block(self, rows: Rows, generator: np.random.Generator) -> Block:
-        behavior = None if rows.behavior_log_probs is not None else self._behavior
-        return make_block(rows, self._network, self._target, behavior, self.gamma, generator)
-
-    def _flush(self) -> None:
-        source = self._source
-        if source is None or not source.n_waiting or self._flushing:
-            return
-        self._flushing = True
-        try:
-            self._refresh()
-            while source.n_waiting:
-                rows, steps = source.take(self._block_rows)
-                self._apply(self._make_block(rows, self._streams["target"]), steps)
-        finally:
-            self._flushing = False
-            source.discard()
-
-    def _apply(self, block: Block, steps: np.ndarray) -> None:
-        """:param steps: The number of steps taken before each row's, which sets the progress of schedules."""
-        progress = np.maximum(1 - steps / self._total_timesteps, 0)
-        rates = aux_rates = rates_at("learning_rate", self.learning_rate, progress, self._n_updates)
-        if self.aux_learning_rate is not None:
-            aux_rates = rates_at("aux_learning_rate", self.aux_learning_rate, progress, self._n_updates)
-        kappa = float(getattr(self, "aux_regularization", 0))
-        settings = Settings(rates, aux_rates, STEP_RULES.index(self.step_rule), self._radius, kappa, self._n_updates)
-        n_applied = self._engine.update(block, settings)
-        self._n_updates += n_applied
-        if n_applied < len(steps):
-            raise DivergenceError(
-                f"{type(self).__name__} diverged at step {steps[n_applied] + 1}, and stopped before its weights "
-                f"overflowed. {self._divergence_advice}"
-            )
+        self._set_mdp(mdp)

@@ -1,6 +1,8 @@
 """The value networks of policy evaluation. They are SB3 policies only in form: none of them chooses actions."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from functools import partial, partialmethod
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,9 @@ from torch import Tensor, nn
 
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.networks import Network, Spiral, hidden_sizes, mlp
-from sb3_tdac.core.spaces import Batch, centre_and_radius
+from sb3_tdac.core.spaces import Batch, centre_and_radius, map_batch
 from sb3_tdac.sb3.policy import EncodingPolicy
+from sb3_tdac.tdc.parts import Parts
 
 AUX_WIDTHS = (64, 64)
 INPUT_GAIN = 0.3  # under LayerNorm: a faster first layer finds the sharp edges of a value function
@@ -21,10 +24,7 @@ INPUT_GAIN = 0.3  # under LayerNorm: a faster first layer finds the sharp edges 
 
 class ValuePolicy(EncodingPolicy):
     """
-    A network whose value for a row is ``heads . network(observation, extras)``.
-
-    State values have one output and no extras. Action values have an output for each Discrete action, and ``heads``
-    is the action one-hot, or a policy's probabilities; any other action is an extra input.
+    A network of state values or of action values.
 
     :param value_net_class: Any smooth module, built as ``cls(observation_space, **value_net_kwargs)``.
     """
@@ -68,6 +68,20 @@ class ValuePolicy(EncodingPolicy):
         """Maps a batch of observations to values in the environment's units, and holds theta and nothing else."""
         normalises = self._arguments["normalize_observations"] or self._arguments["reward_unit"]
         return self.network if self._arguments["value_net_class"] and not normalises else _ValueNet(self)
+
+    def parts(self) -> Parts:
+        """What an engine works on."""
+        sizes = self.encoder.size + self._n_extras, self._n_heads
+        readers = self._extras_and_heads, self._values
+        return Parts(self.network, self.normalizer, self.encoder, self.action_values, self._has_heads, sizes, *readers)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "value_net":
+            raise ValueError(
+                "policy.value_net only shows the network, so setting it would have no effect. Pass your module's "
+                "class as value_net_class in policy_kwargs."
+            )
+        super().__setattr__(name, value)
 
     def forward(self, obs: PyTorchObs, *extras: Tensor) -> Tensor:
         """Values of shape ``(n,)``, or ``(n, n_actions)`` for the values of Discrete actions."""
@@ -138,12 +152,23 @@ class _ValueNet(nn.Module):
         self._policy = [policy]  # in a list, so that it does not become a child
 
     def forward(self, observations: Batch, *extras: Tensor) -> Tensor:
-        policy = self._policy[0]
-        network = self.network
-        dtype = next(network.parameters()).dtype
-        inputs = policy.encoder.split(policy.normalizer(policy._encode(observations)).to(dtype))
-        outputs = network(inputs, *extras) * policy.normalizer.scale
-        return outputs if policy._has_heads else outputs.reshape(-1)
+        policy, weights = self._policy[0], next(self.network.parameters())
+        encoded = policy.encoder.tensor(map_batch(partial(torch.as_tensor, device=weights.device), observations))
+        inputs = policy.encoder.split(policy.normalizer(encoded).to(weights.dtype))
+        outputs = self.network(inputs, *extras) * policy.normalizer.scale
+        return outputs if policy.parts().has_heads else outputs.reshape(-1)
+
+    def _register(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        warnings.warn(
+            "Learning calls policy.network, not policy.value_net, so this hook runs only in your own calls of this "
+            "object. Put it on policy.network.",
+            stacklevel=2,
+        )
+        return method(self, *arguments, **options)
+
+    register_forward_hook = partialmethod(_register, nn.Module.register_forward_hook)  # type: ignore[assignment]
+    register_forward_pre_hook = partialmethod(_register, nn.Module.register_forward_pre_hook)  # type: ignore[assignment]
+    register_full_backward_hook = partialmethod(_register, nn.Module.register_full_backward_hook)  # type: ignore[assignment]
 
 
 class LinearPolicy(ValuePolicy):

@@ -1,29 +1,31 @@
 """The arguments and networks of policy evaluation, and how they are saved."""
 
 from abc import abstractmethod
+from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector
+from torch import nn
 
 from sb3_tdac.core.errors import check_flag
 from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.schedules import Rate
-from sb3_tdac.core.state import LearnerState
-from sb3_tdac.fixed.policy import BoundPolicy, FixedPolicy
 from sb3_tdac.fixed.state_table import StateTable
 from sb3_tdac.kernels.layout import Unsupported
 from sb3_tdac.sb3.algorithm import Learner
 from sb3_tdac.sb3.finite import find_mdp
-from sb3_tdac.tdc.block import check_support
-from sb3_tdac.tdc.kernel import CompiledLearner
+from sb3_tdac.sb3.vec_env import has_attribute
+from sb3_tdac.tdc.coverage import check_support
+from sb3_tdac.tdc.engine import AuxVector, Engine, new_state
+from sb3_tdac.tdc.estimate import Estimand
+from sb3_tdac.tdc.kernel import CompiledEngine
 from sb3_tdac.tdc.policies import CnnPolicy, LinearPolicy, MlpPolicy, MultiInputPolicy, SpiralPolicy, ValuePolicy
-from sb3_tdac.tdc.update import AuxVector, Step, TorchLearner
+from sb3_tdac.tdc.policy_pair import Given, PolicyPair, is_saved_as_target
+from sb3_tdac.tdc.reference import TorchEngine
+from sb3_tdac.tdc.step import Step, Vector
 from tdac_envs import FiniteMDP
 
 LONGEST_HORIZON = 100
@@ -41,16 +43,20 @@ class EvaluationSetup(Learner):
     }
     _rate_names = ("learning_rate", "aux_learning_rate")
     _train_keys = ("td_error_sq", "critic_grad_norm", "aux_norm")
+    _fixed_settings = (*Learner._fixed_settings, "action_values")
+    _transient = (*Learner._transient, "_bound_to")
     _mlp_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
     # The Hessian term grows with the square of omega, and without a bound it blows up on values in the hundreds.
     _mlp_radius: ClassVar[float | None] = 3.0
-    _rule_is_builtin: ClassVar[bool] = False
+    # The `directions` of the built-in class that this one derives from, and that class's name.
+    _built_in: ClassVar[tuple[Any, str | None]] = (None, None)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "directions" in vars(cls):
             cls._algorithm = cls.__name__
-            cls._rule_is_builtin = cls.directions.__globals__["__name__"] == "sb3_tdac.tdc.algorithms"
+        if cls.__module__ == "sb3_tdac.tdc.algorithms":
+            cls._built_in = cls.directions, cls.__name__
 
     def __init__(
         self,
@@ -89,28 +95,41 @@ class EvaluationSetup(Learner):
         )
         self.aux_learning_rate = aux_learning_rate
         self.gamma = gamma
-        automatic = self._mlp_radius if self._has_builtin_mlp else None
-        self.projection_radius = automatic if projection_radius == "auto" else projection_radius
+        self.projection_radius = projection_radius  # type: ignore[assignment]
         self.action_values = action_values
-        self.target_policy = target_policy
-        self.behavior_policy = behavior_policy
         self.step_rule = step_rule
         self.normalize_observations = normalize_observations
         self.normalize_rewards = normalize_rewards
         self.backend = backend
         self._policy: ValuePolicy | None = None
-        self._mdp: FiniteMDP | None = None
         self._mdp_states: tuple[np.ndarray, np.ndarray] | None = None
-        self._fixed: dict[str, tuple[Any, FixedPolicy | None]] = {}
-        self._bound: dict[str, BoundPolicy] = {}
+        self._pair = PolicyPair.of(target_policy, behavior_policy)
+        self._known_estimand: Estimand | None = None
         if _init_setup_model:
             self._check_arguments()
-            self._freeze_policies()
             if env is not None:
                 self._setup_model()
 
     @abstractmethod
-    def directions(self, step: Step) -> tuple[Tensor, Tensor | None]: ...
+    def directions(self, step: Step) -> tuple[Vector, Vector | None]: ...
+
+    @property
+    def target_policy(self) -> Any:
+        """The policy to evaluate. It is copied when it is set, so set it again to take up a change in the original."""
+        return self._pair.target.shown
+
+    @target_policy.setter
+    def target_policy(self, policy: Any) -> None:
+        self._set_pair(self._pair._replace(target=Given.of(policy, self._pair.behavior)))
+
+    @property
+    def behavior_policy(self) -> Any:
+        """The policy that acts, which is copied in the same way."""
+        return self._pair.behavior.shown
+
+    @behavior_policy.setter
+    def behavior_policy(self, policy: Any) -> None:
+        self._set_pair(self._pair._replace(behavior=Given.of(policy, self._pair.target)))
 
     @property  # type: ignore[override]
     def policy(self) -> ValuePolicy:
@@ -120,6 +139,7 @@ class EvaluationSetup(Learner):
 
     @policy.setter
     def policy(self, policy: ValuePolicy) -> None:
+        self._flush()
         self._policy = policy
 
     @property
@@ -132,6 +152,19 @@ class EvaluationSetup(Learner):
     def _has_builtin_mlp(self) -> bool:
         return issubclass(self.policy_class, MlpPolicy) and not self.policy_kwargs.get("value_net_class")
 
+    @property
+    def _rule_name(self) -> str | None:
+        """The built-in rule that ``directions`` is, unless a subclass, a mixin or the instance has another."""
+        function, name = self._built_in
+        return name if getattr(self.directions, "__func__", None) is function else None
+
+    @property
+    def _estimand(self) -> Estimand:
+        """What is being estimated now. It is replaced, never changed."""
+        known = self._known_estimand or self._bind_policies()
+        self._known_estimand = known if known.gamma == self.gamma else known._replace(gamma=self.gamma)
+        return self._known_estimand
+
     def _default_rates(self) -> tuple[Rate, Rate | None]:
         """The paper's, unless the network is wide enough for them to overshoot."""
         return (1e-3, 5e-3) if issubclass(self.policy_class, MlpPolicy) else (0.01, 0.05)
@@ -140,9 +173,11 @@ class EvaluationSetup(Learner):
         return AuxVector(sum(parameter.numel() for parameter in policy.parameters()))
 
     def _check_arguments(self) -> None:
-        rate, aux_rate = self._default_rates()
-        self.learning_rate = rate if self.learning_rate is None else self.learning_rate
-        self.aux_learning_rate = aux_rate if self.aux_learning_rate is None else self.aux_learning_rate
+        for name, default in zip(self._rate_names, self._default_rates(), strict=True):
+            if getattr(self, name) is None:
+                vars(self)[name] = default
+        if self.projection_radius == "auto":
+            vars(self)["projection_radius"] = self._mlp_radius if self._has_builtin_mlp else None
         super()._check_arguments()
 
     def _setup_model(self) -> None:
@@ -160,78 +195,76 @@ class EvaluationSetup(Learner):
         )
         with torch_seed(self._weight_seed + 1):
             aux = self._build_aux(policy)
-        self._state = LearnerState(
-            squares=torch.zeros_like(parameters_to_vector(policy.parameters()).detach()),
-            aux_squares=torch.zeros_like(parameters_to_vector(aux.parameters()).detach()),
-        )
-        self._state.aux = aux.eval()
+        self._state = new_state(policy.network, aux)
         self._state.follow(policy)
         self._build_optimizer(policy, policy.network, aux)
         self._bind()
-        self._bind_policies(find_mdp(self.env) or self._mdp)
+        self._set_mdp(find_mdp(self.env))
 
-    def _make_engine(self, compiled: bool) -> CompiledLearner | TorchLearner:
+    def _make_engine(self, compiled: bool) -> Engine:
+        policy, name = self._network, self._rule_name
+        self._bound_to = self.backend, self.directions
+        arguments = policy.parts(), self._state, self._train_sums
         if not compiled:
-            return TorchLearner(self._network, self._state, self.directions, self._train_sums)
-        if not self._rule_is_builtin or "directions" in vars(self):
+            return TorchEngine(*arguments, self.directions, policy.optimizer if policy.optimizer_class else None)
+        if name is None:
             raise Unsupported(f"{type(self).__name__} has its own update rule", obvious=True)
-        return CompiledLearner(self._network, self._state, self._algorithm, self._train_sums)
+        return CompiledEngine(*arguments, name)
 
-    def _freeze_policies(self) -> None:
-        """Copy each policy when it is first seen, whether as an argument or as an attribute set later."""
-        for name in ("target_policy", "behavior_policy"):
-            given = getattr(self, name)
-            if name not in self._fixed or self._fixed[name][0] is not given:
-                fixed = given if given is None or isinstance(given, FixedPolicy) else FixedPolicy(given)
-                self._fixed[name] = given, fixed
-                self._bound.clear()
+    def _has_same_policy(self) -> bool:
+        return self._policy is self._watched and self._bound_to == (self.backend, self.directions)
+
+    def _read_settings(self) -> None:
+        """The engine is given them with each block."""
+        self._check_arguments()
+
+    def _set_pair(self, pair: PolicyPair) -> None:
+        self._flush()
+        self._pair, self._known_estimand = pair, None
 
     def _set_mdp(self, mdp: FiniteMDP | None) -> None:
         """The features of the latest MDP are kept, and saved, because a table needs them."""
-        if mdp is not None and mdp is not self._mdp:
-            self._mdp_states = mdp.features, mdp.terminal
-            self._bound.clear()
-        self._mdp = mdp
+        if mdp is not None:
+            states = mdp.features, mdp.terminal
+            if self._mdp_states is None or not all(map(np.array_equal, states, self._mdp_states)):
+                self._mdp_states, self._known_estimand = states, None
+        self._known_estimand = self._estimand  # Policies that do not fit are refused now.
 
-    def _bind_policies(self, mdp: FiniteMDP | None) -> None:
-        self._freeze_policies()
-        self._set_mdp(mdp)
-        if self._bound:
-            return
-        target, behavior = (self._fixed[name][1] for name in ("target_policy", "behavior_policy"))
-        context = self.observation_space, self.action_space, self._mdp_states
-        bound_target = bound_behavior = BoundPolicy(target or behavior, *context)
-        if target and behavior and self.target_policy is not self.behavior_policy:
-            bound_behavior = BoundPolicy(behavior, *context)
-            if isinstance(bound_target.source, StateTable) and self._mdp_states and not self.action_values:
-                live = self._mdp_states[0][~self._mdp_states[1]]
-                check_support(bound_target(live), bound_behavior(live), bound_target, live)
-        self._bound = {"target": bound_target, "behavior": bound_behavior}
-
-    @property
-    def _target(self) -> BoundPolicy:
-        self._bind_policies(self._mdp)
-        return self._bound["target"]
-
-    @property
-    def _behavior(self) -> BoundPolicy:
-        self._bind_policies(self._mdp)
-        return self._bound["behavior"]
+    def _bind_policies(self) -> Estimand:
+        target, behavior = self._pair.bind(self.observation_space, self.action_space, self._mdp_states)
+        # Under masks, only the steps themselves show what the policies do.
+        is_masked = self.env is not None and has_attribute(self.env, "action_masks")
+        is_listed = isinstance(target.source, StateTable) and not (is_masked or self.action_values)
+        if is_listed and self._mdp_states and behavior and behavior is not target:
+            live = self._mdp_states[0][~self._mdp_states[1]]
+            check_support(target(live), behavior(live), target, live)
+        return Estimand(target, self.gamma, self.observation_space, behavior)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_policy", "_mdp", "_fixed", "_bound"]
+        return [*super()._excluded_save_params(), "_policy", "_pair", "_known_estimand"]
 
     def _data_to_save(self) -> dict[str, Any]:
-        """A model is saved as its frozen copy, and never with its environment."""
-        self._freeze_policies()
-        data = super()._data_to_save()
-        for name, (given, fixed) in self._fixed.items():
-            data[name] = fixed if isinstance(given, BaseAlgorithm) else given
-        if self.target_policy is self.behavior_policy:
-            data["behavior_policy"] = None if self.target_policy is None else "target_policy"
-        return data
+        return super()._data_to_save() | self._pair.saved() | {"_rule_owner": self._rule_owner()}
+
+    @classmethod
+    def _rule_owner(cls) -> str:
+        return next(kind.__name__ for kind in cls.__mro__ if "directions" in vars(kind))
+
+    @classmethod
+    def _read(cls, path: Any, header: dict, changes: dict[str, Any], print_system_info: bool) -> tuple[dict, dict]:
+        data, parameters = super()._read(path, header, changes, print_system_info)
+        if (owner := data.pop("_rule_owner", cls._rule_owner())) != cls._rule_owner():
+            raise ValueError(
+                f"{path} was trained with the rule of {owner}, but {cls.__name__} has that of {cls._rule_owner()}. "
+                "Load it with the class that saved it."
+            )
+        if "target_policy" in changes and is_saved_as_target(data.get("behavior_policy")):
+            # A new target does not change who acts, unless it stands in for one that can no longer be read.
+            others = {name: value for name, value in changes.items() if name != "target_policy"}
+            with suppress(ValueError, ImportError):
+                data["behavior_policy"] = super()._read(path, header, others, False)[0]["target_policy"]
+        return data, parameters
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
-        if isinstance(data.get("behavior_policy"), str):
-            data["behavior_policy"] = data["target_policy"]
+        self._pair = PolicyPair.of(data.pop("target_policy", None), data.pop("behavior_policy", None))
         super()._restore(data, parameters)
