@@ -105,7 +105,7 @@ def _actions(policy: Policy, states: np.ndarray, n_actions: int) -> np.ndarray:
             f"The policy gave actions of shape {actions.shape} for {len(states)} observations. Return one for each."
         )
     actions = actions.reshape(-1)
-    if (wrong := ~np.isin(actions, np.arange(n_actions))).any():
+    if (wrong := ~((actions >= 0) & (actions < n_actions) & (actions == np.floor(actions)))).any():
         raise ValueError(
             f"The policy takes action {actions[wrong][0]} in state {states[wrong][0]}, which does not exist. "
             f"Use whole numbers from 0 to {n_actions - 1}."
