@@ -25,7 +25,8 @@ def test_environment_passes_both_checkers(name):
     env = gym.make(name, render_mode="rgb_array")
     check_env(env.unwrapped)
     env_checker.check_env(env.unwrapped, skip_render_check=False)
-    assert env.spec.max_episode_steps == {"tdac/Pendulum-v0": 200, "tdac/CartPole-v0": 500}.get(name, 1000)
+    limits = {"tdac/Pendulum-v0": 200, "tdac/CartPole-v0": 500, "tdac/CrissCross-v0": None}
+    assert env.spec.max_episode_steps == limits.get(name, 1000)
 
 
 @pytest.mark.parametrize("name", FINITE)

@@ -20,7 +20,7 @@ class CrissCrossEnv(CompiledEnv):
 
     Action 0 has server 1 serve class 1, and action 1 class 3. An empty class is masked unless both are; choosing one
     anyway idles the server. A step is one event of the uniformised chain, whose rate is 2λ + 2 + μ. The reward is minus
-    the number of jobs before the event. ``params`` is ``[λ, μ]``.
+    the number of jobs before the event. ``params`` is ``[λ, μ]``. An episode never ends, and the id has no time limit.
 
     :param load: ``I`` (imbalanced, μ = 1.5) or ``B`` (balanced, μ = 1), then ``L``, ``M`` or ``H`` (λ = 0.3, 0.6, 0.9).
     """
