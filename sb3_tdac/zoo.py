@@ -9,25 +9,64 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
+import gymnasium as gym
+from gymnasium.wrappers import TimeLimit
 from sb3_contrib.common.maskable import evaluation as masked_evaluation
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 from stable_baselines3.common import callbacks, evaluation
 
 from sb3_tdac import STAC
+from sb3_tdac.comparison.task import LONGEST_EPISODE
 from sb3_tdac.sb3.scoring import takes_masks
+from sb3_tdac.stac.automatic import FIRST_RATES, AutomaticRate
 
 # The zoo reads this. STAC normalises for itself, and VecNormalize's drifting reward scale would only hurt it.
 hyperparams = {"default": {"policy": "MlpPolicy", "n_timesteps": 100_000, "normalize": False}}
 
 
+# The tuner looks for each automatic rate's first value within this factor of the default.
+_RATE_RANGE = 10
+
+
 def _sample(trial: Any, *_: Any) -> dict[str, Any]:
-    return {
-        "learning_rate": trial.suggest_float("learning_rate", 3e-6, 3e-4, log=True),
-        "critic_learning_rate": trial.suggest_float("critic_learning_rate", 3e-5, 3e-3, log=True),
-        "average_reward_learning_rate": trial.suggest_float("average_reward_learning_rate", 1e-4, 5e-3, log=True),
-        "trace_decay": trial.suggest_float("trace_decay", 0.5, 0.98),
-        "ent_coef": trial.suggest_float("ent_coef", 0.005, 0.3, log=True),
-    }
+    for name, rate in FIRST_RATES.items():
+        trial.suggest_float(f"first_{name}", rate / _RATE_RANGE, rate * _RATE_RANGE, log=True)
+    trial.suggest_float("trace_decay", 0.5, 0.98)
+    trial.suggest_float("ent_coef", 0.005, 0.3, log=True)
+    settings = _as_settings(trial.params)
+    for name in FIRST_RATES:  # The zoo prints these for the best trial.
+        trial.set_user_attr(name, settings[name])
+    return settings | _automatic_rates(settings)
+
+
+def _as_settings(sampled: dict[str, Any]) -> dict[str, Any]:
+    """A trial's parameters, as a zoo file has them."""
+    others = {name: value for name, value in sampled.items() if not name.startswith("first_")}
+    return others | {name: f"auto_{sampled[f'first_{name}']:.3g}" for name in FIRST_RATES}
+
+
+def _automatic_rates(settings: dict[str, Any]) -> dict[str, Any]:
+    """The rates that read ``auto``, or like ``auto_3e-4`` for an automatic rate that starts there."""
+    texts = {name: text for name in FIRST_RATES if str(text := settings.get(name)).startswith("auto")}
+    return {name: text if text == "auto" else AutomaticRate(text.removeprefix("auto_")) for name, text in texts.items()}
+
+
+def _manager(base: Any) -> type:
+    class Manager(base):
+        def _preprocess_schedules(self, settings: dict[str, Any]) -> dict[str, Any]:
+            """The zoo takes any text for a linear schedule."""
+            ours = _automatic_rates(settings) if self.algo == "stac" else {}
+            return super()._preprocess_schedules({k: v for k, v in settings.items() if k not in ours}) | ours
+
+        def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> Any:
+            """The zoo's evaluations wait for an episode's end, which a task with no time limit may never reach."""
+            limit = self.eval_env_kwargs.get("max_episode_steps", gym.spec(self.env_name.gym_id).max_episode_steps)
+            if eval_env and limit in (None, -1):
+                print(f"The task has no time limit, so evaluations end their episodes at {LONGEST_EPISODE:,} steps.")
+                self.eval_env_kwargs: dict[str, Any] = self.eval_env_kwargs | {"max_episode_steps": LONGEST_EPISODE}
+            return super().create_envs(n_envs, eval_env, no_log)
+
+    return Manager
 
 
 def _evaluate(model: Any, env: Any, **options: Any) -> Any:
@@ -64,13 +103,17 @@ def main() -> None:
     except ImportError as error:
         sys.exit(f"RL Zoo cannot be imported ({error}). Install sb3-tdac's extra 'zoo'.")
     rl_zoo3.ALGOS["stac"] = STAC
-    hyperparams_opt.HYPERPARAMS_SAMPLER["stac"], hyperparams_opt.HYPERPARAMS_CONVERTER["stac"] = _sample, dict  # type: ignore[assignment]
+    hyperparams_opt.HYPERPARAMS_SAMPLER["stac"] = _sample  # type: ignore[assignment]
+    hyperparams_opt.HYPERPARAMS_CONVERTER["stac"] = _as_settings  # type: ignore[assignment]
+    train.ExperimentManager = _manager(train.ExperimentManager)  # type: ignore[misc,assignment]
     callbacks.evaluate_policy = _evaluate  # type: ignore[assignment]
     command = sys.argv.pop(1)
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--algo")
     if command == "train" and parser.parse_known_args()[0].algo == "stac":
         sys.argv[1:1] = ["--conf-file", "sb3_tdac.zoo"]  # The user's own comes later, and wins.
+        # The zoo's subclass ends the same episodes, but would rule out the compiled loop.
+        gym.wrappers.TimeLimit = TimeLimit  # type: ignore[misc]
     train.train() if command == "train" else _enjoy(enjoy)
 
 

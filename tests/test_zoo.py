@@ -3,11 +3,13 @@ import json
 import subprocess
 import sys
 
+import pandas
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_tdac import STAC
+from sb3_tdac.stac.automatic import AutomaticRate
 from test_compare import OneDoor
 
 pytestmark = pytest.mark.slow
@@ -54,8 +56,26 @@ def test_its_evaluations_and_its_replay_obey_masks(zoo, tmp_path):
     assert "Episode Reward: 5.00" in zoo("enjoy", "--no-render", "-n", "50", "--gym-packages", "doors", **own)
 
 
-def test_it_tunes(zoo, tmp_path):
-    printed = zoo("train", "-n", "400", "-optimize", "--n-trials", "2", "--n-evaluations", "1", "--no-optim-plots")
-    assert "Number of finished trials:  2" in printed
+def test_a_task_with_no_time_limit_is_evaluated_and_rates_may_be_automatic(zoo, tmp_path):
+    rates = "learning_rate:'auto'", "critic_learning_rate:'auto_3e-4'", "average_reward_learning_rate:2e-3"
+    options = "-n", "100", "--eval-freq", "100", "--eval-episodes", "1", "--hyperparams", *rates
+    printed = zoo("train", *options, env="tdac/CrissCross-v0")
+    assert "Episode length: 10000.00" in printed
+    model = STAC.load(next(tmp_path.glob("logs/stac/*/best_model.zip")))
+    found = model.learning_rate, model.critic_learning_rate, model.average_reward_learning_rate
+    assert found == (STAC("MlpPolicy", "tdac/CrissCross-v0").learning_rate, 3e-4, 2e-3)
+    assert [isinstance(rate, AutomaticRate) for rate in found] == [True, True, False]
+
+
+def test_it_tunes_and_trains_with_a_trials_settings(zoo, tmp_path):
+    study = "--storage", "sqlite:///study.db", "--study-name", "mine"
+    trials = "-optimize", "--n-trials", "2", "--n-evaluations", "1", "--no-optim-plots"
+    assert "Number of finished trials:  2" in zoo("train", "-n", "400", *trials, *study)
     (report,) = tmp_path.glob("logs/stac/report_*.csv")
-    assert report.read_text().count("COMPLETE") == 2
+    tried = pandas.read_csv(report)
+    assert list(tried.state) == ["COMPLETE"] * 2
+    assert "Python loop" not in zoo("train", "-n", "50", "--trial-id", "1", *study, env="tdac/Pendulum-v0")
+    model = STAC.load(next(tmp_path.glob("logs/stac/*/tdac*.zip")))
+    assert isinstance(model.learning_rate, AutomaticRate)
+    assert f"auto_{model.learning_rate:.3g}" == tried.user_attrs_learning_rate[1]
+    assert model.learning_rate == pytest.approx(tried.params_first_learning_rate[1], rel=0.01)
