@@ -13,7 +13,6 @@ from sb3_tdac.tdc.coverage import check_density, check_support, masks_matter, na
 from sb3_tdac.tdc.engine import Block, Rows
 from sb3_tdac.tdc.estimate import Estimand
 from sb3_tdac.tdc.parts import Parts
-from sb3_tdac.tdc.policies import ValuePolicy
 
 
 class Recipe(NamedTuple):
@@ -56,7 +55,7 @@ class Recipe(NamedTuple):
             return np.where(steps.terminations.reshape(-1, *[1] * (current.ndim - 1)), current, following)
 
         law = target(map_batch(live, steps.next_observations, steps.observations))
-        return _target_inputs(self.parts, target, law, lambda: self.draw(len(steps.rewards)))
+        return target_inputs(self.parts, target, law, lambda: self.draw(len(steps.rewards)))
 
     def _ratios(self, steps: Steps, logged: np.ndarray | None) -> np.ndarray:
         target, behavior = self.estimand.target, self.estimand.behavior
@@ -78,15 +77,9 @@ class Recipe(NamedTuple):
 
 
 def target_inputs(
-    policy: ValuePolicy, target: BoundPolicy, law: Law, uniform: Callable[[], np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The extras and heads of the target's action: averaged over Discrete actions, else sampled."""
-    return _target_inputs(policy.parts(), target, law, uniform)
-
-
-def _target_inputs(
     parts: Parts, target: BoundPolicy, law: Law, uniform: Callable[[], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
+    """The extras and heads of the target's action: averaged over Discrete actions, else sampled."""
     if parts.has_heads:
         table = np.ascontiguousarray(law.table())
         return np.zeros((len(table), 0)), table

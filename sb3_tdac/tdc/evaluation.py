@@ -2,6 +2,7 @@
 
 import time
 from abc import abstractmethod
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +23,7 @@ from sb3_tdac.tdc.log_source import LogSource, check_has_probabilities
 from sb3_tdac.tdc.snapshot import Snapshot, spare_copy
 from sb3_tdac.tdc.sources import LiveSource, as_raw, as_seen
 from sb3_tdac.tdc.step import Rule, Step, Vector
-from sb3_tdac.tdc.values import mean_gradient, state_values
+from sb3_tdac.tdc.values import Values
 
 
 class PolicyEvaluation(EvaluationFeeding):
@@ -183,28 +184,28 @@ class PolicyEvaluation(EvaluationFeeding):
         :param observations: One observation or a batch.
         :param actions: With ``action_values=True``, gives Q(s, a) in place of V(s).
         """
-        policy, observations = self.policy, self._checked("observations", observations, self.observation_space)
+        values, observations = self._values(), self._checked("observations", observations, self.observation_space)
         if actions is None:
-            return state_values(self, observations)
+            return values.of_states(observations)
         if not self.action_values:
             raise ValueError("This model learns state values, so it takes no actions. Use action_values=True.")
         actions = self._checked("actions", actions, self.action_space)
         if len(actions) != batch_size(observations):
             raise ValueError(f"There are {batch_size(observations)} observations but {len(actions)} actions.")
-        return policy._numpy_values(policy.encoder(observations), *policy.parts().action_inputs(actions))
+        return values.of_actions(observations, actions)
 
     def estimate(self, start_observations: Batch) -> Estimate:
         """The target's mean discounted value from these starts, with no time limit, and how far to trust it."""
-        starts = self._checked("start_observations", start_observations, self.observation_space)
+        values, starts = self._values(), self._checked("start_observations", start_observations, self.observation_space)
         if self._target_needs_masks():
             reason = "There is no interval: the target depends on action masks, which an interval's rows do not hold."
-            return Estimate(float(state_values(self, starts).mean()), (-np.inf, np.inf), [reason])
+            return Estimate(float(values.of_states(starts).mean()), (-np.inf, np.inf), [reason])
         return self._current_evidence().estimate(
             self._estimand,
             self.policy.parameters_to_vector(),
             as_raw(self, starts),
-            lambda raw: state_values(self, as_seen(self, raw)),
-            lambda: mean_gradient(self, starts),
+            lambda raw: values.of_states(as_seen(self, raw)),
+            lambda: values.mean_gradient(starts),
         )
 
     @staticmethod
@@ -214,6 +215,9 @@ class PolicyEvaluation(EvaluationFeeding):
     @property
     def _target(self) -> BoundPolicy:
         return self._estimand.target
+
+    def _values(self) -> Values:
+        return Values(self.policy.parts(), self._target, partial(as_raw, self), self._block_rows)
 
     def _target_needs_masks(self) -> bool:
         self._flush()

@@ -136,12 +136,6 @@ class ValuePolicy(EncodingPolicy):
         centre, radius = centre_and_radius(self.action_space) if isinstance(self.action_space, spaces.Box) else (0, 1)
         return (self._action_encoder(actions) - centre) / radius
 
-    @torch.no_grad()
-    def _numpy_values(self, *inputs: np.ndarray) -> np.ndarray:
-        """:meth:`_values` in the environment's units."""
-        values = self._values(self.network, *(torch.as_tensor(array, device=self.device) for array in inputs))
-        return (values.double() * self.normalizer.scale).cpu().numpy()
-
 
 class _ValueNet(nn.Module):
     """The network as users see it: raw observations in, the environment's units out."""
