@@ -51,6 +51,7 @@ class Kernel:
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         self.function, self.options = function, _OPTIONS | options
         self._dispatcher: Any = None
+        self._known: dict[tuple[int, ...], tuple[Any, Any]] = {}  # It holds the types, so that their ids stay theirs.
 
     def __call__(self, *arguments: Any) -> Any:
         return self.entry_point(*arguments)(*arguments)
@@ -61,6 +62,13 @@ class Kernel:
 
     def compiled(self, signature: Any) -> Any:
         """Numba's record of the machine code for these types."""
+        arguments = getattr(signature, "args", signature)
+        # Numba keeps one object for each type, and takes milliseconds to compare long records.
+        if (key := tuple(map(id, arguments))) not in self._known:
+            self._known[key] = arguments, self._compile(signature)
+        return self._known[key][1]
+
+    def _compile(self, signature: Any) -> Any:
         if self._dispatcher is None:
             dispatcher: Any = numba.njit(**self.options)(self.function)
             with contextlib.suppress(RuntimeError):

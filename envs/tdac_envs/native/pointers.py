@@ -26,6 +26,7 @@ from numba.extending import (
 from tdac_envs.native.jit import Kernel
 
 _BYTES_PER_FIELD = 128  # more than an array of four dimensions takes
+_pinners: dict[tuple, tuple[Any, Any]] = {}  # for each layout of a group, the code that pins it and the pointer's type
 
 
 class PointerType(types.Type):
@@ -69,10 +70,21 @@ unbox(PointerType)(lambda _, value, unboxer: NativeValue(unboxer.pyapi.long_as_v
 def pin(group: tuple) -> Any:
     """A pointer to a named tuple of arrays, records, numbers, generators and pointers."""
     memory = np.zeros(len(group) * _BYTES_PER_FIELD // 8, np.int64)
-    _pin(group, memory)
-    pointer = Pointer.to(memory.ctypes.data, typeof(group), memory, group)
-    pointer.group = group
+    if (layout := (type(group), *map(_layout, group))) not in _pinners:
+        _pinners[layout] = _pin.entry_point(group, memory), PointerType(typeof(group))
+    write, numba_type = _pinners[layout]
+    write(group, memory)
+    pointer = Pointer(memory.ctypes.data)
+    pointer.numba_type, pointer.owners, pointer.group = numba_type, (memory, group), group
     return pointer
+
+
+def _layout(value: Any) -> Any:
+    """All that decides a field's Numba type. Finding the type itself takes a millisecond for a long record."""
+    if isinstance(value, np.ndarray | np.void):
+        return type(value), value.dtype, value.ndim, value.flags.num
+    # Numba keeps one object for each type, and `_pinners` keeps that alive.
+    return id(value.numba_type) if isinstance(value, Pointer) else typeof(value)
 
 
 def code(compiled: Any) -> Any:
