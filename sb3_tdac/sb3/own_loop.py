@@ -1,5 +1,6 @@
 """Learning in a loop that the user drives, such as a plant's own: ``act``, then ``observe``, in turn."""
 
+import math
 import time
 from abc import abstractmethod
 from collections import deque
@@ -14,8 +15,12 @@ from stable_baselines3.common.utils import configure_logger
 from sb3_tdac.core.checks import GivenAction, GivenObservation, MaskCheck, Misfit, check_flags, check_reward
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED
 from sb3_tdac.core.schedules import ByUpdate
-from sb3_tdac.core.spaces import Batch, map_batch
+from sb3_tdac.core.spaces import Batch
 from sb3_tdac.sb3.algorithm import ROLLOUT_STEPS, Learner
+from sb3_tdac.sb3.slips import MESSAGES, Slips, are_equal
+
+_FLAGS = (bool, np.bool_)
+MOST_OVERRIDDEN = 0.95  # the share of a rollout's steps above which the user is told
 
 
 @dataclass(slots=True)
@@ -24,8 +29,11 @@ class Turn:
     Where the user's loop stands. It is saved with the model.
 
     :param action: The one that awaits ``observe``, if any does.
-    :param may_skip: Whether a call has been refused since that action, so that ``act`` may give its step up.
+    :param may_skip: Whether a call has been refused or the model loaded since that action, so that ``act`` may give
+        its step up.
     :param last_reward: That of a termination, whose update waits for the next episode's first observation.
+    :param episode_return: NaN if some of the episode's steps were not seen.
+    :param n_overridden: Since the last log dump.
     """
 
     action: np.ndarray | None = None
@@ -33,12 +41,13 @@ class Turn:
     last_reward: float | None = None
     episode_return: float = 0.0
     episode_length: int = 0
+    n_overridden: int = 0
 
 
 class OwnLoop(Learner):
     """Every argument is checked before anything changes, so a refused call leaves the model as it was."""
 
-    _transient = (*Learner._transient, "_is_logging", "_checks")
+    _transient = (*Learner._transient, "_is_logging", "_checks", "_slips")
     _turn: Turn | None = None
     _is_logging = False
 
@@ -69,15 +78,19 @@ class OwnLoop(Learner):
             masks = None if action_masks is None else self._checks[2](action_masks, 1)
         except Misfit as misfit:
             raise self._refusal("act", misfit, "Call act again with a sound one.") from None
-        if turn is None or not self._is_logging or self.n_envs > 1:
+        if turn is None or not self._is_logging:
             turn = self._take_over(batch)
+        if self._is_stale:
+            self._warn_of_missing_context()
         self._refresh()
+        if self._slips.steps_left and (slip := self._slips.review(batch)):
+            self._warn_once(slip, MESSAGES[slip])
         if turn.action is not None:
-            turn.action = None
+            turn.action, turn.episode_return = None, math.nan
             self._begin_episodes(batch)
         if turn.last_reward is not None:
             reward, turn.last_reward = turn.last_reward, None
-            self._learn_from(reward, batch, TERMINATED)
+            self._learn_from(turn, reward, batch, TERMINATED)
         turn.action, turn.may_skip = self._act(batch, masks), False
         return turn.action[0].copy()
 
@@ -104,38 +117,56 @@ class OwnLoop(Learner):
             raise ValueError("observe was called with no action under way, so nothing was learnt. Call act first.")
         try:
             reward, batch = check_reward(reward), self._checks[0](next_observation)
-            ending = CONTINUED if terminated is False and truncated is False else _ending(terminated, truncated)
+            ending = _ending(terminated, truncated)
             is_overridden = action is not None and (self._checks[1](action) != turn.action[0]).any()
         except Misfit as misfit:
             turn.may_skip = True
             raise self._refusal("observe", misfit, "Call observe again, or act to skip this step.") from None
-        if not self._is_logging:
-            self._start_logging()
-        if self._is_stale or self._bound_engine is None:
+        if self._is_stale or not self._is_logging:
+            self._take_over(batch)
             self._refresh()
+        if self._slips.steps_left:
+            self._slips.note_outcome(reward, batch, ending == CONTINUED)
         if is_overridden:
+            turn.n_overridden += 1
             self._disown_action()
         turn.action = None
         self._count(turn, reward, ending)
         if ending == TERMINATED:
             turn.last_reward = reward
         else:
-            self._learn_from(reward, batch, ending)
+            self._learn_from(turn, reward, batch, ending)
 
     @cached_property
     def _checks(self) -> tuple[GivenObservation, GivenAction, MaskCheck]:
         return GivenObservation(self.observation_space), GivenAction(self.action_space), MaskCheck(self.action_space)
+
+    @cached_property
+    def _slips(self) -> Slips:
+        return Slips()
 
     def _refusal(self, call: str, misfit: Misfit, fix: str) -> ValueError:
         return ValueError(
             f"At step {self.num_timesteps + 1} {call} got {misfit.fact}, so nothing was learnt from it. {fix}"
         )
 
-    def _learn_from(self, reward: float, following: Batch, ending: int) -> None:
+    def _learn_from(self, turn: Turn, reward: float, following: Batch, ending: int) -> None:
         self._observe_one(reward, following, ending)
         if self.num_timesteps % ROLLOUT_STEPS == 0:
+            self._review_overrides(turn)
             self._after_rollout()
             self.dump_logs()
+
+    def _review_overrides(self, turn: Turn) -> None:
+        share, turn.n_overridden = turn.n_overridden / ROLLOUT_STEPS, 0
+        self.logger.record("rollout/overridden_share", share)
+        if share > MOST_OVERRIDDEN:
+            self._warn_once(
+                "overridden",
+                f"{share:.0%} of the last {ROLLOUT_STEPS:,} actions were overridden, so the actor is hardly learning. "
+                "Any difference from what act chose counts, even rounding or a noisy reading. Pass action to observe "
+                "only when something else has taken control; to learn from another controller, use imitate.",
+            )
 
     def _count(self, turn: Turn, reward: float, ending: int) -> None:
         self.num_timesteps += 1
@@ -145,21 +176,24 @@ class OwnLoop(Learner):
         turn.episode_length += 1
         if ending != CONTINUED:
             assert self.ep_info_buffer is not None
-            seconds = (time.time_ns() - self.start_time) / 1e9
-            self.ep_info_buffer.append({"r": turn.episode_return, "l": turn.episode_length, "t": seconds})
+            if not math.isnan(turn.episode_return):
+                seconds = (time.time_ns() - self.start_time) / 1e9
+                self.ep_info_buffer.append({"r": turn.episode_return, "l": turn.episode_length, "t": seconds})
             turn.episode_return, turn.episode_length = 0.0, 0
 
     def _take_over(self, first: Batch) -> Turn:
         """Go over from ``learn``, from a file or from nothing."""
-        self._start_logging()
+        if not self._is_logging:
+            self._start_logging()
         self._warn_of_missing_context()
-        if self._turn is None or self.n_envs > 1:
-            goes_on = self.n_envs == 1 and self._last_obs is not None and _are_equal(self._last_obs, first)
+        if self._turn is None:
+            goes_on = self.n_envs == 1 and self._last_obs is not None and are_equal(self._last_obs, first)
+            is_midway = goes_on and not np.all(self._last_episode_starts)
             self.n_envs, self._last_obs = 1, None
             self._bind()
             if not goes_on:
                 self._begin_episodes(first)
-            self._turn = Turn()
+            self._turn = Turn(episode_return=math.nan if is_midway else 0.0)
         return self._turn
 
     def _hand_back(self) -> None:
@@ -196,22 +230,22 @@ class OwnLoop(Learner):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self.n_envs = self.n_envs if self.env is None else self.env.num_envs
-        super().set_env(env, force_reset)
+        try:
+            super().set_env(env, force_reset)
+        finally:
+            self.n_envs = 1 if self._turn else self.n_envs
 
     def _data_to_save(self) -> dict[str, Any]:
         return {**super()._data_to_save(), "_turn": self._turn and asdict(self._turn)}
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
         turn = data.pop("_turn", None)
-        super()._restore(data, parameters)
-        self._turn = turn and Turn(**turn)
+        super()._restore(data | {"n_envs": 1} if turn else data, parameters)
+        self._turn = turn and Turn(**turn | {"may_skip": True})  # After a restart the step's outcome may be lost.
 
 
 def _ending(terminated: Any, truncated: Any) -> int:
-    is_cut_off = check_flags("a truncated flag", truncated, 1)[0]
-    return TERMINATED if check_flags("a terminated flag", terminated, 1)[0] else TRUNCATED if is_cut_off else CONTINUED
-
-
-def _are_equal(left: Batch, right: Batch) -> bool:
-    same = map_batch(np.array_equal, left, right)
-    return all(same.values()) if isinstance(same, dict) else same
+    if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
+        terminated = check_flags("a terminated flag", terminated, 1)[0]
+        truncated = check_flags("a truncated flag", truncated, 1)[0]
+    return TERMINATED if terminated else TRUNCATED if truncated else CONTINUED
