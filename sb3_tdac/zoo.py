@@ -47,7 +47,7 @@ def _as_settings(sampled: dict[str, Any]) -> dict[str, Any]:
 
 def _automatic_rates(settings: dict[str, Any]) -> dict[str, Any]:
     """The rates that read ``auto``, or like ``auto_3e-4`` for an automatic rate that starts there."""
-    texts = {name: text for name in FIRST_RATES if str(text := settings.get(name)).startswith("auto")}
+    texts = {name: text for name in FIRST_RATES if (text := str(settings.get(name))).startswith("auto")}
     return {name: text if text == "auto" else AutomaticRate(text.removeprefix("auto_")) for name, text in texts.items()}
 
 

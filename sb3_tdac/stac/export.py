@@ -41,7 +41,7 @@ def describe_inputs(env: VecEnv) -> dict[str, Any]:
 
 def describe_spaces(observation_space: spaces.Space) -> dict[str, Any]:
     """:func:`describe_inputs` for a task with no environment."""
-    images = {key: part for key, part in _by_key(observation_space).items() if is_image_space(part)}
+    images: dict[Any, Any] = {key: part for key, part in _by_key(observation_space).items() if is_image_space(part)}
     return {"channels_last": [key for key, part in images.items() if not is_image_space_channels_first(part)]}
 
 
