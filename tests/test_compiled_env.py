@@ -5,6 +5,8 @@ import os
 import pickle
 import subprocess
 import sys
+import warnings
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -250,3 +252,15 @@ def test_it_compiles_where_no_cache_can_be_written(tmp_path):
     (blocked := tmp_path / "file").touch()
     folders = dict.fromkeys(("NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"), blocked / "cache")
     assert run_script(tmp_path, **folders)[1] == "None"
+
+
+def test_parts_filled_in_the_order_written_and_not_the_sorted_one_get_a_warning():
+    def warm(state, params, rng):
+        state[0], state[1] = 50, 0.5
+
+    parts = {"temperature": spaces.Box(0, 100), "flow": spaces.Box(0, 1)}
+    make = partial(CompiledEnv, warm, lambda state, action, params, rng: (0.0, False), action_space=spaces.Discrete(2))
+    with pytest.warns(UserWarning, match=r"order \['flow', 'temperature'\]"):
+        make(spaces.Dict(parts)).reset()
+    with warnings.catch_warnings(action="error"):
+        assert make(spaces.Dict(list(parts.items()))).reset()[0] == {"temperature": 50, "flow": 0.5}

@@ -75,6 +75,7 @@ class CompiledEnv(RenderedEnv, Simulated):
         self._state = np.zeros(_state_size(state_size, len(self._observation), observe is not None))
         self._program = Program(functions)
         self._simulator: Any = None
+        self._is_new = True
         self.params = params  # type: ignore[assignment]
         if action_mask is not None:  # Others test for the attribute, so it must be absent without a mask.
             self.action_masks = self._action_masks
@@ -108,7 +109,11 @@ class CompiledEnv(RenderedEnv, Simulated):
         if self._program.code:  # Python sees a changed global by itself.
             self._update()
         self._operate(RESTART)
-        return as_element(self._observation, self.observation_space), {}
+        observation = as_element(self._observation, self.observation_space)
+        if self._is_new:
+            self._is_new = False
+            _check_order(observation, self.observation_space)
+        return observation, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         self._action[:] = as_action(action, self.action_space, len(self._action))
@@ -167,6 +172,16 @@ class CompiledEnv(RenderedEnv, Simulated):
             setattr(self, name, np.array(state[name]))  # Some pickles give read-only arrays.
         if getattr(state.get("action_masks"), "__func__", None) is CompiledEnv._action_masks:
             self.action_masks = self._action_masks  # A shallow copy would ask the original.
+
+
+def _check_order(observation: Any, space: spaces.Space) -> None:
+    """Gymnasium sorts a Dict's keys, so its parts may not be in the order in which the user wrote them."""
+    if isinstance(space, spaces.Dict) and len(space) > 1 and observation not in space:
+        warnings.warn(
+            f"The first observation is {observation}, which is outside its space, so its parts may be mixed up. "
+            f"Fill them in the order {list(space)}: Gymnasium sorts the keys of a plain dictionary.",
+            stacklevel=3,
+        )
 
 
 def _state_size(size: int | None, observed: int, has_observe: bool) -> int:

@@ -9,10 +9,20 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import configure_logger
 
-from sb3_tdac.core.checks import GivenAction, GivenObservation, MaskCheck, Misfit, check_flags, check_reward
+from sb3_tdac.core.checks import (
+    LARGEST_SINGLE,
+    GivenAction,
+    GivenObservation,
+    MaskCheck,
+    Misfit,
+    as_numbers,
+    check_flags,
+    check_reward,
+)
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED
 from sb3_tdac.core.schedules import ByUpdate
 from sb3_tdac.core.spaces import Batch
@@ -42,6 +52,17 @@ class Turn:
     episode_return: float = 0.0
     episode_length: int = 0
     n_overridden: int = 0
+
+
+class _Readings(GivenObservation):
+    """A few float32s. Sensors give lists and float64s, whose general check would take longer than the update."""
+
+    def __call__(self, value: Any) -> Batch:
+        if type(value) is not np.ndarray:
+            value = np.atleast_1d(as_numbers("an observation", value, ""))
+        if value.dtype == np.float64 and value.ndim == 1 and math.hypot(*value.tolist()) < LARGEST_SINGLE:
+            value = value.astype(np.float32)
+        return self._check.one(value)
 
 
 class OwnLoop(Learner):
@@ -139,7 +160,10 @@ class OwnLoop(Learner):
 
     @cached_property
     def _checks(self) -> tuple[GivenObservation, GivenAction, MaskCheck]:
-        return GivenObservation(self.observation_space), GivenAction(self.action_space), MaskCheck(self.action_space)
+        space = self.observation_space
+        is_short = isinstance(space, spaces.Box) and space.dtype == np.float32 and spaces.flatdim(space) <= 32
+        read = (_Readings if is_short else GivenObservation)(space)
+        return read, GivenAction(self.action_space), MaskCheck(self.action_space)
 
     @cached_property
     def _slips(self) -> Slips:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import os
 import warnings
 from typing import Any
@@ -151,6 +152,8 @@ def _unused(name: str, taken: dict[str, Any]) -> str:
 
 
 def _trace(graph: Deployed, examples: dict[str, np.ndarray]) -> Any:
+    # It would list torchvision's operators as missing, and no policy has those.
+    logging.getLogger("torch.onnx._internal.exporter._registration").addFilter(_is_not_about_torchvision)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # They are about the exporter's insides. The file itself is checked.
         program = torch.onnx.export(
@@ -167,6 +170,10 @@ def _trace(graph: Deployed, examples: dict[str, np.ndarray]) -> Any:
         del node.metadata_props[:]  # stack traces, with this machine's paths
     model.graph.node[-1].name = REFUSAL
     return model
+
+
+def _is_not_about_torchvision(record: logging.LogRecord) -> bool:
+    return "torchvision" not in record.getMessage()
 
 
 def _check_agreement(actions: np.ndarray, expected: np.ndarray, space: spaces.Space) -> None:

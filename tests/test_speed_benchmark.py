@@ -1,0 +1,17 @@
+"""The benchmark still runs on the product. Its figures are not tested, and nor are the rows that need its peers."""
+
+import pytest
+
+from test_examples import script
+
+
+@pytest.mark.slow
+def test_it_prints_tables_and_resumes(tmp_path):
+    def run(*rows):
+        return script("benchmark_speed.py", "--smoke", "--repeats", "1", "--rows", *rows, cwd=tmp_path).splitlines()
+
+    first = run("compiled_step", "own_loop")
+    assert sum("times as fast |" in line for line in first) == 2
+    more = run("compiled_step", "own_loop", "python_step", "predict", "widths", "tdc_update", "large_log", "long_run")
+    assert set(first) < set(more), "stored rows keep their figures"
+    assert {line.count("|") for line in more} == {0, 5}
