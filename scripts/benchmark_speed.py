@@ -29,7 +29,7 @@ TABLES = {
 }
 ROWS = {row.__name__: row for rows in TABLES.values() for row in rows}
 # The long run takes half of the time, so these have another core meanwhile. What counts in them is the ratio.
-BESIDE_THE_LONG_RUN = ("tdc_update", "large_log", "releases")
+BESIDE_THE_LONG_RUN = ("python_race", "tdc_update", "large_log", "releases")
 
 
 def machine() -> str:

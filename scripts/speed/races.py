@@ -42,6 +42,7 @@ using ENVIRONMENT_FACTORY = built_in::Pendulum<built_in::pendulum::Specification
 class Run(NamedTuple):
     train: Callable[[], object]  # for one stretch
     torques: Callable[[np.ndarray], np.ndarray]  # for a batch of observations
+    compiles: bool = False  # in its first stretch, even if another seed has run
 
 
 def mean_return(torques: Callable[[np.ndarray], np.ndarray]) -> float:
@@ -59,11 +60,11 @@ def mean_return(torques: Callable[[np.ndarray], np.ndarray]) -> float:
 
 def _to_goal(run: Run, most: int) -> tuple[float, float]:
     """The seconds and the steps, which are infinite for a run that does not get there."""
-    seconds = 0.0
-    for stretch in range(1, most + 1):
-        seconds += seconds_of(run.train)
+    seconds = []
+    for n in range(1, most + 1):
+        seconds.append(seconds_of(run.train))
         if mean_return(run.torques) >= GOAL:
-            return seconds, stretch * STRETCH
+            return n * statistics.mean(seconds[run.compiles :] or seconds), n * STRETCH
     return math.inf, math.inf
 
 
@@ -81,7 +82,8 @@ def _sbx(seed: int) -> Run:
     from sbx import PPO
 
     env = make_vec_env("Pendulum-v1", 4)
-    return _sb3_run(PPO("MlpPolicy", env, n_steps=STRETCH // 4, gamma=0.9, learning_rate=1e-3, seed=seed))
+    model = PPO("MlpPolicy", env, n_steps=STRETCH // 4, gamma=0.9, learning_rate=1e-3, seed=seed)
+    return _sb3_run(model)._replace(compiles=True)
 
 
 def _rltools(name: str, env: Any) -> Callable[[int], Run]:
@@ -102,8 +104,7 @@ def _race(options: Options, work: str, ours: Callable[[int], Run], peers: dict[s
     """:param peers: For each name, what starts a run from a seed, and the number of seeds."""
     racers = {"STAC": (ours, options.repeats), **peers}
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in racers}
-    for start, _ in racers.values():
-        start(options.repeats).train()  # compiles
+    ours(options.repeats).train()  # compiles
     for seed in range(options.repeats):
         for name, (start, n_seeds) in racers.items():
             if seed < n_seeds:
