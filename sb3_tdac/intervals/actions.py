@@ -18,6 +18,7 @@ from sb3_tdac.intervals.sample import Sample, chunks, some_rows
 N_DRAWS = 16  # that stand for a random action where the actions cannot be listed
 NEAR = 0.5  # standard deviations, within which two continuous actions largely agree
 FEW_ACTIONS = 4  # Among more, neighbours in an ordered set share what is learnt.
+MOST_TRAITS = 8
 
 
 class Choice(NamedTuple):
@@ -71,6 +72,11 @@ class ListedActions:
     def nearest(self, actions: np.ndarray) -> np.ndarray:
         return actions[:, 0].astype(np.int64) - self.start
 
+    def traits(self, actions: np.ndarray) -> np.ndarray:
+        """A few numbers that tell the actions apart: the amount, or indicators of the commonest."""
+        places = self.nearest(actions)[:, None]
+        return 1.0 * (places if self.ordered else places == np.argsort(-np.bincount(places[:, 0]))[:MOST_TRAITS])
+
     def code(self, actions: np.ndarray) -> np.ndarray:
         return (self.nearest(actions)[:, None] == np.arange(self.size)).astype(np.float32)
 
@@ -102,6 +108,9 @@ class VectorActions:
 
     def nearest(self, actions: np.ndarray) -> np.ndarray:
         return self.code(actions)[:, self.bumps].argmax(axis=1)
+
+    def traits(self, actions: np.ndarray) -> np.ndarray:
+        return self._standard(actions)[:, :MOST_TRAITS]
 
     def code(self, actions: np.ndarray) -> np.ndarray:
         x = self._standard(actions)

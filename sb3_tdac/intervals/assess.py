@@ -9,8 +9,9 @@ from sb3_tdac.intervals import checks
 from sb3_tdac.intervals.actions import Target
 from sb3_tdac.intervals.design import Design
 from sb3_tdac.intervals.fixed_point import Fit, Problem
+from sb3_tdac.intervals.habits import Habits
 from sb3_tdac.intervals.refine import refine
-from sb3_tdac.intervals.support import Names, unsupported
+from sb3_tdac.intervals.support import Guess, Names, unsupported
 from sb3_tdac.intervals.units import Noise
 
 LEAST_EFFECTIVE_ROWS = 100
@@ -44,31 +45,24 @@ def assess(
 ) -> list[Assessment]:
     """:param targets: ``None`` stands for the policy that made the log."""
     refined, features = refine(problem, targets, generator, tqdm(total=0, disable=True) if bar is None else bar)
-    design = Design(problem, features)
-    found, seed = [], generator.integers(2**63)
-    for target, (fit, bias, _) in zip(targets, refined, strict=True):
-        doubts = _doubts(problem, target, fit, design, names, np.random.default_rng(seed))
-        found.append(_assessment(problem, fit, bias, doubts))
+    design, seed = Design(problem, features), generator.integers(2**63)
+    habits, found = Habits(problem, design, generator), []
+    choices = design.unexplained(np.column_stack([one.fit.weights for one in refined])).T
+    for target, (fit, bias, _), own in zip(targets, refined, choices, strict=True):
+        if target is None:
+            errors = {_MEMORY: checks.memory(problem, fit)}
+        else:
+            errors = {_CONFOUNDING: checks.confounding(problem, fit, design.surprises)}
+            errors[_AFTER_EFFECTS] = checks.after_effects(problem, fit, own, bias)
+        guess = target and unsupported(problem, design, habits, target, fit, names, np.random.default_rng(seed))
+        found.append(_assessment(problem, fit, bias, _doubts(problem, guess, errors)))
     return found
 
 
-def _doubts(
-    problem: Problem,
-    target: Target | None,
-    fit: Fit,
-    design: Design,
-    names: Names,
-    generator: np.random.Generator,
-) -> dict[str, float]:
+def _doubts(problem: Problem, guess: Guess | None, errors: dict[str, float]) -> dict[str, float]:
     """Warnings that an assumption fails, each with the error that this may cause."""
-    if target is None:
-        return {_MEMORY.format(shift): abs(shift)} if (shift := checks.memory(problem, fit)) else {}
-    doubts = {}
-    if guess := unsupported(problem, design, target, fit, names, generator):
-        doubts[guess.warning] = guess.share * problem.horizon * float(np.ptp(problem.sample.rewards))
-    if shift := checks.confounding(problem, fit, design.surprises):
-        doubts[_CONFOUNDING.format(shift)] = abs(shift)
-    return doubts
+    doubts = {guess.warning: guess.share * problem.horizon * float(np.ptp(problem.sample.rewards))} if guess else {}
+    return doubts | {text.format(error): abs(error) for text, error in errors.items() if error}
 
 
 def difference(problem: Problem, one: Assessment, other: Assessment) -> Assessment:
@@ -102,9 +96,16 @@ def _with_starts(noise: Noise, pulls: np.ndarray) -> Noise:
 
 _CONFOUNDING = (
     "The logged propensities contradict this value: weighting by them would move it by {:+.3g}. Actions were probably "
-    "chosen by something that affects the rewards and is not in the observations (a hidden confounder). Add it to them."
+    "chosen by something that affects the rewards and is not in the observations (a hidden confounder), or by a rule "
+    "too intricate for the fit. Add it to them as a column."
+)
+_AFTER_EFFECTS = (
+    "Earlier actions predict later rewards in a way that the observations do not explain, which would move this value "
+    "by about {:+.3g}. An action has a delayed effect, or was chosen by a lasting trait. Add columns that show it, "
+    "such as the last action, the number of recent ones, or the average reward so far."
 )
 _MEMORY = (
     "The returns of the logged episodes differ by {:+.3g} from what their single steps imply, so the observations "
-    "leave out something that lasts and matters. Add columns that sum up the past, such as tenure or recent averages."
+    "leave out something that matters. If it is a lasting trait, add columns that sum up the past, such as tenure or "
+    "recent averages. If it is a season or a trend, add that, or take it out of the rewards."
 )

@@ -5,6 +5,7 @@ import numpy as np
 from sb3_tdac.intervals.fixed_point import Fit, Problem
 
 FALSE_ALARMS = 0.001  # of each test, on a log that meets the assumptions
+WINDOWS = (1, 3, 10)  # numbers of steps for which an action is followed
 
 
 def out_of_range(problem: Problem, value: float, reach: float) -> list[str]:
@@ -51,6 +52,25 @@ def memory(problem: Problem, logged: Fit) -> float:
     return _beyond_chance(
         problem, logged, shares[first] * problem.gamma ** (rows - first) * sample.weights - logged.weights
     )
+
+
+def after_effects(problem: Problem, fit: Fit, choices: np.ndarray, bias: float) -> float:
+    """
+    How far the value would move if earlier actions were credited with later TD errors, or 0 if no further than chance.
+
+    If an observation holds all that matters of the past, no earlier action predicts a TD error. One does if it has an
+    effect that the observation misses, or if it was chosen by a lasting trait that the observation misses.
+
+    :param choices: The part of each row's weight that is due to its action, and not to its state.
+    :param bias: The error that the features seem to cause. A smaller shift may be theirs too.
+    """
+    earlier, credit, shifts = choices, np.zeros(len(choices)), []
+    for lag in range(1, max(WINDOWS) + 1):
+        earlier = np.roll(earlier, 1) * problem.follows * (1 if problem.gamma is None else problem.gamma)
+        credit += earlier
+        if lag in WINDOWS:
+            shifts.append(_beyond_chance(problem, fit, credit * problem.sample.weights))
+    return max((shift for shift in shifts if abs(shift) > bias), key=abs, default=0.0)
 
 
 def _beyond_chance(problem: Problem, fit: Fit, reweighting: np.ndarray) -> float:

@@ -19,18 +19,32 @@ class Design:
         self._problem, self._features = problem, features
         self._parts = list(chunks(np.arange(len(problem.sample.rewards))))
         gram, self._moment = RIDGE * features.penalty, np.zeros(features.size)
+        code_moments = np.zeros((len(features.shared), problem.actions.size))
         for rows in self._parts:
             pairs = self._pairs(rows).astype(np.float64)
+            code_moments += pairs[:, features.shared].T @ problem.actions.code(problem.sample.actions[rows])
             gram += pairs.T @ pairs
             if problem.sample.log_propensities is not None:
                 self._moment += problem.sample.log_propensities[rows] @ pairs
         self._factors = scipy.linalg.lu_factor(gram)
+        self._state_inverse = np.linalg.inv(gram[np.ix_(features.shared, features.shared)])
+        self.action_slopes = self._state_inverse @ code_moments  # the regression of an action's code on `of_states`
 
     def _pairs(self, rows: np.ndarray) -> np.ndarray:
         sample, features = self._problem.sample, self._features
         return features.of_pairs(
             features.of_states(sample.states[rows]), self._problem.actions.code(sample.actions[rows])
         )
+
+    def of_states(self, states: np.ndarray) -> np.ndarray:
+        """The features that do not depend on the action."""
+        return self._features.of_pairs(self._features.of_states(states), None).astype(np.float64)
+
+    def unexplained(self, numbers: np.ndarray) -> np.ndarray:
+        """The part of ``[row, anything]`` that the rows' states do not predict."""
+        states = self._problem.sample.states
+        slopes = self._state_inverse @ sum(self.of_states(states[rows]).T @ numbers[rows] for rows in self._parts)
+        return numbers - np.concatenate([self.of_states(states[rows]) @ slopes for rows in self._parts])
 
     def leverages(self, states: np.ndarray, codes: np.ndarray) -> np.ndarray:
         """One over the number of rows that speak for each state and action. No logged row's is above 1."""

@@ -2,8 +2,8 @@
 Features of a state and an action, in which action values are linear.
 
 Each feature is a function of the state times a function of the action. There are *terms*, those of a regression that
-an analyst might write (columns, bends, products, and each of them by action), and *bumps* round logged rows, which
-take up what the terms miss. Half of the bumps are shared by all actions.
+an analyst might write (columns, bends, products, segments, and some of them by action), and *bumps* round logged
+rows, which take up what the terms miss. Half of the bumps are shared by all actions.
 """
 
 from typing import NamedTuple
@@ -14,12 +14,14 @@ import scipy
 from sb3_tdac.intervals.actions import Actions
 from sb3_tdac.intervals.kernel import matern, spread_out, squared_distances
 from sb3_tdac.intervals.sample import Sample, some_rows
+from sb3_tdac.intervals.segments import find_segments, within
 
 # A column's own ridge is tiny, because the value of a trait that never changes is many times that of one reward.
 COLUMN_RIDGE = 1e-4
 BUMP_WIDTH = 4.0  # in distances between neighbouring bumps
 POOL_ROWS = 4096  # among which the bumps' centres are chosen
 MOST_MULTIPLIED = 12  # columns, for their products to be terms
+TREE_NUMBERS = 2**17  # rows times columns, in which segments are sought
 
 
 class Size(NamedTuple):
@@ -30,10 +32,16 @@ class Size(NamedTuple):
 
 
 class Columns:
-    """Puts the columns of the states on one scale, and makes terms of them."""
+    """
+    Puts the columns of the states on one scale, and makes terms of them.
 
-    def __init__(self, states: np.ndarray) -> None:
-        low, high = states.min(axis=0), states.max(axis=0)
+    Beyond the range of the logged states, a column counts as at its edge. Otherwise one that only grows, such as a
+    tenure, would let any multiple of ``gamma ** -tenure`` be added to the values with no change in a TD error.
+    """
+
+    def __init__(self, sample: Sample, actions: Actions, generator: np.random.Generator) -> None:
+        states = sample.states
+        low, high = self._range = sample.state_range()
         self._graded = np.flatnonzero(((states > low) & (states < high)).any(axis=0))
         self._mean, self._scale = states.mean(axis=0, dtype=np.float64), np.where(high > low, (high - low) / 2, np.inf)
         self._scale[self._graded] = states[:, self._graded].std(axis=0, dtype=np.float64)
@@ -42,12 +50,14 @@ class Columns:
         self._pairs = [
             self.varying[i] for i in np.triu_indices(len(self.varying) * (len(self.varying) <= MOST_MULTIPLIED))
         ]
-        sizes = [1, states.shape[1], 3 * len(self._graded), len(self._pairs[0])]
-        _, _, self.bends, self.products = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        rows = some_rows(len(states), max(TREE_NUMBERS // states.shape[1], 2000), generator)
+        self._segments = find_segments(states[rows], actions.traits(sample.actions[rows]))
+        sizes = [1, states.shape[1], 3 * len(self._graded), len(self._pairs[0]), len(self._segments)]
+        _, _, self.bends, self.products, self.segments = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
         self.linear = 1 + self.varying
 
     def standard(self, states: np.ndarray) -> np.ndarray:
-        return (states - self._mean) / self._scale
+        return (states.clip(*self._range) - self._mean) / self._scale
 
     def place(self, states: np.ndarray) -> np.ndarray:
         """Coordinates for distances, in which a long tail is drawn in."""
@@ -58,7 +68,8 @@ class Columns:
         bends = [np.abs(x[:, self._graded] - knots[self._graded]) for knots in self._knots]
         tame = x.clip(-6, 6)
         products = tame[:, self._pairs[0]] * tame[:, self._pairs[1]] / 2
-        return np.hstack([np.ones((len(x), 1)), x, *bends, products], dtype=np.float32)
+        segments = [within(bounds, states)[:, None] for bounds in self._segments]
+        return np.hstack([np.ones((len(x), 1)), x, *bends, products, *segments], dtype=np.float32)
 
 
 class Features:
@@ -124,8 +135,9 @@ def _terms(columns: Columns, actions: Actions, room: int, ridge: float) -> tuple
     """Each term's function of the state, that of the action, and its ridge. A group is kept whole or left out."""
     one = np.zeros(1, np.int64)
     groups = [(one, one, 1e-10), (columns.linear, one, COLUMN_RIDGE), (one, np.concatenate(actions.terms), ridge)]
-    optional = [(columns.linear, actions.terms[0], ridge), (columns.bends, one, ridge)]
-    optional += [(columns.products, one, ridge), *((columns.linear, more, ridge) for more in actions.terms[1:])]
+    optional = [(columns.linear, actions.terms[0], ridge), (columns.segments, np.append(one, actions.terms[0]), ridge)]
+    optional += [(columns.bends, one, ridge), (columns.products, one, ridge)]
+    optional += [(columns.linear, more, ridge) for more in actions.terms[1:]]
     for group in optional:
         if (size := len(group[0]) * len(group[1])) <= room:
             groups.append(group)

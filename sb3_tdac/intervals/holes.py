@@ -11,50 +11,45 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_tdac.intervals.segments import Bounds, narrowed, within
+
 DEPTH = 3
 SHORTEST_RUN = 12  # rows
 OUTLYING = 5  # times the fifth longest run
+SURPRISE = 5.0  # minus the logarithm of the chance that a column shows a hole by accident
 
 
 class Hole(NamedTuple):
     """``n_rows`` rows with no mark, which lie between ``low`` and ``high`` in each column that ``bounds`` lists."""
 
-    bounds: dict[int, tuple[float, float]]
+    bounds: Bounds
     n_rows: int
-
-    def holds(self, states: np.ndarray) -> np.ndarray:
-        inside = np.ones(len(states), bool)
-        for column, (low, high) in self.bounds.items():
-            inside &= (states[:, column] >= low) & (states[:, column] <= high)
-        return inside
 
 
 def find_holes(states: np.ndarray, marks: np.ndarray) -> list[Hole]:
     """The rows must be in random order, since that breaks the ties within a column."""
     if not marks.any():
         return [Hole({}, len(marks))] if len(marks) >= SHORTEST_RUN else []
-    bounds: dict[int, tuple[float, float]] = {}
+    bounds: Bounds = {}
+    # Among the many runs that are searched, a shorter one is to be expected even if the marks are scattered evenly.
+    shortest = (np.log(len(marks)) + SURPRISE) / -np.log1p(-min(marks.mean(), 0.999))
     for _ in range(DEPTH):
         if marks.sum() < 2 * OUTLYING or marks.all():
             break
         orders = np.argsort(states, axis=0, kind="stable").T
-        runs = [(column, _outlying_run(states[order, column], marks[order])) for column, order in enumerate(orders)]
-        if holes := [Hole(_narrowed(bounds, column, *run[:2]), run[2]) for column, run in runs if run]:
+        runs = [(column, outlying_run(states[order, column], marks[order])) for column, order in enumerate(orders)]
+        holes = [Hole(narrowed(bounds, column, *run[:2]), run[2]) for column, run in runs if run and run[2] >= shortest]
+        if holes:
             return holes
         splits = [_poorer_side(states[order, column], marks[order]) for column, order in enumerate(orders)]
         column = int(np.argmax([split[0] for split in splits]))
-        bounds = _narrowed(bounds, column, *splits[column][1:])
-        inside = Hole(bounds, 0).holds(states)
+        bounds = narrowed(bounds, column, *splits[column][1:])
+        inside = within(bounds, states)
         states, marks = states[inside], marks[inside]
     return []
 
 
-def _narrowed(bounds: dict[int, tuple[float, float]], column: int, low: float, high: float) -> dict:
-    old_low, old_high = bounds.get(column, (-np.inf, np.inf))
-    return bounds | {column: (max(low, old_low), min(high, old_high))}
-
-
-def _outlying_run(values: np.ndarray, marks: np.ndarray) -> tuple[float, float, int] | None:
+def outlying_run(values: np.ndarray, marks: np.ndarray) -> tuple[float, float, int] | None:
     """The range and the length of the longest run without a mark, if it is outlying. ``values`` are sorted."""
     edges = np.concatenate([[-1], np.flatnonzero(marks), [len(marks)]])
     lengths, fences = np.diff(edges) - 1, np.concatenate([[-np.inf], values, [np.inf]])[edges + 1]

@@ -44,7 +44,7 @@ def refine(
 
     :return: The last fit of each, and the features of the second round.
     """
-    sample, columns, used = problem.sample, Columns(problem.sample.states), []
+    sample, columns, used = problem.sample, Columns(problem.sample, problem.actions, generator), []
     found: dict[int, Refined] = {}
     for size in _rounds(len(sample.rewards)):
         if not (going := [index for index in range(len(targets)) if index not in found or not found[index].settled]):

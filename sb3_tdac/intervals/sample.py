@@ -41,6 +41,11 @@ class Sample(NamedTuple):
         weights = np.ones(len(self.starts)) if self.start_rows is None else self.weights[self.start_rows]
         return weights / weights.sum()
 
+    def state_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest value of each column, in the rows that count."""
+        counted = (self.weights > 0)[:, None]
+        return self.states.min(0, where=counted, initial=np.inf), self.states.max(0, where=counted, initial=-np.inf)
+
 
 def check_size(n_rows: int, n_columns: int, n_actions: int, n_policies: int) -> None:
     """Refuse what is past a limit, before any of it is computed. ``n_actions`` is 0 unless they are Discrete."""

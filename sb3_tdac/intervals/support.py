@@ -8,8 +8,10 @@ import numpy as np
 from sb3_tdac.intervals.actions import ListedActions, Target
 from sb3_tdac.intervals.design import Design
 from sb3_tdac.intervals.fixed_point import Fit, Problem
+from sb3_tdac.intervals.habits import Habits
 from sb3_tdac.intervals.holes import Hole, find_holes
 from sb3_tdac.intervals.sample import some_rows
+from sb3_tdac.intervals.segments import within
 
 LEAST_SHARE = 0.001  # of the policy's steps, for a hole to matter
 MOST_THIN = 0.05  # of its steps, at which the log says less than one row would
@@ -43,13 +45,21 @@ class Guess(NamedTuple):
 
 
 def unsupported(
-    problem: Problem, design: Design, target: Target, fit: Fit, names: Names, generator: np.random.Generator
+    problem: Problem,
+    design: Design,
+    habits: Habits,
+    target: Target,
+    fit: Fit,
+    names: Names,
+    generator: np.random.Generator,
 ) -> Guess | None:
     """The most specific finding, if there is one."""
     steps = _steps(problem, target, fit)
     return (
         _never_logged(problem, target, steps, names)
         or _in_a_hole(problem, design, target, steps, names, generator)
+        or _against_habit(problem, design, habits, target, steps, names)
+        or _beyond_the_log(problem, steps, names)
         or _thinly_logged(design, target, steps, generator)
     )
 
@@ -93,8 +103,8 @@ def _in_a_hole(
     for what, wants, marks in _questions(problem, logged, wanted, names):
         asked = wants(wanted)
         for hole in find_holes(states[asked], marks[asked]):
-            share = steps.shares[hole.holds(steps.states) & wants(steps.drawn)].sum()
-            if share > MOST_THIN or (share >= LEAST_SHARE and not _may_be_chance(problem, design, hole)):
+            share = steps.shares[within(hole.bounds, steps.states) & wants(steps.drawn)].sum()
+            if _matters(problem, design, share, hole.n_rows):
                 found.append((share, what, hole))
     if not found:
         return None
@@ -106,10 +116,53 @@ def _in_a_hole(
     )
 
 
-def _may_be_chance(problem: Problem, design: Design, hole: Hole) -> bool:
+def _matters(problem: Problem, design: Design, share: float, n_rows: int) -> bool:
     """Exploration leaves small holes by chance, and the rows round them speak for them."""
+    if not LEAST_SHARE <= share <= MOST_THIN:
+        return bool(share > MOST_THIN)
     chance = design.rarest_chance if isinstance(problem.actions, ListedActions) else CHANCE_OF_NEAR
-    return hole.n_rows * chance < LEAST_MISSED
+    return n_rows * chance >= LEAST_MISSED
+
+
+def _against_habit(
+    problem: Problem, design: Design, habits: Habits, target: Target, steps: _Steps, names: Names
+) -> Guess | None:
+    if not isinstance(actions := problem.actions, ListedActions):
+        return None
+    wanted, found = actions.nearest(target.drawn), []
+    picks = steps.shares.cumsum().searchsorted(np.linspace(0, 1, 4002)[1:-1])
+    for action in np.unique(wanted):
+        if hole := habits.hole(action, wanted == action):
+            share = float(np.mean(hole[1](steps.states[picks]) & (actions.nearest(steps.drawn[picks]) == action)))
+            found += [(share, action)] * _matters(problem, design, share, hole[0])
+    if not found:
+        return None
+    share, action = max(found)
+    return Guess(
+        share,
+        f"The log keeps action {_action_name(actions, action, names)} for certain states, and the policy takes it in "
+        f"others. In {_percent(share)} of its steps or more its action is rare or absent in the data, {FIX}",
+    )
+
+
+def _beyond_the_log(problem: Problem, steps: _Steps, names: Names) -> Guess | None:
+    """A column that only grows, such as a tenure, leaves the logged range if the horizon is longer than the log."""
+    sample, (low, high) = problem.sample, problem.sample.state_range()
+    later = steps.shares[len(sample.starts) :]
+    shares = np.array([later @ (sample.next_states < low), later @ (sample.next_states > high)])
+    side, column = map(int, np.unravel_index(shares.argmax(), shares.shape))
+    if (share := shares.max()) <= MOST_THIN:
+        return None
+    return Guess(
+        share,
+        f"In {_percent(share)} of the policy's steps, {_column_name(column, names)} would be "
+        f"{('below', 'above')[side]} {(low, high)[side][column]:.4g}, which is beyond the log, so its value there is a "
+        "guess. Use a lower gamma or a longer log, or cap the column at a value past which it makes no difference.",
+    )
+
+
+def _column_name(column: int, names: Names) -> str:
+    return names.columns[column] if names.columns else f"column {column}"
 
 
 def _questions(
@@ -133,7 +186,7 @@ def _describe(hole: Hole, names: Names) -> str:
         edges = [("at least", low), ("at most", high)] if low < high else [("", low)]
         limits = [f"{word} {edge:.4g}".strip() for word, edge in edges if np.isfinite(edge)]
         if limits:
-            parts.append(f"{names.columns[column] if names.columns else f'column {column}'} is {' and '.join(limits)}")
+            parts.append(f"{_column_name(column, names)} is {' and '.join(limits)}")
     return "".join(f" and {part}" for part in parts)
 
 
