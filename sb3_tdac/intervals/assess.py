@@ -44,16 +44,18 @@ def assess(
     bar: tqdm | None = None,
 ) -> list[Assessment]:
     """:param targets: ``None`` stands for the policy that made the log."""
-    refined, features = refine(problem, targets, generator, tqdm(total=0, disable=True) if bar is None else bar)
-    design, seed = Design(problem, features), generator.integers(2**63)
+    refined, plain = refine(problem, targets, generator, tqdm(total=0, disable=True) if bar is None else bar)
+    design, seed = Design(problem, plain[0].fit.features), generator.integers(2**63)
     habits, found = Habits(problem, design, generator), []
-    choices = design.unexplained(np.column_stack([one.fit.weights for one in refined])).T
-    for target, (fit, bias, _), own in zip(targets, refined, choices, strict=True):
+    choices = design.unexplained(np.column_stack([one.fit.weights for one in plain])).T
+    for target, (fit, bias, _), early, own in zip(targets, refined, plain, choices, strict=True):
         if target is None:
             errors = {_MEMORY: checks.memory(problem, fit)}
         else:
             errors = {_CONFOUNDING: checks.confounding(problem, fit, design.surprises)}
-            errors[_AFTER_EFFECTS] = checks.after_effects(problem, fit, own, bias)
+            errors[_AFTER_EFFECTS] = checks.after_effects(problem, early.fit, own)
+            # Features that miss something shift these tests too, by about the bias that they cause.
+            errors = {text: error for text, error in errors.items() if abs(error) > 2 * early.bias}
         guess = target and unsupported(problem, design, habits, target, fit, names, np.random.default_rng(seed))
         found.append(_assessment(problem, fit, bias, _doubts(problem, guess, errors)))
     return found

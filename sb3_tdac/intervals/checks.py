@@ -54,7 +54,7 @@ def memory(problem: Problem, logged: Fit) -> float:
     )
 
 
-def after_effects(problem: Problem, fit: Fit, choices: np.ndarray, bias: float) -> float:
+def after_effects(problem: Problem, fit: Fit, choices: np.ndarray) -> float:
     """
     How far the value would move if earlier actions were credited with later TD errors, or 0 if no further than chance.
 
@@ -62,7 +62,6 @@ def after_effects(problem: Problem, fit: Fit, choices: np.ndarray, bias: float) 
     effect that the observation misses, or if it was chosen by a lasting trait that the observation misses.
 
     :param choices: The part of each row's weight that is due to its action, and not to its state.
-    :param bias: The error that the features seem to cause. A smaller shift may be theirs too.
     """
     earlier, credit, shifts = choices, np.zeros(len(choices)), []
     for lag in range(1, max(WINDOWS) + 1):
@@ -70,7 +69,7 @@ def after_effects(problem: Problem, fit: Fit, choices: np.ndarray, bias: float) 
         credit += earlier
         if lag in WINDOWS:
             shifts.append(_beyond_chance(problem, fit, credit * problem.sample.weights))
-    return max((shift for shift in shifts if abs(shift) > bias), key=abs, default=0.0)
+    return max(shifts, key=abs)
 
 
 def _beyond_chance(problem: Problem, fit: Fit, reweighting: np.ndarray) -> float:

@@ -18,6 +18,7 @@ from sb3_tdac.intervals.segments import find_segments, within
 
 # A column's own ridge is tiny, because the value of a trait that never changes is many times that of one reward.
 COLUMN_RIDGE = 1e-4
+LOCAL_RIDGE = 0.1  # of the others', for local bumps, which overlap less
 BUMP_WIDTH = 4.0  # in distances between neighbouring bumps
 POOL_ROWS = 4096  # among which the bumps' centres are chosen
 MOST_MULTIPLIED = 12  # columns, for their products to be terms
@@ -25,10 +26,15 @@ TREE_NUMBERS = 2**17  # rows times columns, in which segments are sought
 
 
 class Size(NamedTuple):
-    """How many bumps there may be (and about as many terms), and the ridge penalty, in rows."""
+    """
+    :param n_bumps: How many bumps there may be, and about as many terms.
+    :param ridge: The penalty, in rows.
+    :param local: Whether bumps are narrower where they crowd. That resolves fine detail, and smooths noise less.
+    """
 
     n_bumps: int
     ridge: float
+    local: bool = False
 
 
 class Columns:
@@ -88,7 +94,7 @@ class Features:
         attention: np.ndarray,
         generator: np.random.Generator,
     ) -> None:
-        self._columns, self._relevance, (n_bumps, ridge) = columns, relevance, size
+        self._columns, self._relevance, (n_bumps, ridge, local) = columns, relevance, size
         pool = some_rows(len(sample.rewards), max(POOL_ROWS, 8 * n_bumps), generator)
         places, nearest = self.place(sample.states[pool]), actions.nearest(sample.actions[pool])
         shared = spread_out(places, attention[pool], n_bumps // 2, generator)
@@ -102,7 +108,9 @@ class Features:
         action_columns = np.concatenate([action_terms, np.zeros(len(shared), np.int64), actions.bumps[nearest[own]]])
         self._table = actions.table[:, action_columns].astype(np.float32)
         self.size, self.shared = len(action_columns), np.flatnonzero(action_columns == 0)
+        self._widths = _local_widths(self._centres, len(shared)) if local else None
         near = [matern(part, part) + 1e-4 * np.eye(len(part)) for part in np.split(self._centres, [len(shared)])]
+        near = [LOCAL_RIDGE * np.eye(len(part)) for part in near] if local else near
         alike = actions.similarity[np.ix_(nearest[own], nearest[own])]
         self.penalty = scipy.linalg.block_diag(np.diag(ridges), ridge * near[0], ridge * near[1] * alike)
 
@@ -112,7 +120,11 @@ class Features:
     def of_states(self, states: np.ndarray) -> np.ndarray:
         """Each feature's function of the state. Those in ``shared`` are features as they are; the first is 1."""
         terms = self._columns.terms(states).take(self._state_terms, axis=1)
-        return np.hstack([terms, matern(self.place(states) / self._width, self._centres)])
+        return np.hstack([terms, matern(self.place(states) / self._width, self._centres, self._widths)])
+
+    def cells(self, states: np.ndarray) -> np.ndarray:
+        """The number of the bump that is nearest to each state."""
+        return squared_distances(self.place(states) / self._width, self._centres).argmin(axis=1)
 
     def of_pairs(self, of_states: np.ndarray, codes: np.ndarray | None) -> np.ndarray:
         """The features, in float32. Without ``codes``, only those that do not depend on the action."""
@@ -129,6 +141,12 @@ def _spacing(centres: np.ndarray) -> float:
         return 1.0
     distances = squared_distances(centres, centres) + np.diag(np.full(len(centres), np.inf))
     return max(float(np.median(np.sqrt(distances.min(axis=1)))), 0.02)
+
+
+def _local_widths(centres: np.ndarray, n_distinct: int) -> np.ndarray:
+    """Twice the distance to the second next of the first centres, which are distinct."""
+    distances = np.sort(squared_distances(centres, centres[:n_distinct]), axis=1)[:, min(2, n_distinct - 1)]
+    return np.maximum(2 * np.sqrt(distances), 0.02)
 
 
 def _terms(columns: Columns, actions: Actions, room: int, ridge: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -11,10 +11,12 @@ def squared_distances(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return np.abs(products, out=products)  # Rounding can take a distance of 0 below 0.
 
 
-def matern(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """The Matérn 3/2 kernel ``(1 + r) exp(-r)``, where ``r`` is the distance."""
+def matern(points: np.ndarray, centres: np.ndarray, widths: np.ndarray | None = None) -> np.ndarray:
+    """The Matérn 3/2 kernel ``(1 + r) exp(-r)``, where ``r`` is the distance, in each centre's width if given."""
     distances = squared_distances(points, centres)
     np.sqrt(distances, out=distances)
+    if widths is not None:
+        distances /= widths
     decay = np.exp(-np.minimum(distances, 30))  # Subnormal numbers are slow.
     distances += 1
     distances *= decay

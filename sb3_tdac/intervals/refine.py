@@ -2,7 +2,8 @@
 Fits in rounds, with more features and less ridge, until each value stops moving.
 
 The first round is a pilot, which finds the columns and the rows that matter. The second is the answer wherever noise
-outweighs what its features miss. Later rounds also spend the features on the rows that the policy would visit.
+outweighs what its features miss. Later rounds also spend the features on the rows that the policy would visit, and not
+on those whose TD errors are large.
 """
 
 from typing import NamedTuple
@@ -13,15 +14,16 @@ from tqdm import tqdm
 from sb3_tdac.intervals.actions import Target
 from sb3_tdac.intervals.features import Columns, Features, Size
 from sb3_tdac.intervals.fixed_point import Fit, Problem, Question, fit
-from sb3_tdac.intervals.sample import some_rows
+from sb3_tdac.intervals.sample import chunks, some_rows
 
-ROUNDS = (Size(96, 1.0), Size(256, 1.0), Size(256, 0.1), Size(384, 0.03), Size(512, 0.01))
+ROUNDS = (Size(96, 1.0), Size(256, 0.3), Size(256, 0.1, True), Size(384, 0.03, True), Size(512, 0.01, True))
 ROWS_PER_BUMP = 8  # at least, in the second round
 POLICIES_AT_ONCE = 8  # which bounds the memory
 FALSE_ALARMS = 0.005  # of each test for going on
 LEAST_RELEVANCE = 0.1
 LEAST_EMPHASIS = 0.02
-
+LEAST_VARIANCE = 0.2  # of the mean, which any row's TD error is taken to have
+UNEVEN = 2.0  # the mean of the variances over their harmonic mean, beyond which weighting by them is worth a round
 TRACE = 0.95
 
 
@@ -38,11 +40,11 @@ class Refined(NamedTuple):
 
 def refine(
     problem: Problem, targets: list[Target | None], generator: np.random.Generator, bar: tqdm
-) -> tuple[list[Refined], Features]:
+) -> tuple[list[Refined], list[Refined]]:
     """
     Policies share their features, which makes their errors alike, and so their differences precise.
 
-    :return: The last fit of each, and the features of the second round.
+    :return: The last fit of each, and that of the second round, in which all rows count alike.
     """
     sample, columns, used = problem.sample, Columns(problem.sample, problem.actions, generator), []
     found: dict[int, Refined] = {}
@@ -50,17 +52,19 @@ def refine(
         if not (going := [index for index in range(len(targets)) if index not in found or not found[index].settled]):
             break
         earlier = [(found[index].fit, targets[index]) for index in going if found]
-        relevance, attention = _relevance(problem, earlier, generator), _attention(problem, earlier)
+        relevance, attention = _relevance(problem, earlier, generator), _attention(problem, earlier, size.local)
         used.append(Features(sample, columns, problem.actions, size, relevance, attention, generator))
         asked = [_question(problem, targets[index], found[index].fit if len(used) > 2 else None) for index in going]
         for index, new in zip(going, _fit_in_groups(problem, used[-1], asked, bar), strict=True):
             found[index] = _compare(problem, targets[index], found.get(index), new, may_keep=len(used) > 2)
-    return [found[index] for index in range(len(targets))], used[1]
+        if len(used) == 2:
+            plain = list(found.values())
+    return list(found.values()), plain
 
 
 def _rounds(n_rows: int) -> list[Size]:
     shrink = min(max(n_rows // ROWS_PER_BUMP, 32) / ROUNDS[1].n_bumps, 1)
-    return [Size(round(n_bumps * shrink), ridge) for n_bumps, ridge in ROUNDS]
+    return [size._replace(n_bumps=round(size.n_bumps * shrink)) for size in ROUNDS]
 
 
 def _fit_in_groups(problem: Problem, features: Features, asked: list[Question], bar: tqdm) -> list[Fit]:
@@ -76,7 +80,22 @@ def _question(problem: Problem, target: Target | None, earlier: Fit | None) -> Q
     if target is None or earlier is None:
         return Question(target, ones, ones * (0 if earlier is None else TRACE))
     visits, agreement = (_relative(part) + LEAST_EMPHASIS for part in (earlier.weights.clip(0), target.agreement))
-    return Question(target, _relative(np.sqrt(visits) * agreement), TRACE * target.agreement)
+    emphasis = np.sqrt(visits) * agreement / _variances(problem, earlier)
+    return Question(target, _relative(emphasis), TRACE * target.agreement)
+
+
+def _variances(problem: Problem, found: Fit) -> np.ndarray:
+    """
+    The relative variance of the TD errors near each row's state. It is the median over the folds, since a mean would
+    give a rare large reward the power to take away its own weight.
+    """
+    cells = np.concatenate([found.features.cells(states) for states in chunks(problem.sample.states)])
+    squares, size = _relative(found.td_errors**2), cells.max() + 1
+    means = [
+        np.bincount(cells[rows], squares[rows], size) / np.bincount(cells[rows], minlength=size).clip(1)
+        for rows in problem.units.folds
+    ]
+    return np.median(means, axis=0)[cells] + LEAST_VARIANCE
 
 
 def _relative(sizes: np.ndarray) -> np.ndarray:
@@ -94,7 +113,11 @@ def _compare(problem: Problem, target: Target | None, old: Refined | None, new: 
     bias = max(drift, _misfit(problem, target, new, now))
     # Where the world has little noise, the error is that of the features, and more of them go on reducing it.
     much_sharper = problem.resolution < now < 0.7 * before
-    return Refined(new, bias, not bias and not much_sharper)
+    settled = not bias and not much_sharper
+    if settled and not may_keep and target is not None and now > problem.resolution:
+        variances = _variances(problem, new)
+        settled = variances.mean() * (1 / variances).mean() < UNEVEN
+    return Refined(new, bias, bool(settled))
 
 
 def _misfit(problem: Problem, target: Target | None, found: Fit, error: float) -> float:
@@ -113,9 +136,11 @@ def _if_clear(problem: Problem, change: float, pulls: np.ndarray, error: float) 
     return float(abs(change)) if abs(change) > least else 0.0
 
 
-def _attention(problem: Problem, earlier: list[tuple[Fit, Target | None]]) -> np.ndarray:
-    """Half goes to all rows alike, and half to those that the policies visit."""
+def _attention(problem: Problem, earlier: list[tuple[Fit, Target | None]], local: bool) -> np.ndarray:
+    """Half goes to all rows alike, and half to those that the policies visit. Local bumps go mostly to the latter."""
     alike = np.ones(len(problem.sample.rewards))
+    if local:
+        return alike / 10 + sum(_relative(one.weights.clip(0)) ** 2 / len(earlier) for one, _ in earlier)
     return alike + sum(_relative(np.abs(one.weights)) / len(earlier) for one, _ in earlier)
 
 
