@@ -10,7 +10,7 @@ from sb3_tdac.intervals.actions import Target
 from sb3_tdac.intervals.design import Design
 from sb3_tdac.intervals.fixed_point import Fit, Problem
 from sb3_tdac.intervals.habits import Habits
-from sb3_tdac.intervals.refine import refine
+from sb3_tdac.intervals.refine import Refined, refine
 from sb3_tdac.intervals.support import Guess, Names, unsupported
 from sb3_tdac.intervals.units import Noise
 
@@ -48,17 +48,30 @@ def assess(
     design, seed = Design(problem, plain[0].fit.features), generator.integers(2**63)
     habits, found = Habits(problem, design, generator), []
     choices = design.unexplained(np.column_stack([one.fit.weights for one in plain])).T
-    for target, (fit, bias, _), early, own in zip(targets, refined, plain, choices, strict=True):
+    for target, last, early, own in zip(targets, refined, plain, choices, strict=True):
+        fit, guess = last.fit, None
         if target is None:
-            errors = {_MEMORY: checks.memory(problem, fit)}
+            errors, bias = {_MEMORY: checks.memory(problem, fit)}, last.bias
         else:
-            errors = {_CONFOUNDING: checks.confounding(problem, fit, design.surprises)}
-            errors[_AFTER_EFFECTS] = checks.after_effects(problem, early.fit, own)
-            # Features that miss something shift these tests too, by about the bias that they cause.
-            errors = {text: error for text, error in errors.items() if abs(error) > 2 * early.bias}
-        guess = target and unsupported(problem, design, habits, target, fit, names, np.random.default_rng(seed))
+            errors, bias = _contradictions(problem, design, last, early, own)
+            guess = unsupported(problem, design, habits, target, fit, names, np.random.default_rng(seed))
         found.append(_assessment(problem, fit, bias, _doubts(problem, guess, errors)))
     return found
+
+
+def _contradictions(
+    problem: Problem, design: Design, last: Refined, early: Refined, choices: np.ndarray
+) -> tuple[dict[str, float], float]:
+    """
+    The errors that failed assumptions seem to cause, by their warnings, and the features' bias.
+
+    Features that miss something shift these tests too, by about the bias that they had in the ``early`` round. A
+    shift of that size is put down to them.
+    """
+    confounding = checks.confounding(problem, last.fit, design.surprises)
+    shifts = {_CONFOUNDING: confounding, _AFTER_EFFECTS: checks.after_effects(problem, early.fit, choices)}
+    errors = {text: shift for text, shift in shifts.items() if abs(shift) > 2 * early.bias}
+    return errors, last.bias if _CONFOUNDING in errors else max(last.bias, abs(confounding))
 
 
 def _doubts(problem: Problem, guess: Guess | None, errors: dict[str, float]) -> dict[str, float]:

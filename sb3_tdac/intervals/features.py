@@ -122,9 +122,9 @@ class Features:
         terms = self._columns.terms(states).take(self._state_terms, axis=1)
         return np.hstack([terms, matern(self.place(states) / self._width, self._centres, self._widths)])
 
-    def cells(self, states: np.ndarray) -> np.ndarray:
-        """The number of the bump that is nearest to each state."""
-        return squared_distances(self.place(states) / self._width, self._centres).argmin(axis=1)
+    def cells(self, states: np.ndarray, most: int) -> np.ndarray:
+        """The nearest to each state of the first ``most`` bumps, which are spread over all the rows."""
+        return squared_distances(self.place(states) / self._width, self._centres[:most]).argmin(axis=1)
 
     def of_pairs(self, of_states: np.ndarray, codes: np.ndarray | None) -> np.ndarray:
         """The features, in float32. Without ``codes``, only those that do not depend on the action."""

@@ -18,8 +18,10 @@ from sb3_tdac.intervals.sample import chunks, some_rows
 
 ROUNDS = (Size(96, 1.0), Size(256, 0.3), Size(256, 0.1, True), Size(384, 0.03, True), Size(512, 0.01, True))
 ROWS_PER_BUMP = 8  # at least, in the second round
+ROWS_PER_CELL = 300  # that share an estimate of the variance
 POLICIES_AT_ONCE = 8  # which bounds the memory
 FALSE_ALARMS = 0.005  # of each test for going on
+MUCH_SHARPER = 0.7  # of the standard error before
 LEAST_RELEVANCE = 0.1
 LEAST_EMPHASIS = 0.02
 LEAST_VARIANCE = 0.2  # of the mean, which any row's TD error is taken to have
@@ -89,7 +91,8 @@ def _variances(problem: Problem, found: Fit) -> np.ndarray:
     The relative variance of the TD errors near each row's state. It is the median over the folds, since a mean would
     give a rare large reward the power to take away its own weight.
     """
-    cells = np.concatenate([found.features.cells(states) for states in chunks(problem.sample.states)])
+    most = len(found.td_errors) // ROWS_PER_CELL + 1
+    cells = np.concatenate([found.features.cells(states, most) for states in chunks(problem.sample.states)])
     squares, size = _relative(found.td_errors**2), cells.max() + 1
     means = [
         np.bincount(cells[rows], squares[rows], size) / np.bincount(cells[rows], minlength=size).clip(1)
@@ -103,16 +106,16 @@ def _relative(sizes: np.ndarray) -> np.ndarray:
 
 
 def _compare(problem: Problem, target: Target | None, old: Refined | None, new: Fit, may_keep: bool) -> Refined:
-    """:param may_keep: Whether the old fit stands if the new one only adds noise to it."""
+    """:param may_keep: Whether the old fit stands if the new one is no clear gain."""
     if old is None:
         return Refined(new, 0.0, False)
     before, now = (problem.units.noise(one.pulls).error for one in (old.fit, new))
     drift = _if_clear(problem, new.value - old.fit.value, new.pulls - old.fit.pulls, now)
-    if may_keep and not drift and now > 2 * (before + old.bias):
+    if may_keep and not drift and now > (2 * (before + old.bias) if old.bias else MUCH_SHARPER * before):
         return old._replace(settled=True)
     bias = max(drift, _misfit(problem, target, new, now))
     # Where the world has little noise, the error is that of the features, and more of them go on reducing it.
-    much_sharper = problem.resolution < now < 0.7 * before
+    much_sharper = problem.resolution < now < MUCH_SHARPER * before
     settled = not bias and not much_sharper
     if settled and not may_keep and target is not None and now > problem.resolution:
         variances = _variances(problem, new)
