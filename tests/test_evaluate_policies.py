@@ -207,6 +207,56 @@ def test_propensities_expose_a_hidden_confounder(hidden):
     assert ["hidden confounder" in warning for warning in found.warnings] == [True] * hidden
 
 
+@pytest.mark.parametrize("shown", [True, False])
+def test_a_delayed_effect_gets_a_warning_until_a_column_shows_it(shown):
+    """A call earns 1 this week and costs 2 the next, so always calling is worth 9."""
+    table = offers()
+    table["called"] = table.groupby("customer").offer.shift() == "call"
+    table["margin"] = 10 + (table.offer == "call") - 2 * table.called + np.random.default_rng(1).normal(size=3000)
+    found = per_step(read(table, ["spend", "called"] if shown else "spend"), always=lambda t: "call")["always"]
+    assert found.verdict == ("worse" if shown else "unclear") and near(9, found.value, found.interval)
+    assert ["Earlier actions" in warning for warning in found.warnings] == [True] * (not shown)
+
+
+def test_a_lasting_trait_that_guides_the_actions_is_noticed_without_propensities():
+    generator, table = np.random.default_rng(1), offers()
+    keen = (generator.random(100) < 0.5)[table.customer]
+    called = generator.random(3000) < np.where(keen, 0.8, 0.2)
+    table = table.assign(offer=np.where(called, "call", "none"), margin=4 * keen - called + generator.normal(size=3000))
+    found = per_step(read(table), always=lambda t: "call")["always"]
+    assert found.verdict == "unclear" and "lasting trait" in found.warnings[0]
+
+
+def with_columns(table, count):
+    columns = np.random.default_rng(1).normal(size=(count, len(table)))
+    return table.assign(**{f"c{i}": column for i, column in enumerate(columns)}), [f"c{i}" for i in range(count)]
+
+
+def test_a_log_that_follows_a_score_cannot_speak_for_another_threshold():
+    table, names = with_columns(offers(), 4)
+    table["offer"] = np.where(table[names].sum(axis=1) > 1, "call", "none")
+    rules = {str(k): lambda t, k=k: np.where(t.sum(axis=1) > k, "call", "none") for k in (0.6, 1)}
+    lower, same = per_step(read(table, names), **rules).values()
+    assert "keeps action 'call' for certain states" in lower.warnings[0] and not same.warnings
+
+
+def test_what_a_targeted_group_earns_anyway_is_not_credited_to_its_action():
+    """Calls cost 0.5, and went mostly to a group that pays 4 more, which two of many columns define."""
+    generator, (table, names) = np.random.default_rng(2), with_columns(offers(effect=0), 15)
+    group = (table.c3 > 0) & (table.c7 > 0)
+    called = generator.random(3000) < np.where(group, 0.85, 0.15)
+    table = table.assign(offer=np.where(called, "call", "none"), margin=table.margin + 4 * group - called / 2)
+    found = per_step(read(table, names), always=lambda t: "call")["always"]
+    assert found.verdict == "worse" and near(-0.5 * (1 - called.mean()), found.gain, found.gain_interval)
+
+
+def test_a_column_that_only_grows_is_harmless_unless_the_horizon_outlasts_the_log():
+    log = read(offers().assign(tenure=lambda t: t.week), ["plan", "tenure"])
+    short, long = (evaluate_policies(log, {"rule": premium}, gamma=gamma)["rule"] for gamma in (0.88, 0.99))
+    assert short.interval == pytest.approx([10.5 / 0.12] * 2, abs=1.5) and not short.warnings
+    assert "tenure would be above 28" in long.warnings[0] and long.value == pytest.approx(1050, rel=0.05)
+
+
 def test_a_value_that_the_rewards_do_not_allow_gets_a_warning():
     table = offers().assign(offer=np.random.default_rng(1).random(3000), margin=lambda t: t.offer)
     found = per_step(read(table, "spend"), beyond=lambda t: 2.0)["beyond"]

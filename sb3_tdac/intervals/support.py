@@ -104,7 +104,7 @@ def _in_a_hole(
         asked = wants(wanted)
         for hole in find_holes(states[asked], marks[asked]):
             share = steps.shares[within(hole.bounds, steps.states) & wants(steps.drawn)].sum()
-            if _matters(problem, design, share, hole.n_rows):
+            if share > MOST_THIN or (share >= LEAST_SHARE and not _may_be_chance(problem, design, hole.n_rows)):
                 found.append((share, what, hole))
     if not found:
         return None
@@ -116,12 +116,10 @@ def _in_a_hole(
     )
 
 
-def _matters(problem: Problem, design: Design, share: float, n_rows: int) -> bool:
+def _may_be_chance(problem: Problem, design: Design, n_rows: int) -> bool:
     """Exploration leaves small holes by chance, and the rows round them speak for them."""
-    if not LEAST_SHARE <= share <= MOST_THIN:
-        return bool(share > MOST_THIN)
     chance = design.rarest_chance if isinstance(problem.actions, ListedActions) else CHANCE_OF_NEAR
-    return n_rows * chance >= LEAST_MISSED
+    return n_rows * chance < LEAST_MISSED
 
 
 def _against_habit(
@@ -134,7 +132,9 @@ def _against_habit(
     for action in np.unique(wanted):
         if hole := habits.hole(action, wanted == action):
             share = float(np.mean(hole[1](steps.states[picks]) & (actions.nearest(steps.drawn[picks]) == action)))
-            found += [(share, action)] * _matters(problem, design, share, hole[0])
+            # The score was fitted to these rows, so it gathers the gaps that chance leaves.
+            if share >= LEAST_SHARE and not _may_be_chance(problem, design, hole[0] // 3):
+                found.append((share, action))
     if not found:
         return None
     share, action = max(found)
