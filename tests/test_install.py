@@ -14,8 +14,6 @@ import pytest
 
 from helpers import ROOT
 
-pytestmark = pytest.mark.slow
-
 TRAIN = """
 import sb3_tdac, tdac_envs
 for algo, env in (sb3_tdac.STAC, "Pendulum-v1"), (sb3_tdac.TDC, "tdac/Garnet-v0"):
@@ -58,6 +56,13 @@ def check_it_trains(python, packages, **variables):
     assert Path(ours).parents[1] == Path(envs).parents[1] == packages
 
 
+def test_every_folder_of_code_is_a_package():
+    """A checkout imports one without `__init__.py`, but a wheel leaves it out."""
+    folders = {path.parent for name in ("sb3_tdac", "envs/tdac_envs") for path in (ROOT / name).rglob("*.py")}
+    assert [folder for folder in folders if not (folder / "__init__.py").exists()] == []
+
+
+@pytest.mark.slow
 def test_the_wheel_trains_even_where_no_cache_can_be_written(source, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", source, cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
@@ -71,6 +76,7 @@ def test_the_wheel_trains_even_where_no_cache_can_be_written(source, tmp_path):
     assert not list(tmp_path.rglob("*.nbi"))
 
 
+@pytest.mark.slow
 def test_a_git_url_trains_and_uninstalling_leaves_nothing_to_hide_a_later_install(source, tmp_path):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
     for command in ("init",), ("add", "."), (*identity, "commit", "-m", "Copy"):

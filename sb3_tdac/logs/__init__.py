@@ -1,0 +1,1 @@
+"""Logged transitions, and their loaders."""
