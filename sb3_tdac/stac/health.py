@@ -38,8 +38,10 @@ def rate(book: Book, index: int) -> float:
     """An entry of ``Exchange.rates``, at the present pace if it is automatic."""
     if not _is_automatic(book, index):
         return book.exchange.rates[index]
-    is_shaken = index == ACTOR_RATE and book.health.shaking > 0
-    return book.exchange.rates[index] * (SHAKE_RATE if is_shaken else 1 - book.health.slowing)
+    health, share = book.health, 1 - book.health.slowing
+    if index == ACTOR_RATE:
+        share = SHAKE_RATE if health.shaking > 0 else share * (1 - health.caution)
+    return book.exchange.rates[index] * share
 
 
 @helper
@@ -118,7 +120,7 @@ def _follow_level(book: Book, score: float) -> None:
     if health.n_short >= CHANGE_BLOCKS:
         useless = min((health.level + health.first) / 2, health.level / 2, 2 * health.level)
         if score < useless and _is_automatic(book, ACTOR_RATE):
-            health.shaking = SHAKE_BLOCKS
+            health.shaking, health.caution = SHAKE_BLOCKS, 0.0
             _shorten_memory(book, 2 * BLOCK)
         health.age = health.n_level = health.n_short = 0.0
     if health.n_short == 0:

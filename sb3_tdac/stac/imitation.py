@@ -29,6 +29,8 @@ POOR_MATCH = 0.8
 
 # A policy that starts out good needs its statistics to stay put, and small steps.
 SETTLED_COUNT, SETTLED_AGE = 1_000_000, 1_000_000
+# Each step also shakes the actions, whatever their scale. Below this spread the actor's steps shrink in proportion.
+FULL_PACE_SPREAD = 0.1
 
 
 class Match(NamedTuple):
@@ -60,7 +62,9 @@ def imitate(engine: Engine, lessons: Steps, rng: np.random.Generator, advance: C
     counts[OBSERVATIONS] = max(counts[OBSERVATIONS].item(), SETTLED_COUNT)
     start_from_teacher(engine.book.health, SETTLED_AGE)
     engine.book.estimates.events = EVENTS_NEEDED  # A teacher needs no search.
-    return _clone(engine.parts, lessons, rng, advance)
+    pupil = _Pupil(engine.parts, lessons)
+    engine.book.health.caution = max(1 - pupil.least_spread / FULL_PACE_SPREAD, 0)
+    return _clone(pupil, rng, advance)
 
 
 def doubts(match: Match, head: ActionHead) -> Iterator[str]:
@@ -99,12 +103,11 @@ def _replay(engine: Engine, lessons: Steps, advance: Callable[[int], Any]) -> bo
     return True
 
 
-def _clone(parts: Parts, lessons: Steps, rng: np.random.Generator, advance: Callable[[int], Any]) -> Match:
+def _clone(pupil: "_Pupil", rng: np.random.Generator, advance: Callable[[int], Any]) -> Match:
     """Fit the actor to the teacher's actions, under the normaliser as it stands."""
-    order = rng.permutation(len(lessons.rewards))
+    order = rng.permutation(len(pupil.actions))
     held_out, fitted = np.split(order, [min(round(HELD_OUT * len(order)), MOST_HELD_OUT)])
-    pupil = _Pupil(parts, lessons)
-    trainable = [weights for weights in parts.actor.parameters() if weights.requires_grad]
+    trainable = [weights for weights in pupil.parts.actor.parameters() if weights.requires_grad]
     optimizer = torch.optim.Adam(trainable, FIT_RATE, betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, FIT_RATE, FIT_STEPS, pct_start=0.1, cycle_momentum=False)
     for _ in range(FIT_STEPS if trainable else 0):
@@ -122,11 +125,13 @@ class _Pupil:
     def __init__(self, parts: Parts, lessons: Steps) -> None:
         self.parts, self.lessons, self.like = parts, lessons, next(parts.actor.parameters())
         head, self.actions = parts.head, lessons.actions.reshape(len(lessons.actions), -1).astype(np.float64)
+        self.least_spread = 1.0
         if head.is_box:
             units = (self.actions - head.centre) / head.radius
             size = np.maximum(units.std(0), 2 * MIN_STD / SPREAD)
             spread = np.maximum(SPREAD * size, head.is_whole * WHOLE_SPREAD / head.radius)
             self.size, self.units = size * head.radius, self._tensor(units).to(self.like)
+            self.least_spread = float(spread.min())
             self.weights = self._tensor(1 / size).to(self.like)
             self.spread_output = self._tensor(np.log(np.expm1(spread - MIN_STD)) - head.std_offset).to(self.like)
 

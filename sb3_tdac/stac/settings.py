@@ -45,6 +45,7 @@ HEALTH = _floats(
     *("lowest", "highest", "n_records"),  # the blocks of the present episode
     *("fined_before", "first_fines", "n_seeking"),
     *("has_collapsed", "has_run_away", "has_sought_fines"),
+    "caution",  # the share of an automatic actor's rate that is held back after a teacher
 )
 # One for each environment. An action lasts for `action_repeat` steps or until the episode ends, and is then due.
 STREAM = _floats(
