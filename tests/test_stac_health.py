@@ -1,0 +1,133 @@
+"""STAC recovers from a wild start or a changed plant, warns when it cannot, and is otherwise silent."""
+
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
+
+from helpers import Each, same_state, state
+from sb3_tdac import STAC
+from tdac_envs import CompiledEnv
+
+
+def start(state, params, rng):
+    state[0] = rng.uniform(-0.3, 0.3)
+
+
+def follow(state, action, params, rng):
+    """`params` is the actuator's gain, and a cost that no action avoids."""
+    state[0] = 0.9 * state[0] + 0.3 * params[0] * action[0] + 0.02 * rng.normal()
+    cost = (state[0] - state[1]) ** 2 + params[1]
+    if rng.random() < 0.02:
+        state[1] = rng.uniform(-1, 1)
+    return -cost, False
+
+
+def pump(state, action, params, rng):
+    state[0] += 0.1 * action[0] + 0.02 * rng.normal()
+    trips = abs(state[0]) >= 1
+    return (-50.0 if trips else -1 - state[0] ** 2), trips
+
+
+def plant():
+    return CompiledEnv(start, follow, spaces.Box(-9, 9, (2,)), spaces.Box(-1, 1, (1,)), [1.0, 0.0])
+
+
+def tank():
+    return TimeLimit(CompiledEnv(start, pump, spaces.Box(-3, 3, (1,)), spaces.Box(-1, 1, (1,))), 200)
+
+
+def logged(model, steps, key="rollout/reward_per_step"):
+    """Learn on, and return a key's value over the last 5,000 steps."""
+    values = []
+    model.learn(steps - 5000, reset_num_timesteps=False)
+    model.logger.dump = lambda step: values.append(model.logger.name_to_value[key])
+    model.set_logger(model.logger)
+    model.learn(5000, reset_num_timesteps=False)
+    return np.mean(values[:5])
+
+
+def alarms(model, steps):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.learn(steps, reset_num_timesteps=False)
+    return [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_relearns_after_the_actuator_flips(seed):
+    env = plant()
+    model = STAC("MlpPolicy", env, seed=seed)
+    fresh = logged(model, 30_000)
+    model.learn(70_000, reset_num_timesteps=False)
+    env.params[0] = -1
+    assert logged(model, 30_000) > 4 * fresh
+
+
+class WildStart(gym.Wrapper):
+    def __init__(self, field):
+        super().__init__(plant())
+        self.field, self.is_first = field, True
+
+    def step(self, action):
+        seen, reward, *rest = self.env.step(action)
+        if self.is_first:
+            seen, reward = (seen, -1e9) if self.field == "reward" else (seen + np.float32(1e9), reward)
+        self.is_first = False
+        return seen, reward, *rest
+
+
+@pytest.mark.parametrize("field", ["reward", "observation"])
+def test_a_wild_first_value_is_forgotten(field):
+    assert logged(STAC("MlpPolicy", WildStart(field), seed=0), 30_000) > 2 * logged(
+        STAC("MlpPolicy", plant(), seed=0), 30_000
+    )
+
+
+def test_a_runaway_is_told_once_and_the_environment_is_left_alone():
+    model = STAC("MlpPolicy", gym.make("tdac/LostSales-v0", max_episode_steps=-1), learning_rate=0.0, seed=0)
+    (message,) = alarms(model, 50_000)
+    assert "running away" in message
+    assert "time limit" in message
+    assert alarms(model, 50_000) == []
+    assert model.env.envs[0].unwrapped.step(0)[0][0] > 100_000
+
+
+def test_seeking_a_fine_is_told():
+    (message,) = alarms(STAC("MlpPolicy", tank(), idle_reward=0.0, seed=0), 40_000)
+    assert "seeks a fined ending" in message
+    assert "idle_reward='auto'" in message
+
+
+def test_a_lasting_collapse_is_told():
+    env = plant()
+    model = STAC("MlpPolicy", env, seed=0).learn(60_000)
+    env.params[:] = 0, 1
+    (message,) = alarms(model, 100_000)
+    assert "collapsed" in message
+
+
+@pytest.mark.parametrize(
+    "make", [plant, tank, *(f"tdac/{name}-v0" for name in ("Pendulum", "CartPole", "LostSales", "CrissCross", "LQR"))]
+)
+def test_a_healthy_run_is_silent(make):
+    assert alarms(STAC("MlpPolicy", make() if callable(make) else make, seed=0), 200_000) == []
+
+
+def test_an_automatic_rate_falls_and_a_number_stays():
+    automatic, fixed = (STAC("MlpPolicy", plant(), rate, seed=0) for rate in ("auto", 1e-4))
+    assert logged(automatic, 10_000, "train/learning_rate") == pytest.approx(1e-4)
+    assert logged(automatic, 150_000, "train/learning_rate") == pytest.approx(5e-5, rel=0.02)
+    assert logged(fixed, 160_000, "train/learning_rate") == pytest.approx(1e-4)
+
+
+def test_automatic_rates_survive_a_save_and_either_loop(tmp_path):
+    whole = STAC("MlpPolicy", plant(), seed=0).learn(30_000)
+    halves = STAC("MlpPolicy", plant(), seed=0).learn(25_000)
+    halves.save(tmp_path / "model")
+    loaded = STAC.load(tmp_path / "model", halves.env, force_reset=False)
+    loaded.learn(5000, Each(lambda callback: True), reset_num_timesteps=False)
+    assert same_state(state(loaded), state(whole))
