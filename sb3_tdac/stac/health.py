@@ -9,7 +9,7 @@ from typing import Any
 
 from sb3_tdac.core.normalization import MEAN_SQUARE
 from sb3_tdac.core.record import CONTINUED
-from sb3_tdac.stac.settings import ACTOR_RATE, Book
+from sb3_tdac.stac.settings import ACTOR_RATE, AVERAGE_REWARD_RATE, Book
 from tdac_envs.native.jit import helper
 
 BLOCK = 1024  # updates
@@ -18,6 +18,9 @@ LEVEL_MEMORY, NOISE_MEMORY = 16, 32  # blocks
 
 # Automatic rates keep their size for this many updates, then fall as the cube root of the age, down to a floor.
 YOUTH, SLOWEST = 20_000, 0.1
+# Eta and the anchor both follow the recent past, and so hide from the critic whatever lasts longer than their memory,
+# such as a long queue. In an episode that outlasts the youth they slow down in proportion to its length, to a floor.
+MOST_PATIENT = 0.01
 # The plant has changed if this many blocks in a row fall short of the level by so many mean deviations.
 CHANGE_BLOCKS, CHANGE_MARGIN = 3, 8.0
 # If the policy is then of no use, it is shaken loose for some blocks, by a larger actor's rate and entropy term.
@@ -41,7 +44,16 @@ def rate(book: Book, index: int) -> float:
     health, share = book.health, 1 - book.health.slowing
     if index == ACTOR_RATE:
         share = SHAKE_RATE if health.shaking > 0 else share * (1 - health.caution)
+    elif index == AVERAGE_REWARD_RATE:
+        share = min(share, 1 - health.patience)
     return book.exchange.rates[index] * share
+
+
+@helper
+def anchor(book: Book) -> float:
+    """What the critic's error loses, so that the level of the values stays put."""
+    share = 1 - book.health.patience if _is_automatic(book, AVERAGE_REWARD_RATE) else 1.0
+    return share * book.settings.anchor * book.estimates.mean_value
 
 
 @helper
@@ -80,7 +92,9 @@ def review(book: Book) -> None:
     _look_for_collapse(health, score)
     _look_for_runaway(book, score)
     _look_for_fines(health, book.estimates.n_fined)
+    health.unbroken = 0.0 if health.has_ended else min(health.unbroken + BLOCK, health.age)
     health.slowing = 1 - pace(health)
+    health.patience = 1 - max(YOUTH / max(health.unbroken, YOUTH), MOST_PATIENT)
     health.in_block = health.paid = health.elapsed = health.has_ended = 0.0
 
 
@@ -126,7 +140,8 @@ def _follow_level(book: Book, score: float) -> None:
     if health.n_short == 0:
         health.n_level += 1
         if health.n_level > 1:
-            health.noise += (abs(score - health.level) - health.noise) / min(health.n_level - 1, NOISE_MEMORY)
+            memory = min(health.n_level - 1, max(NOISE_MEMORY, health.n_level / 4))
+            health.noise += (abs(score - health.level) - health.noise) / memory
         health.level += (score - health.level) / min(health.n_level, LEVEL_MEMORY)
 
 

@@ -17,7 +17,7 @@ from sb3_tdac.kernels.network import add_gradient, backward, forward, square
 from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import apply_step, project, trace_and_step
 from sb3_tdac.stac.engine import Engine
-from sb3_tdac.stac.health import entropy_weight, rate
+from sb3_tdac.stac.health import anchor, entropy_weight, rate
 from sb3_tdac.stac.rules import begin_action, copy, enter_step, finish_update, td_error, trace_decay
 from sb3_tdac.stac.settings import ACTOR_RATE, CRITIC_RATE, Book
 from sb3_tdac.stac.wild_start import review_observation
@@ -105,17 +105,17 @@ def _update(groups: Groups) -> bool:
         if book.streams[index].is_due:
             actor_norm, critic_norm = _differentiate(groups, index)
     actor_rate, critic_rate = rate(book, ACTOR_RATE), rate(book, CRITIC_RATE)
-    anchor = book.settings.anchor * book.estimates.mean_value
+    offset = anchor(book)
     moves_actor = not book.streams[0].is_overridden  # which only a lone stream can be
     is_actor_safe = is_safe(_prepare(book, actor, 0.0, actor_norm), actor_rate)
-    if not (is_actor_safe and is_safe(_prepare(book, critic, anchor, critic_norm), critic_rate)):
+    if not (is_actor_safe and is_safe(_prepare(book, critic, offset, critic_norm), critic_rate)):
         return False
     if moves_actor:
         _move(book, actor, 0.0, actor_rate, book.clock[0] - int(book.estimates.n_overridden))
     else:
         _clear(actor, 0)
         actor.norms[DIRECTION] = 0
-    _move(book, critic, anchor, critic_rate, book.clock[0])
+    _move(book, critic, offset, critic_rate, book.clock[0])
     project(critic.weights, groups.critic_centre, book.settings.radius)
     for index in range(len(book.streams)):
         stream = book.streams[index]
@@ -156,21 +156,21 @@ def _differentiate(groups: Groups, index: int) -> tuple[float, float]:
 
 
 @helper
-def _prepare(book: Book, network: TracedNetwork, anchor: float, gradient_norm: float) -> float:
+def _prepare(book: Book, network: TracedNetwork, offset: float, gradient_norm: float) -> float:
     """
-    The norm of the direction ``mean((delta - anchor) z)``, with the weights untouched. Several streams leave that
+    The norm of the direction ``mean((delta - offset) z)``, with the weights untouched. Several streams leave that
     direction in the scratch vector. A lone one returns a bound, and leaves its trace for the walk in :func:`_move`.
     """
     decay, n_streams, scratch = trace_decay(book.settings), len(book.streams), network.scratch
     if n_streams == 1:
-        return abs(book.streams[0].td_error - anchor) * (decay * network.norms[TRACE] + gradient_norm)
+        return abs(book.streams[0].td_error - offset) * (decay * network.norms[TRACE] + gradient_norm)
     for i in range(len(scratch)):
         scratch[i] = 0
     for index in range(n_streams):
         if book.streams[index].is_due:
             trace, weight = (
                 network.traces[index],
-                scratch.dtype.type((book.streams[index].td_error - anchor) / n_streams),
+                scratch.dtype.type((book.streams[index].td_error - offset) / n_streams),
             )
             add_gradient(network.layers, network.work[index], trace, decay)
             for i in range(len(trace)):
@@ -180,8 +180,8 @@ def _prepare(book: Book, network: TracedNetwork, anchor: float, gradient_norm: f
 
 
 @helper
-def _move(book: Book, network: TracedNetwork, anchor: float, size: float, n_updates: int) -> None:
-    rule, error = int(book.settings.rule), book.streams[0].td_error - anchor
+def _move(book: Book, network: TracedNetwork, offset: float, size: float, n_updates: int) -> None:
+    rule, error = int(book.settings.rule), book.streams[0].td_error - offset
     if len(book.streams) > 1:
         apply_step(
             rule, network.weights, network.squares, network.scratch[: len(network.squares)], 1.0, size, n_updates

@@ -14,7 +14,7 @@ from sb3_tdac.core.record import CONTINUED
 from sb3_tdac.core.step_rules import apply_optimizer, apply_step, is_safe, project
 from sb3_tdac.stac import rules
 from sb3_tdac.stac.engine import Engine
-from sb3_tdac.stac.health import entropy_weight, rate
+from sb3_tdac.stac.health import anchor, entropy_weight, rate
 from sb3_tdac.stac.settings import ACTOR_RATE, CRITIC_RATE, Book
 from sb3_tdac.stac.wild_start import review_observation
 
@@ -64,9 +64,8 @@ class TorchEngine(Engine):
             return True
         due = np.flatnonzero(book.streams["is_due"])
         td_errors = np.array([self._trace(book, index) for index in due.tolist()])
-        anchor = book.settings.anchor * book.estimates.mean_value
         actor = self._mean(td_errors, self.tensors["actor_traces"][due])
-        critic = self._mean(td_errors - anchor, self.tensors["critic_traces"][due])
+        critic = self._mean(td_errors - anchor(book), self.tensors["critic_traces"][due])
         if not self._step(actor, critic, moves_actor=not book.streams["is_overridden"][due].all()):
             return False
         for index in due:

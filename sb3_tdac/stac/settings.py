@@ -40,6 +40,7 @@ ESTIMATES = _floats(
 HEALTH = _floats(
     *("in_block", "paid", "elapsed", "has_ended", "n_blocks"),  # the present block of updates, and how many there were
     *("age", "slowing", "shaking"),  # the updates since the last change of the plant, and what follows from them
+    *("unbroken", "patience"),  # the same for the updates since that or the last episode's end
     *("recent_squares", "n_recent", "recent_until"),  # the latest rewards' size
     *("first", "n_first", "level", "noise", "n_level", "n_short", "best", "best_noise", "n_down"),  # rewards per step
     *("lowest", "highest", "n_records"),  # the blocks of the present episode
