@@ -13,6 +13,7 @@ SGD = {
 }
 VARIANTS = {
     "defaults": {},
+    "constant-rates": {"learning_rate": 1e-4, "critic_learning_rate": 5e-4, "average_reward_learning_rate": 1e-3},
     "no-traces": {"trace_decay": 0.0},
     "no-entropy": {"ent_coef": 0.0},
     "eta-from-reward": {"average_reward_from": "reward"},
@@ -32,7 +33,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("results/ablation"))
     settings = {name: {"algo": "stac", **changes} for name, changes in VARIANTS.items()}
-    compare("Pendulum-v1", settings=settings, target=-250, evaluations=1, **vars(parser.parse_args()))
+    compare("tdac/Pendulum-v0", settings=settings, target=-250, evaluations=1, **vars(parser.parse_args()))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import numpy as np
 import stable_baselines3
 
 from sb3_tdac import STAC, compare
-from sb3_tdac.comparison import plots
 
 NO_SEARCH = {"algo": "stac", "search_flat_rewards": False}
 # RL Zoo's tuned settings, where it has some. Elsewhere they are SB3's defaults, with A2C on 8 environments, and
@@ -34,19 +33,21 @@ BASELINES = {
     "acrobot": {
         "ppo": {"n_envs": 16, "normalize": True, "n_steps": 256, "gae_lambda": 0.94, "n_epochs": 4},
         "a2c": {"n_envs": 16, "normalize": True},
-        "no-search": NO_SEARCH,
     },
     "mountaincar": {"no-search": NO_SEARCH},
     "access": {"ppo": {"n_envs": 8, "n_steps": 256}, "a2c": {"n_envs": 8}},
     "lqr": {"ppo": {}, "a2c": {"n_envs": 8}},
+    "mountaincar-continuous": {"held": {"algo": "stac", "action_repeat": 16}},
+    "swimmer": {"held": {"algo": "stac", "action_repeat": 5}},
 }
-CONTINUING = {"steps": 1_000_000, "seeds": 3, "evaluations": 4, "eval_steps": 100_000}
-MUJOCO = {"steps": 1_000_000, "seeds": 3, "evaluations": 4, "eval_episodes": 10}
+CONTINUING = {"steps": 1_000_000, "seeds": 3, "evaluations": 1, "eval_steps": 100_000}
+MUJOCO = {"steps": 1_000_000, "seeds": 3, "evaluations": 1, "eval_episodes": 10}
 TASKS = {
     "pendulum": {"env": "Pendulum-v1", "steps": 100_000, "seeds": 10, "target": -250, "eval_episodes": 50},
     "cartpole": {"env": "CartPole-v1", "steps": 100_000, "seeds": 10, "target": 475, "evaluations": 4},
     "acrobot": {"env": "Acrobot-v1", "steps": 300_000, "seeds": 10, "target": -100, "evaluations": 3},
     "mountaincar": {"env": "MountainCar-v0", "steps": 300_000, "seeds": 10, "target": -150, "evaluations": 3},
+    "mountaincar-continuous": {"env": "MountainCarContinuous-v0", "steps": 200_000, "seeds": 3, "evaluations": 1},
     "access": {"env": "tdac/AccessControl-v0", **CONTINUING},
     "lqr": {"env": "tdac/LQR-v0", **CONTINUING},
     "hopper": {"env": "Hopper-v5", **MUJOCO},
@@ -66,7 +67,7 @@ def exact_reward_per_step(folder: Path, name: str, seed: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--algos", nargs="+", default=["stac", "ppo", "a2c", "no-search"])
+    parser.add_argument("--algos", nargs="+", default=["stac", "ppo", "a2c", "no-search", "held"])
     parser.add_argument("--seeds", type=int, help="in place of each task's own number")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("results/control"))
@@ -83,13 +84,6 @@ def main() -> None:
             if task == "access":
                 scores = [exact_reward_per_step(args.out / task, name, run.seed) for run in runs]
             print(f"{name}: mean {np.mean(scores):.5g}; each seed", *(f"{score:.5g}" for score in scores))
-        if task == "pendulum":
-            figure, grid = plots.new_figure(1, 2)
-            for axes, by in zip(grid[0], ("steps", "seconds"), strict=True):
-                plots.draw_curves(axes, result.runs, result._task, by)
-            title = "Pendulum-v1: STAC at its defaults, PPO and A2C with RL Zoo's tuning"
-            figure.suptitle(f"{title} ({options['seeds']} seeds)")
-            plots.save_figure(figure, args.out / "pendulum.png")
 
 
 if __name__ == "__main__":

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import gymnasium as gym
 import numpy as np
-from outside_tasks import oven
 from stable_baselines3.common.logger import KVWriter, Logger
 
+from outside_tasks import oven
 from sb3_tdac import STAC
 from tdac_envs import CompiledEnv
 
@@ -51,9 +51,10 @@ def from_a_pid(seeds: range) -> None:
             model = STAC("MlpPolicy", plant, seed=seed).imitate(pid(*gains))
             twin.np_random.bit_generator.state = plant.np_random.bit_generator.state
             ours, theirs = costs(model, 100), twin_costs(pid(*gains), twin, 100)
+            worst, last = (ours / theirs).max() - 1, ours[-10:].sum() / theirs[-10:].sum() - 1
             print(
                 f"{name} PID, seed {seed}: it costs {theirs.mean():.4f}; the worst {WINDOW:,} steps of learning cost "
-                f"{(ours / theirs).max() - 1:+.1%}, and the last 20,000 {ours[-10:].sum() / theirs[-10:].sum() - 1:+.1%}"
+                f"{worst:+.1%}, and the last 20,000 {last:+.1%}"
             )
 
 
@@ -62,7 +63,7 @@ def from_base_stock(seeds: range) -> None:
         env = gym.make("tdac/LostSales-v0", max_episode_steps=-1)
         shop, rule = env.unwrapped, env.unwrapped.best_base_stock()
         model = STAC("MlpPolicy", env, seed=seed).imitate(rule)
-        worst, best = costs(model, 500).max(), shop.optimal_average_reward()
+        worst, best = costs(model, 1500).max(), shop.optimal_average_reward()
         learnt = shop.average_reward(lambda stocks, model=model: model.predict(stocks, deterministic=True)[0])
         print(
             f"base stock, seed {seed}: above the optimum, the rule costs {shop.average_reward(rule) / best - 1:.1%}, "

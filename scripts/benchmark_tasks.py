@@ -81,10 +81,10 @@ def list_tasks() -> dict[str, Task]:
     for lead_time, penalty in itertools.product((1, 2, 3, 4), (4, 9, 19, 39)):
         make = partial(gym.make, "tdac/LostSales-v0", lead_time=lead_time, penalty=penalty)
         is_held_out = (lead_time, penalty) not in ((2, 4), (3, 4), (4, 39))
-        tasks[f"lead time {lead_time}, penalty {penalty}"] = Task("stock", make, gap, is_held_out, seconds=60)
+        tasks[f"lead time {lead_time}, penalty {penalty}"] = Task("stock", make, gap, is_held_out, seconds=30)
     for load in ("IL", "BL", "IM", "BM", "IH", "BH"):
         make = partial(gym.make, "tdac/CrissCross-v0", load=load)
-        tasks[load] = Task("queues", make, gap, load not in ("BM", "IH", "BH"), seconds=60 if "H" in load else 20)
+        tasks[load] = Task("queues", make, gap, load not in ("BM", "IH", "BH"), seconds=60 if "H" in load else 15)
     for name in ("oven", "tank", "machines", "battery", "bakery"):
         score = partial(per_step, n_steps=20_000)
         tasks[name] = Task("written", getattr(outside, name), score, name not in ("oven", "tank"), seconds=10)
@@ -94,7 +94,7 @@ def list_tasks() -> dict[str, Task]:
     make, score = partial(outside.mobile, "mobile-small-central-v0"), partial(per_step, n_steps=1500)
     tasks["mobile-small-central"] = Task("outside", make, score, False, steps=10_240, is_scaled=True)
     for name in ("InvertedPendulum-v5", "Reacher-v5", "FrozenLake-v1", "Taxi-v4"):
-        tasks[name] = Task("outside", partial(gym.make, name), per_episode, True, seconds=20)
+        tasks[name] = Task("outside", partial(gym.make, name), per_episode, True, seconds=15)
     return tasks
 
 
@@ -134,6 +134,10 @@ def run(name: str, algo: str, seed: int, _: Path | None = None) -> dict[str, Any
     return {"score": task.score(policy, env), "steps": model.num_timesteps, "alarms": alarms}
 
 
+def _marked(run: dict[str, Any], digits: str) -> str:
+    return f"{run['score']:{digits}}" + (" (warned)" if run["alarms"] else "")
+
+
 def print_tables(results: dict[tuple[str, str], list[dict]]) -> None:
     for group, named in itertools.groupby(TASKS.items(), lambda item: item[1].group):
         print(f"\n{group}\n\n| Task | Held out | STAC | Its seeds | Its steps | PPO | Its steps |\n" + "|---" * 7 + "|")
@@ -143,7 +147,7 @@ def print_tables(results: dict[tuple[str, str], list[dict]]) -> None:
                 runs = results[name, algo] or [{"score": math.nan, "steps": 0, "alarms": []}]
                 cells.append(f"{np.mean([run['score'] for run in runs]):{digits}}")
                 if algo == "stac":
-                    cells.append("; ".join(f"{run['score']:{digits}}" + " (warned)" * any(run["alarms"]) for run in runs))
+                    cells.append("; ".join(_marked(run, digits) for run in runs))
                 cells.append(f"{round(np.mean([run['steps'] for run in runs]), -3):,.0f}")
             print("|", " | ".join(cells).replace("-0.00", "0.00"), "|")
 

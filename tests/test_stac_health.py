@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
-from helpers import Each, same_state, state
+from helpers import DOUBLE, Each, same_state, state, weights
 from sb3_tdac import STAC
 from tdac_envs import CompiledEnv
 
@@ -48,6 +48,10 @@ def logged(model, steps, key="rollout/reward_per_step"):
     model.set_logger(model.logger)
     model.learn(5000, reset_num_timesteps=False)
     return np.mean(values[:5])
+
+
+def actor_weights(model):
+    return np.concatenate([part.detach().numpy().ravel() for part in model.policy.actor.parameters()])
 
 
 def alarms(model, steps):
@@ -131,3 +135,41 @@ def test_automatic_rates_survive_a_save_and_either_loop(tmp_path):
     loaded = STAC.load(tmp_path / "model", halves.env, force_reset=False)
     loaded.learn(5000, Each(lambda callback: True), reset_num_timesteps=False)
     assert same_state(state(loaded), state(whole))
+
+
+def test_the_policy_is_the_average_of_the_weights_that_learn(backend):
+    """The rate is constant so early, so a twin with a plain number shows the weights that learn."""
+    options = {"critic_learning_rate": 5e-4, "seed": 0, "policy_kwargs": DOUBLE}
+    model, twin = (STAC("MlpPolicy", plant(), rate, **options).learn(8192) for rate in ("auto", 1e-4))
+    model.backend, average = backend, actor_weights(twin)
+    for count in range(2, 30):
+        for each in model, twin:
+            each.learn(64, reset_num_timesteps=False)
+        average += min(24 / count, 1) * (actor_weights(twin) - average)
+    assert actor_weights(model) == pytest.approx(average, abs=1e-7)
+    assert actor_weights(model) != pytest.approx(actor_weights(twin), abs=1e-5)
+
+
+def test_looking_at_the_average_leaves_the_run_alone():
+    watched, plain, own, env = *(STAC("MlpPolicy", plant(), seed=0) for _ in range(3)), plant()
+    watched.learn(12_000, Each(lambda callback: callback.n_calls % 7 or callback.model.policy))
+    seen = env.reset(seed=0)[0]
+    for _ in range(12_000):
+        seen, reward, *_ = env.step(own.act(seen))
+        own.observe(reward, seen)
+    assert same_state(state(watched), state(plain.learn(12_000)))
+    assert np.array_equal(weights(own), weights(plain))
+
+
+@pytest.mark.parametrize("change", ["rate", "frozen", "edited"])
+def test_a_users_change_starts_from_the_policy_that_they_saw(change):
+    model = STAC("MlpPolicy", plant(), backend="torch" if change == "frozen" else "auto", seed=0)
+    model.set_parameters(STAC("MlpPolicy", plant(), seed=0).learn(50_000).get_parameters())
+    if change == "rate":
+        model.learning_rate = 0.0
+    elif change == "frozen":
+        model.policy.actor.requires_grad_(False)
+    else:
+        model.policy.load_from_vector(weights(model) * 0.5)
+    before = actor_weights(model)
+    assert actor_weights(model.learn(1)) == pytest.approx(before, abs=2e-3 * (change == "edited"))

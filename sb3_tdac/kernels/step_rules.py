@@ -92,7 +92,8 @@ def _follow(step: tuple, arrays: tuple, at: int, count: int, keep: Any, by: Any,
 def _move(step: tuple, weights: ndarray, squares: ndarray, at: int, count: int, vector: Any) -> None:
     is_plain, size, gain, loss = step
     if not is_plain:
-        old, floor = load(squares, at, count), repeat(vector, FLOOR)
+        # The floor holds the newest square, which rounding would lose if a much larger mean were replaced whole.
+        old, floor = load(squares, at, count), multiply_add(gain * vector, vector, repeat(vector, FLOOR))
         mean_square = old + multiply_add(gain * vector, vector, loss * old)
         mean_square = where_greater(mean_square, floor, mean_square, floor)
         store(squares, at, count, mean_square)

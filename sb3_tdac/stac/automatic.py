@@ -1,4 +1,4 @@
-"""The defaults that depend on the task: the networks' width, and the rates."""
+"""The defaults that depend on the task: the networks' width, the rates and the entropy's weight."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ FEW_INPUTS, NARROW, WIDE = 8, 32, 64
 FIRST_RATES = {"learning_rate": 1e-4, "critic_learning_rate": 5e-4, "average_reward_learning_rate": 1e-3}
 # Other step rules, and a user's optimizer, have units of their own. These rates stay constant.
 PLAIN_RATES = {"learning_rate": 2e-5, "critic_learning_rate": 2.5e-4, "average_reward_learning_rate": 1e-3}
+# A category whose probability has vanished is never tried again, while a Gaussian can always move.
+BOX_ENTROPY, DISCRETE_ENTROPY = 0.06, 0.12
 
 
 class AutomaticRate(float):
@@ -25,6 +27,10 @@ class AutomaticRate(float):
 
 def default_width(observation_space: spaces.Space) -> int:
     return NARROW if spaces.flatdim(observation_space) <= FEW_INPUTS else WIDE
+
+
+def default_entropy(action_space: spaces.Space) -> float:
+    return BOX_ENTROPY if isinstance(action_space, spaces.Box) else DISCRETE_ENTROPY
 
 
 def automatic_rate(name: str, widest: int, is_rms: bool) -> float:

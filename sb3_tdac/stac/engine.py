@@ -39,6 +39,7 @@ def new_state(parts: Parts, n_streams: int) -> LearnerState:
     actor, critic = (parameters_to_vector(network.parameters()).detach() for network in parts[:2])
     shapes = {"estimates": [len(ESTIMATES.names or ())], "health": [len(HEALTH.names or ())]}
     shapes |= {"extremes": [2, parts.normalizer.observation_stats.shape[1]], "farthest": [parts.encoder.size]}
+    shapes |= {"actor_average": [len(actor)], "actor_latest": [len(actor)]}
     return LearnerState(
         {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()},
         ("actor_traces", "critic_traces"),
@@ -80,7 +81,7 @@ class Engine(ABC):
         n_streams = len(decisions["streams"])
         self.exchange = Exchange.zeros(n_streams, parts.encoder.size, parts.n_flags, parts.head.n_components, n_rates=3)
         decisions["streams"]["is_fresh"] = 0
-        exact = decisions | {name: self.tensors[name].numpy() for name in ("extremes", "farthest")}
+        exact = decisions | {name: self.tensors[name].numpy() for name in ("extremes", "farthest", "actor_average")}
         for name, record in (("estimates", ESTIMATES), ("health", HEALTH)):
             exact[name] = self.tensors[name].numpy().view(record)[0]
         with parts.normalizer.host_arrays() as (observation_stats, reward_stats, counts):

@@ -39,7 +39,7 @@ def pace(health: Any) -> float:
 @helper
 def rate(book: Book, index: int) -> float:
     """An entry of ``Exchange.rates``, at the present pace if it is automatic."""
-    if not _is_automatic(book, index):
+    if not is_automatic(book, index):
         return book.exchange.rates[index]
     health, share = book.health, 1 - book.health.slowing
     if index == ACTOR_RATE:
@@ -52,7 +52,7 @@ def rate(book: Book, index: int) -> float:
 @helper
 def anchor(book: Book) -> float:
     """What the critic's error loses, so that the level of the values stays put."""
-    share = 1 - book.health.patience if _is_automatic(book, AVERAGE_REWARD_RATE) else 1.0
+    share = 1 - book.health.patience if is_automatic(book, AVERAGE_REWARD_RATE) else 1.0
     return share * book.settings.anchor * book.estimates.mean_value
 
 
@@ -99,7 +99,7 @@ def review(book: Book) -> None:
 
 
 @helper
-def _is_automatic(book: Book, index: int) -> bool:
+def is_automatic(book: Book, index: int) -> bool:
     return int(book.settings.automatic) >> index & 1 == 1
 
 
@@ -133,7 +133,7 @@ def _follow_level(book: Book, score: float) -> None:
     health.n_short = health.n_short + 1 if health.n_level >= LEVEL_MEMORY and score < health.level - margin else 0.0
     if health.n_short >= CHANGE_BLOCKS:
         useless = min((health.level + health.first) / 2, health.level / 2, 2 * health.level)
-        if score < useless and _is_automatic(book, ACTOR_RATE):
+        if score < useless and is_automatic(book, ACTOR_RATE):
             health.shaking, health.caution = SHAKE_BLOCKS, 0.0
             _shorten_memory(book, 2 * BLOCK)
         health.age = health.n_level = health.n_short = 0.0

@@ -16,6 +16,7 @@ from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.kernels.network import add_gradient, backward, forward, square
 from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import apply_step, project, trace_and_step
+from sb3_tdac.stac.averaging import newest_share
 from sb3_tdac.stac.engine import Engine
 from sb3_tdac.stac.health import anchor, entropy_weight, rate
 from sb3_tdac.stac.rules import begin_action, copy, enter_step, finish_update, td_error, trace_decay
@@ -127,6 +128,9 @@ def _update(groups: Groups) -> bool:
             review_observation(book, book.exchange.next_observations[index])
             observe(book.observation_stats, book.counts, book.exchange.next_observations[index])
     finish_update(book, n_due, critic.norms[DIRECTION], actor.norms[DIRECTION])
+    share, average, weights = newest_share(book), book.actor_average, actor.weights
+    for i in range(len(average) if share > 0 else 0):
+        average[i] += share * (weights[i] - average[i])
     return True
 
 

@@ -13,6 +13,7 @@ from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.record import CONTINUED
 from sb3_tdac.core.step_rules import apply_optimizer, apply_step, is_safe, project
 from sb3_tdac.stac import rules
+from sb3_tdac.stac.averaging import newest_share
 from sb3_tdac.stac.engine import Engine
 from sb3_tdac.stac.health import anchor, entropy_weight, rate
 from sb3_tdac.stac.settings import ACTOR_RATE, CRITIC_RATE, Book
@@ -76,6 +77,8 @@ class TorchEngine(Engine):
             self.parts.normalizer.observe(self._tensor(book.exchange.next_observations[[index]]))
         with self._open_book() as book:
             rules.finish_update(book, n_due, float(critic.norm()), float(actor.norm()))
+        if share := newest_share(book):
+            self.tensors["actor_average"].lerp_(self.actor.vector.cpu().double(), share)
         return True
 
     @torch.enable_grad()

@@ -47,6 +47,7 @@ HEALTH = _floats(
     *("fined_before", "first_fines", "n_seeking"),
     *("has_collapsed", "has_run_away", "has_sought_fines"),
     "caution",  # the share of an automatic actor's rate that is held back after a teacher
+    *("n_averaged", "is_lent"),  # see `averaging.py`
 )
 # One for each environment. An action lasts for `action_repeat` steps or until the episode ends, and is then due.
 STREAM = _floats(
@@ -81,6 +82,7 @@ class Book(NamedTuple):
     noise: np.ndarray
     extremes: np.ndarray
     farthest: np.ndarray
+    actor_average: np.ndarray
     observation_stats: np.ndarray
     reward_stats: np.ndarray
     counts: np.ndarray

@@ -1,6 +1,5 @@
 """The single-timescale actor-critic as an SB3 algorithm."""
 
-import math
 import os
 import warnings
 from typing import Any, ClassVar, Literal, Self
@@ -10,41 +9,34 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from torch.nn.utils import parameters_to_vector
 from tqdm.auto import tqdm
 
 from sb3_tdac.core.endings import Idling, ending_bounds
-from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag, check_range
-from sb3_tdac.core.networks import hidden_sizes
+from sb3_tdac.core.errors import DivergenceError, check_count
 from sb3_tdac.core.normalization import OBSERVATIONS
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.schedules import Rate, rate_at
-from sb3_tdac.core.spaces import Batch, channels_first, check_spaces, take
+from sb3_tdac.core.spaces import Batch, take
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.logs.transitions import Transitions
-from sb3_tdac.sb3.own_loop import OwnLoop
 from sb3_tdac.stac import imitation, lessons
 from sb3_tdac.stac.alarms import raised_alarms
-from sb3_tdac.stac.automatic import AutomaticRate, automatic_rate, default_width
-from sb3_tdac.stac.engine import Engine, new_decisions, new_state
-from sb3_tdac.stac.export import describe_inputs, describe_spaces, export_policy
+from sb3_tdac.stac.automatic import AutomaticRate, default_width
+from sb3_tdac.stac.export import describe_inputs, export_policy
 from sb3_tdac.stac.health import rate as present_rate
 from sb3_tdac.stac.holding import hold
-from sb3_tdac.stac.kernel import CompiledEngine
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_tdac.stac.reference import TorchEngine
-from sb3_tdac.stac.settings import ACTOR_RATE, ESTIMATES, Arguments
-
-REWARD_UNIT = 10.0  # one unit of the critic's output, in typical rewards
-SHAPING = ("net_arch", "features_extractor_class", "network")  # policy arguments that rule out the default width
+from sb3_tdac.stac.settings import ACTOR_RATE
+from sb3_tdac.stac.setup import Setup
 
 
-class STAC(OwnLoop):
+class STAC(Setup):
     """
     Single-timescale actor-critic: maximises the long-run reward per step, with one update per transition.
 
     A rate is a number, an SB3 schedule, a :class:`~sb3_tdac.ByUpdate` or ``"auto"``. An automatic rate starts high,
-    falls as the run settles, and rises again if the plant changes.
+    falls as the run settles, and rises again if the plant changes. With an automatic ``learning_rate``, the policy
+    that you use and save has the average of the actor's recent weights.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``.
     :param env: An environment, a vector of them, or an id; ``None`` for a loop of your own, with :meth:`act`.
@@ -59,7 +51,8 @@ class STAC(OwnLoop):
         punish a paid goal: such an ending counts by its own reward alone.
     :param action_repeat: Steps for which each action is held, with one update for them all.
     :param trace_decay: Lambda of the eligibility traces. Any reset clears them.
-    :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error.
+    :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error. ``"auto"`` is 0.06 for a
+        ``Box`` of actions, and 0.12 for discrete ones.
     :param search_flat_rewards: Whether to hold the actions' noise over several steps, until the rewards have varied.
     :param step_rule: ``"rms"``, ``"adagrad"`` or ``"sgd"``. An ``optimizer_class`` in ``policy_kwargs`` replaces it.
     :param normalize_observations: Whether the policy standardises observations.
@@ -80,13 +73,7 @@ class STAC(OwnLoop):
         "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
-    policy: MlpPolicy
     _algorithm = "STAC"
-    _rate_names = ("learning_rate", "critic_learning_rate", "average_reward_learning_rate")
-    _train_keys = ("td_error_sq", "critic_grad_norm", "actor_grad_norm", "average_reward")
-    _settings = (*OwnLoop._settings, *Arguments._fields)
-    _fixed_settings = (*OwnLoop._fixed_settings, "action_repeat")
-    _added_in: ClassVar[dict[int, dict[str, Any]]] = {2: {"idle_reward": 0.0, "action_repeat": 1, "_width": 64}}
 
     def __init__(
         self,
@@ -103,7 +90,7 @@ class STAC(OwnLoop):
         idle_reward: float | Literal["auto"] = "auto",
         action_repeat: int = 1,
         trace_decay: float = 0.8,
-        ent_coef: float = 0.06,
+        ent_coef: float | Literal["auto"] = "auto",
         search_flat_rewards: bool = True,
         step_rule: str = "rms",
         normalize_observations: bool = True,
@@ -173,7 +160,12 @@ class STAC(OwnLoop):
 
         :param log_interval: Steps of the vector environment between log dumps; ``None`` for no dumps.
         """
-        return self._learn_live(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        try:
+            return self._learn_live(
+                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            )
+        finally:
+            self._lend_average()  # for whoever holds the policy from before
 
     def predict(
         self,
@@ -249,44 +241,12 @@ class STAC(OwnLoop):
         super().set_env(env, force_reset)
         self._inputs = describe_inputs(self.env)  # type: ignore[arg-type]
 
-    @property  # type: ignore[override]
-    def _n_updates(self) -> int:
-        return self._clock.item()
-
-    @_n_updates.setter
-    def _n_updates(self, count: int) -> None:
-        self._clock[0] = count
-
-    @property
-    def _estimates(self) -> Any:
-        return self._state.estimates.numpy().view(ESTIMATES)[0]
-
     def _idling(self) -> Idling:
         """The idle steps of this model's objective, as they are now."""
         if self.idle_reward != "auto":
             return Idling(self.reset_delay, self.idle_reward)
         seen = self._estimates
         return Idling(self.reset_delay, 0, *ending_bounds(seen.n_ordinary, seen.ordinary_mean, seen.ordinary_variance))
-
-    def _take_spaces(self, observation_space: spaces.Space | None, action_space: spaces.Space | None) -> None:
-        if [observation_space is None, action_space is None] != [self.env is not None] * 2:
-            raise ValueError(
-                "STAC builds its networks from one description of the task. Pass either env, or None for it and both "
-                "observation_space and action_space; or use STAC.load."
-            )
-        if observation_space is not None and action_space is not None:
-            if not (isinstance(observation_space, spaces.Space) and isinstance(action_space, spaces.Space)):
-                raise ValueError("The spaces are not Gymnasium's, so they cannot be read. Use gymnasium.spaces.")
-            check_spaces(observation_space, action_space)
-            self.observation_space, self.action_space, self.n_envs = channels_first(observation_space), action_space, 1
-            self._inputs = describe_spaces(observation_space)
-
-    def _check_holdable(self, has_masks: bool) -> None:
-        if has_masks and self.action_repeat > 1:
-            raise ValueError(
-                f"action_repeat is {self.action_repeat}, but the task has masks, and a held action could become a "
-                "forbidden one. Use action_repeat=1."
-            )
 
     def _check_teachable(self, is_log: bool) -> None:
         if self._vec_normalize_env is not None:
@@ -299,100 +259,6 @@ class STAC(OwnLoop):
                 "This model has no environment for the teacher to run. Pass a log of the teacher's steps as "
                 "Transitions, or call set_env(env) first."
             )
-
-    def _resolve_rates(self) -> None:
-        for name in self._rate_names:
-            if isinstance(rate := getattr(self, name), str) and rate == "auto":
-                net_arch = self.policy_kwargs.get("net_arch") or []
-                widest = max([1, *hidden_sizes(net_arch, "pi" if name == "learning_rate" else "vf")])
-                is_rms = self.step_rule == "rms" and not self.policy_kwargs.get("optimizer_class")
-                vars(self)[name] = automatic_rate(name, widest, is_rms)
-
-    def _check_arguments(self) -> None:
-        self._resolve_rates()
-        super()._check_arguments()
-        check_choice("average_reward_from", self.average_reward_from, ("td_error", "reward"))
-        check_range("trace_decay", self.trace_decay, 0, 1)
-        check_range("ent_coef", self.ent_coef)
-        check_flag("search_flat_rewards", self.search_flat_rewards)
-        if not isinstance(self.idle_reward, str) or self.idle_reward != "auto":
-            check_range("idle_reward (if not 'auto')", self.idle_reward, low=-math.inf)
-        longest = check_count("action_repeat", self.action_repeat) + check_range("reset_delay", self.reset_delay)
-        rate = rate_at("average_reward_learning_rate", self.average_reward_learning_rate, 1.0, self._n_updates)
-        if self.average_reward_from == "reward" and longest > 1 and rate * longest > 1:
-            raise ValueError(
-                f"average_reward_learning_rate * (1 + reset_delay) is {rate * longest:g}, so the moving average would "
-                "overshoot on a termination. Lower one of them until the product is at most 1."
-            )
-
-    def _setup_model(self) -> None:
-        self._check_arguments()
-        is_plain = self.policy_class in (MlpPolicy, MultiInputPolicy) and self.policy_kwargs.keys().isdisjoint(SHAPING)
-        self.policy = policy = self._build_policy(
-            **({"net_arch": [self._width] * 2} if is_plain else {}),
-            normalize_observations=check_flag("normalize_observations", self.normalize_observations),
-            reward_unit=REWARD_UNIT * check_flag("normalize_rewards", self.normalize_rewards) * self.action_repeat,
-        )
-        policy.generator = self._streams["predict"]
-        self._build_optimizer(policy, policy.actor, policy.critic)
-        self._state = new_state(policy.parts(), self.n_envs)
-        if self.env is not None:
-            self._inputs = describe_inputs(self.env)
-        self._bind()
-
-    def _make_engine(self, compiled: bool) -> Engine:
-        policy, state = self.policy, self._state
-        self._check_holdable(self._inputs.get("masks", False))
-        sizes = [sum(weights.numel() for weights in network.parameters()) for network in (policy.actor, policy.critic)]
-        if sizes != [len(state.actor_squares), len(state.critic_squares)]:
-            raise ValueError(
-                "A network has changed size, so its traces and step sizes no longer fit. Build a new model, with "
-                "net_arch or features_extractor_class in policy_kwargs."
-            )
-        state.fit_streams(self.n_envs)
-        if len(self._decisions.get("streams", ())) != self.n_envs:
-            self._decisions = new_decisions(policy.parts(), self.n_envs)
-        if self._n_updates == 0:
-            state.critic_centre.copy_(parameters_to_vector(policy.critic.parameters()).detach())
-        policy.uses_kernels = self.backend != "torch"
-        arguments = policy.parts(), state, self._decisions, self._streams["acting"], self._clock, self._train_sums
-        optimizer = policy.optimizer if policy.optimizer_class else None
-        engine = CompiledEngine(*arguments) if compiled else TorchEngine(*arguments, optimizer=optimizer)
-        self._configure(engine)
-        return engine
-
-    def _configure(self, engine: Engine) -> None:
-        normalised_steps = self.step_rule != "sgd" and self.policy.optimizer_class is not torch.optim.SGD
-        Arguments(*(getattr(self, name) for name in Arguments._fields)).write(engine.book.settings, normalised_steps)
-        rates = [(index, name, getattr(self, name)) for index, name in enumerate(self._rate_names)]
-        engine.exchange.rates[:] = [rate_at(name, rate, 1.0, self._n_updates) for _, name, rate in rates]
-        engine.book.settings.automatic = sum(1 << index for index, _, rate in rates if isinstance(rate, AutomaticRate))
-        self._schedules, self._configured_backend = [entry for entry in rates if callable(entry[2])], self.backend
-
-    def _read_settings(self) -> None:
-        if self.backend != self._configured_backend:
-            return self._bind()
-        self._check_arguments()
-        self._configure(self._engine)
-
-    def _data_to_save(self) -> dict[str, Any]:
-        """JSON would take an automatic rate for a plain number."""
-        self.policy.keep_inputs_if_cloned()
-        rates = {name: rate for name in self._rate_names if isinstance(rate := getattr(self, name), AutomaticRate)}
-        automatic = {name: {"automatic": float(rate)} for name, rate in rates.items()}
-        return {**super()._data_to_save(), **automatic, "_n_updates": self._n_updates}
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_clock", "_schedules", "_configured_backend"]
-
-    def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
-        self._n_updates = data.pop("_n_updates", 0)
-        for name in self._rate_names:
-            if isinstance(data.get(name), dict):
-                data[name] = AutomaticRate(data[name]["automatic"])
-        data["_decisions"] = {name: array.copy() for name, array in data.get("_decisions", {}).items()}  # writable
-        super()._restore(data, parameters)
-        self._bound_engine = None
 
     def _begin_episodes(self, observations: Batch) -> None:
         self._engine.interrupt()
@@ -425,6 +291,8 @@ class STAC(OwnLoop):
         if masks is not None:
             self._check_holdable(True)
             self._inputs["masks"] = True
+        if self._was_read:
+            self._take_back_average()
         actions = self._bound_engine.act(observations, masks)
         if actions is None:
             raise self._diverged()
@@ -433,12 +301,16 @@ class STAC(OwnLoop):
     def _observe(self, steps: Steps, new_obs: Batch) -> None:
         if self._schedules:
             self._follow_schedules()
+        if self._was_read:
+            self._take_back_average()
         if not self._bound_engine.update(steps, new_obs, self._raw_rewards(steps.rewards)):
             raise self._diverged()
 
     def _observe_one(self, reward: float, following: Batch, ending: int) -> None:
         if self._schedules:
             self._follow_schedules()
+        if self._was_read:
+            self._take_back_average()
         if not self._bound_engine.update_one(reward, following, ending):
             raise self._diverged()
 
@@ -454,7 +326,9 @@ class STAC(OwnLoop):
         return None if self.active_backend == "compiled" else "the model runs on the torch backend"
 
     def _agent(self) -> Agent:
-        return self._engine.agent
+        agent = self._engine.agent
+        self._take_back_average()
+        return agent
 
     def _longest_stretch(self) -> int:
         """With held actions, nobody knows ahead how many updates there will have been."""
