@@ -12,18 +12,23 @@ from sb3_tdac.comparison import plots
 from sb3_tdac.comparison.runner import Job, run_jobs
 
 
-def parse(description: str, seeds: int, steps: int) -> argparse.Namespace:
+def flags(description: str, seeds: int, steps: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--seeds", type=int, default=seeds, help=f"runs of each case (default {seeds})")
     parser.add_argument("--steps", type=int, default=steps, help=f"transitions in a run (default {steps:,})")
     parser.add_argument("--workers", type=int, help="processes (default: one for each core)")
     parser.add_argument("--out", type=Path, default=Path("results/figures"), help="folder for the results")
-    return parser.parse_args()
+    return parser
+
+
+def parse(description: str, seeds: int, steps: int) -> argparse.Namespace:
+    return flags(description, seeds, steps).parse_args()
 
 
 def sweep(name: str, run: Callable[..., dict], cases: dict[str, dict], args: argparse.Namespace) -> dict[str, dict]:
     """
     Call `run(seed, steps, **case)` for each case and seed, unless its result is already stored, and save the raw data.
+    A case may have its own `steps`, and a lower number of `seeds`.
 
     :return: For each case and each key of the results, an array with a row for each seed.
     """
@@ -31,7 +36,8 @@ def sweep(name: str, run: Callable[..., dict], cases: dict[str, dict], args: arg
     for seed in range(args.seeds):
         for label, case in cases.items():
             settings = {"steps": args.steps, **case}
-            jobs.append(Job(label, seed, lambda seed, _, settings=settings: run(1000 * seed, **settings), settings))
+            if seed < settings.pop("seeds", args.seeds):
+                jobs.append(Job(label, seed, lambda seed, _, given=settings: run(1000 * seed, **given), settings))
     data: dict[str, dict[str, list]] = {label: {} for label in cases}
     for result in run_jobs(jobs, args.out / name, workers=args.workers):
         if result.status != "ok":

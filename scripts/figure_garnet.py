@@ -25,7 +25,7 @@ def main() -> None:
     kinds["Markovian, sigmoid output"] = {"iid": False, "sigmoid": True}
     cases = {f"{n} {name}": {"n_states": n, **kind} for n in (5, 3) for name, kind in kinds.items()}
     data = sweep("garnet", run, cases, args)
-    figure, grid = plots.new_figure(2, 3)
+    figure, grid = plots.new_figure(2, 4, size=(3.8, 3.2))
     for row, n in zip(grid, (5, 3), strict=True):
         draw_row(row, f"Garnet({n}, 2, {n})", {name: data[f"{n} {name}"] for name in kinds})
     for name, curves in data.items():

@@ -15,18 +15,18 @@ from sb3_tdac.comparison import plots
 from tdc_curves import SAMPLING, draw_row, watch
 
 SPIRALS = {1: "Spiral 1", 2: "Spiral 2"}
+LARGEST_EXPONENT = 100
 
 
-class Norms(BaseCallback):
-    """Keeps the values' norm after every update, since TD's last climb takes only a few."""
+class Thetas(BaseCallback):
+    """Keeps the spiral's one weight after every update, since TD's last climb takes only a few."""
 
     def _on_training_start(self) -> None:
-        self.states, self.norms = torch.eye(3), []
+        (self.theta,), self.thetas = self.model.policy.parameters(), []
         self._on_step()
 
-    @torch.no_grad()
     def _on_step(self) -> bool:
-        self.norms.append(self.model.policy.value_net(self.states).norm().item())
+        self.thetas.append(self.theta.item())
         return True
 
 
@@ -46,25 +46,28 @@ def run_divergent(seed: int, steps: int, algo: str) -> dict:
     log = Transitions.from_mdp(
         gym.make("tdac/Spiral-v0", direction=-1).unwrapped.mdp, np.ones((3, 1)), steps, seed=seed
     )
-    seen, model = Norms(), getattr(sb3_tdac, algo)("SpiralPolicy", None, **settings("divergent"))
+    seen, model = Thetas(), getattr(sb3_tdac, algo)("SpiralPolicy", None, **settings("divergent"))
     with contextlib.suppress(DivergenceError):
         model.learn_from(log, sampling="sequential", callback=seen)
-    norms, points = np.pad(seen.norms, (0, steps + 1 - len(seen.norms)), "edge"), np.linspace(0, steps, 201, dtype=int)
+    spiral, thetas = settings("divergent")["policy_kwargs"], np.array(seen.thetas)
+    values = np.outer(np.cos(spiral["k"] * thetas), spiral["a"]) + np.outer(np.sin(spiral["k"] * thetas), spiral["b"])
+    norms = np.linalg.norm(values, axis=1) * np.exp(np.minimum(spiral["epsilon"] * thetas, LARGEST_EXPONENT))
+    norms, points = np.pad(norms, (0, steps + 1 - len(norms)), "edge"), np.linspace(0, steps, 201, dtype=int)
     return {"timesteps": points, "norm": norms[points], "peak": np.fmax.accumulate(norms)[points]}
 
 
 def main() -> None:
-    args = parse(__doc__, seeds=40, steps=100_000)
+    args = parse(__doc__, seeds=40, steps=400_000)
     cases = {f"{n} {name}": {"example": n, "iid": iid} for n in SPIRALS for name, iid in SAMPLING.items()}
     data = sweep("spirals", run, cases, args)
-    figure, grid = plots.new_figure(2, 3)
+    figure, grid = plots.new_figure(2, 4, size=(3.8, 3.2))
     for row, (n, title) in zip(grid, SPIRALS.items(), strict=True):
         draw_row(row, title, {name: data[f"{n} {name}"] for name in SAMPLING})
     figure.suptitle(f"TDC: mean and 5–95% band of {args.seeds} runs")
     plots.save_figure(figure, args.out / "spirals.png")
 
     short = copy.copy(args)
-    short.steps = max(args.steps // 10, 1)
+    short.steps = min(args.steps, 10_000)
     data = sweep("divergence", run_divergent, {algo: {"algo": algo} for algo in ("TDC", "TD")}, short)
     figure, grid = plots.new_figure(1, 1, size=(6, 3.8))
     for index, (algo, curves) in enumerate(data.items()):

@@ -11,7 +11,12 @@ from tdac_envs import FiniteMDP
 
 N_POINTS = 9
 SAMPLING = {"Markovian": False, "i.i.d.": True}
-PANELS = {"grad_norm_sq": "‖∇J‖²", "update_variance": "variance of the update", "tracking_error_sq": "‖ω − ω(θ)‖²"}
+PANELS = {
+    "grad_norm_sq": "‖∇J‖²",
+    "update_variance": "variance of the update",
+    "tracking_error_mu_sq": "tracking error in predictions",
+    "tracking_error_sq": "tracking error in weights",
+}
 
 
 def watch(model: Any, mdp: FiniteMDP, iid: bool, steps: int, seed: int) -> dict[str, list[float]]:
@@ -20,7 +25,7 @@ def watch(model: Any, mdp: FiniteMDP, iid: bool, steps: int, seed: int) -> dict[
     log = Transitions.from_mdp(mdp, uniform, steps, iid=iid, seed=seed)
     points = np.geomspace(10, steps, N_POINTS).round().astype(int).tolist()
     callbacks = [kind(points) for kind in (GradientNormCallback, TrackingErrorCallback, UpdateVarianceCallback)]
-    model.learn_from(log, sampling="sequential", callback=callbacks)
+    model.learn_from(log, sampling="sequential", callback=callbacks, log_interval=steps)
     return histories(*callbacks)
 
 

@@ -38,7 +38,7 @@ def test_a_pages_examples(page, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["garnet", "spirals", "pendulum", "rates"])
+@pytest.mark.parametrize("name", ["garnet", "spirals", "tdc_rate", "stac_rate", "floor", "pendulum"])
 def test_a_figure_script_draws_and_keeps_its_data(name, tmp_path):
     script(f"figure_{name}.py", "--seeds", "2", "--steps", "2048", "--workers", "1", "--out", ".", cwd=tmp_path)
     assert next(tmp_path.glob(f"{name}*.png")).read_bytes().startswith(b"\x89PNG")
