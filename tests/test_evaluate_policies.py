@@ -263,6 +263,13 @@ def test_a_value_that_the_rewards_do_not_allow_gets_a_warning():
     assert any("outside the range from" in warning for warning in found.warnings)
 
 
+def test_a_policy_that_earns_the_most_that_there_is_still_gets_a_verdict():
+    """The fit overshoots the edge a little, since the rewards level off there."""
+    table = offers().assign(offer=np.random.default_rng(1).random(3000), margin=lambda t: (2 * t.offer).clip(upper=1))
+    for found in per_step(read(table, "spend"), **{str(a): lambda t, a=a: a for a in (0.6, 0.7, 0.8, 0.9)}).values():
+        assert found.verdict == "better" and found.value == pytest.approx(1, abs=0.01)
+
+
 def coin(observations):
     return torch.distributions.Categorical(logits=torch.zeros(len(observations), 2))
 

@@ -64,7 +64,7 @@ def _advice(gain: Assessment, miss: float, warnings: list[str], n_rows: int) -> 
         if all("effective sample size" in text for text in warnings):
             times = max(_times_the_data(gain, miss), 2 * 100 / max(gain.effective_rows, 1))
             return f"More data would help: {_amount(times, n_rows)}. More training would not."
-        return "The warning has to be dealt with first. Neither more training nor more of the same data is likely to."
+        return "Deal with the warning first. More training, or more of the same data, is unlikely to remove it."
     if not gain.converged and gain.slack > gain.noise.reach(miss):
         return (
             "The fit was still moving at its largest size, so more training would help more than more data. "

@@ -95,8 +95,9 @@ def _assessment(problem: Problem, fit: Fit, bias: float, doubts: dict[str, float
             f"The effective sample size is only {effective_rows:.0f} transitions, so the interval itself is "
             "unreliable. Log more data, or data closer to the policy."
         )
-    warnings += checks.out_of_range(problem, fit.value, noise.reach() + bias)
-    slack = bias + sum(doubts.values()) + problem.resolution
+    excess, impossible = checks.out_of_range(problem, fit.value, noise.reach() + bias)
+    warnings += impossible
+    slack = max(bias, excess) + sum(doubts.values()) + problem.resolution
     return Assessment(fit.value, noise, float(slack), fit.pulls, effective_rows, not bias, warnings)
 
 

@@ -8,17 +8,23 @@ FALSE_ALARMS = 0.001  # of each test, on a log that meets the assumptions
 WINDOWS = (1, 3, 10)  # numbers of steps for which an action is followed
 
 
-def out_of_range(problem: Problem, value: float, reach: float) -> list[str]:
-    """:param reach: Half the width of the value's interval."""
+def out_of_range(problem: Problem, value: float, reach: float) -> tuple[float, list[str]]:
+    """
+    How far the value lies outside what the rewards allow, and a warning unless that is slight. A policy that earns the
+    most that there is, is as likely to be put a little above it as below.
+
+    :param reach: Half the width of the value's interval.
+    """
     sample, gamma = problem.sample, problem.gamma
     ends = np.array([sample.rewards.min(), sample.rewards.max()])
     if gamma is not None:
         endless = ends / max(1 - gamma, 1e-12)
         ends = np.concatenate([endless, ends]) if sample.terminations.any() else endless
     low, high = ends.min(), ends.max()
-    if max(low - value, value - high) <= min(reach, 0.02 * np.abs(ends).max()) + 10 * problem.resolution:
-        return []
-    return [
+    excess = float(max(low - value, value - high, 0))
+    if excess <= max(min(reach, 0.02 * np.abs(ends).max()), 0.005 * (high - low)) + 10 * problem.resolution:
+        return excess, []
+    return excess, [
         f"The value {value:.4g} lies outside the range from {low:.4g} to {high:.4g} that the logged rewards allow, so "
         "it is an extrapolation or a failed fit. Log more data, closer to the policy."
     ]
