@@ -137,6 +137,8 @@ def test_what_could_be_misread_is_refused():
         read(clean(), observation=["spend", "margin"])
     with pytest.raises(ValueError, match="no transitions"):
         read(clean().drop_duplicates("customer").assign(churned=False))
+    with pytest.raises(ValueError, match="seem to end at once"):
+        read(clean().drop_duplicates("customer"))
     with pytest.raises(ValueError, match="no rows"):
         read(clean()[:0])
     with pytest.raises(ValueError, match="300 different labels"):

@@ -41,6 +41,12 @@ def read_table(table: Any, roles: Roles, gaps: str) -> tuple[dict[str, Any], Lay
     if propensity is not None and chances is not None:
         contents[propensity] = chances
     steps = link_rows(contents, ~acted[0].missing, episode, time, terminated, gaps)
+    if terminated is not None and not steps.weights.any():
+        raise ValueError(
+            f"Only the rows that {terminated.name!r} marks can be used, since no other row has a next row in its "
+            "episode, so every episode would seem to end at once. Give each episode its later rows. If each row is a "
+            "decision with no later effects, pass as terminated a column that is all True."
+        )
     used = np.bincount(steps.rows, minlength=len(rewards)) > 0
     for cells in filter(None, [*acted, reward, propensity, terminated]):
         cells.require(used)
