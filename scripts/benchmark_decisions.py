@@ -111,9 +111,8 @@ def verdicts(args: argparse.Namespace) -> None:
         for data in runs(args, "useless offers", metric, range(k, args.logs, 2))
     ]
     for verdict in ("better", "worse"):
-        print(
-            f"Some candidate is called {verdict} in {(column(found, 'verdict') == verdict).any(axis=1).sum()} of {len(found)} logs."
-        )
+        n_logs = (column(found, "verdict") == verdict).any(axis=1).sum()
+        print(f"Some candidate is called {verdict} in {n_logs} of {len(found)} logs.")
 
 
 def scaling(args: argparse.Namespace) -> None:
@@ -121,16 +120,10 @@ def scaling(args: argparse.Namespace) -> None:
     show("Problem", "Rows", "Width", "Time", "Memory")
     for name in args.problems:
         small, large = (runs(args, name, "discounted", range(2), times, traced=True) for times in (1, 10))
-        width = np.ptp(column(large, "gain_interval"), axis=2).mean(0) / np.ptp(
-            column(small, "gain_interval"), axis=2
-        ).mean(0)
+        wide, narrow = (np.ptp(column(found, "gain_interval"), axis=2).mean(0) for found in (small, large))
         costs = (sum(data[key] for data in large) / sum(data[key] for data in small) for key in ("seconds", "bytes"))
-        show(
-            name,
-            f"{PROBLEMS[name][1]:,} to {10 * PROBLEMS[name][1]:,}",
-            f"{width.mean():.2f}",
-            *(f"{cost:.1f}" for cost in costs),
-        )
+        rows = f"{PROBLEMS[name][1]:,} to {10 * PROBLEMS[name][1]:,}"
+        show(name, rows, f"{(narrow / wide).mean():.2f}", *(f"{cost:.1f}" for cost in costs))
 
 
 def speed(args: argparse.Namespace) -> None:
@@ -139,22 +132,14 @@ def speed(args: argparse.Namespace) -> None:
     if args.release:
         problem, n_rows = PROBLEMS["six offers"]
         log, path = problem.log(n_rows, 0), args.out.resolve() / "six-offers.npz"
-        fields = (
-            "observations",
-            "actions",
-            "rewards",
-            "next_observations",
-            "terminations",
-            "truncations",
-            "episode_ids",
-        )
+        fields = ["observations", "actions", "rewards", "next_observations"]
+        fields += ["terminations", "truncations", "episode_ids"]
         Transitions(**{field: getattr(log, field) for field in fields}).save(path)
         folders = os.pathsep.join(str(args.release.resolve() / part) for part in ("", "envs"))
         command, variables = [sys.executable, "-c", OLD_FIT, path], os.environ | {"PYTHONPATH": folders}
         seconds = float(subprocess.check_output(command, cwd=args.release, env=variables))
-        print(
-            f"One TDRC fit of release 0.1.0 takes {seconds:.1f} s. The ratio to six is {found['seconds'] / seconds / 6:.2f}."
-        )
+        print(f"One TDRC fit of release 0.1.0 takes {seconds:.1f} s.", end=" ")
+        print(f"The ratio to six is {found['seconds'] / seconds / 6:.2f}.")
 
 
 def main() -> None:

@@ -37,7 +37,8 @@ def find_segments(states: np.ndarray, responses: np.ndarray) -> list[Bounds]:
         inside = within(bounds, states)
         return *_best_split(states[inside], responses[inside]), bounds
 
-    leaves, segments = [leaf({})], []
+    leaves = [leaf({})]
+    segments: list[Bounds] = []
     while len(segments) < MOST_SEGMENTS and (best := max(leaves, key=lambda one: one[0]))[0] > LEAST_CHI_SQUARE:
         _, column, threshold, bounds = best
         leaves.remove(best)

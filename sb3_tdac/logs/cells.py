@@ -23,7 +23,7 @@ _AMOUNT = re.compile(r"[(+-]?([$€£¥]|usd|eur|gbp)? ?[+-]?\d+([., ']\d+)*[-)]
 def key_of(cell: Any) -> str:
     """What two cells share if they mean the same: case, spacing and the way a number is stored do not count."""
     if isinstance(cell, Real | np.bool_):
-        return str(int(cell)) if float(cell).is_integer() else f"{cell:.7g}"  # type: ignore[call-overload]
+        return str(int(cell)) if float(cell).is_integer() else f"{cell:.7g}"  # type: ignore[arg-type]
     text = " ".join(unicodedata.normalize("NFKC", str(cell)).replace("−", "-").casefold().split())
     return re.sub(r"(?<=\d)\.0+$|(?<=\w)\.$", "", text)
 

@@ -28,7 +28,7 @@ class Chain(NamedTuple):
     starts: np.ndarray | None = None
 
     def rows(self, some: np.ndarray | slice) -> Self:
-        return self._make(None if column is None else take(column, some) for column in self)
+        return type(self)._make(None if column is None else take(column, some) for column in self)
 
     def thinned(self, most_rows: int, most_bytes: int) -> Self:
         """All rows if they fit, or else evenly spaced windows of them."""

@@ -45,4 +45,5 @@ class Layout(NamedTuple):
 
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> Self:
-        return cls(**description | {"observations": [Column(**column) for column in description["observations"]]})
+        columns = [Column(**column) for column in description["observations"]]
+        return cls(columns, description["action_names"], description["action_labels"])

@@ -69,7 +69,7 @@ def _find_columns(table: Any, roles: Roles) -> tuple[list[Cells], list[Cells], l
     """The observation's columns, the action's, and the rest of ``roles``, without the empty rows."""
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"The table is a {type(table).__name__}. Pass a pandas DataFrame, as from pd.read_csv(path).")
-    observed, acted = (list(part) if pd.api.types.is_list_like(part) else [part] for part in roles[:2])  # type: ignore[arg-type]
+    observed, acted = _listed(roles.observation), _listed(roles.action)
     _check_roles(observed, acted, roles)
     names = [*observed, *acted, *(name for name in roles[2:] if name is not None)]
     found = {name: Cells(name.item() if isinstance(name, np.generic) else name, _series(table, name)) for name in names}
@@ -78,6 +78,10 @@ def _find_columns(table: Any, roles: Roles) -> tuple[list[Cells], list[Cells], l
     if empty.any():
         found = {name: Cells(cells.name, cells.series[~empty]) for name, cells in found.items()}
     return [found[name] for name in observed], [found[name] for name in acted], [found.get(name) for name in roles[2:]]
+
+
+def _listed(names: Any) -> list[Name]:
+    return list(names) if pd.api.types.is_list_like(names) else [names]
 
 
 def _check_roles(observed: list[Name], acted: list[Name], roles: Roles) -> None:

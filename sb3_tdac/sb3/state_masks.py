@@ -58,7 +58,7 @@ def _read(original: gym.Env) -> np.ndarray:
         env.reset()
 
     live = np.flatnonzero(~mdp.terminal)
-    for state in live:
+    for state in live.tolist():
         start_in(state)
         masks[state] = allowed()
     generator, is_over = np.random.default_rng(0), True

@@ -174,8 +174,8 @@ class MlpPolicy(ActingPolicy):
         :meta private:
         """
         normalizer = self.normalizer
-        is_cloned = self._traced_at is not None and normalizer.observations and normalizer.counts[OBSERVATIONS] == 0
-        if is_cloned := bool(is_cloned and self._traced_at != self._checksum()):
+        is_fresh = self._traced_at is not None and normalizer.observations and normalizer.counts[OBSERVATIONS] == 0
+        if is_cloned := bool(is_fresh and self._traced_at != self._checksum()):
             normalizer.observation_stats[MODE] = UNTOUCHED
         return is_cloned
 

@@ -60,7 +60,9 @@ class PolicyPair(NamedTuple):
         """
         target, behavior = self.target.fixed, self.behavior.fixed
         bound = BoundPolicy(target or behavior, *context)
-        return bound, behavior and (bound if target in (None, behavior) else BoundPolicy(behavior, *context))
+        if behavior is None:
+            return bound, None
+        return bound, bound if target in (None, behavior) else BoundPolicy(behavior, *context)
 
     def known_spaces(self, has_numbered_states: bool) -> tuple[spaces.Space | None, spaces.Space | None]:
         """The observation and action spaces that a trained model or a table implies."""

@@ -37,7 +37,7 @@ class Table(NamedTuple):
     masks: ndarray
     actions: ndarray
     next_observations: ndarray
-    count: ndarray
+    n_steps: ndarray
 
 
 def table_obstacle(encoder: Encoder, *policies: BoundPolicy) -> str | None:
@@ -72,19 +72,24 @@ class TableAgent:
             lookup, keys, chances = BY_FEATURES, encoder(features)[order], source(features).table()[order]
         self._table = Table(
             pin(Exchange.zeros(shape[1], encoder.size, n_actions, n_components=1, n_rates=0)),
-            *(lookup, keys, np.array(chances, np.float64, order="C")),
-            *(bool(policy.fixed.deterministic), float(policy.fixed.epsilon), int(policy.space.start), rng),
+            lookup=lookup,
+            features=keys,
+            chances=np.array(chances, np.float64, order="C"),
+            deterministic=bool(policy.fixed.deterministic),
+            epsilon=float(policy.fixed.epsilon),
+            first_action=int(policy.space.start),
+            rng=rng,
             observations=np.zeros((*shape, encoder.size)),
             masks=np.zeros((*shape, n_actions), bool),
             actions=np.zeros(shape, np.int64),
             next_observations=np.zeros((*shape, encoder.size)),
-            count=np.zeros(1, np.int64),
+            n_steps=np.zeros(1, np.int64),
         )
         self._agent = Agent.of(_act, _record, pin(self._table), self._table.exchange, encoder)
 
     def begin(self, starts: ndarray) -> Agent:
         """Get ready for a stretch. ``starts`` says which streams are at the start of an episode."""
-        self._starts, self._table.count[0] = starts, 0
+        self._starts, self._table.n_steps[0] = starts, 0
         self._table.exchange.group.masks[...] = True
         return self._agent
 
@@ -116,7 +121,7 @@ class TableAgent:
 @Kernel
 def _act(table: Table) -> bool:
     """False if a state has no row, or its mask leaves the policy no action."""
-    exchange, step = table.exchange, table.count[0]
+    exchange, step = table.exchange, table.n_steps[0]
     for stream in range(len(exchange.observations)):
         observation, mask = exchange.observations[stream], exchange.masks[stream]
         share, explores = table.rng.random(), table.rng.random() < table.epsilon
@@ -134,11 +139,11 @@ def _act(table: Table) -> bool:
 
 @Kernel
 def _record(table: Table) -> bool:
-    following, step = table.exchange.next_observations, table.count[0]
+    following, step = table.exchange.next_observations, table.n_steps[0]
     for stream in range(len(following)):
         for i in range(following.shape[1]):
             table.next_observations[step, stream, i] = following[stream, i]
-    table.count[0] += 1
+    table.n_steps[0] += 1
     return True
 
 
