@@ -265,9 +265,11 @@ def test_a_value_that_the_rewards_do_not_allow_gets_a_warning():
 
 def test_a_policy_that_earns_the_most_that_there_is_still_gets_a_verdict():
     """The fit overshoots the edge a little, since the rewards level off there."""
-    table = offers().assign(offer=np.random.default_rng(1).random(3000), margin=lambda t: (2 * t.offer).clip(upper=1))
-    for found in per_step(read(table, "spend"), **{str(a): lambda t, a=a: a for a in (0.6, 0.7, 0.8, 0.9)}).values():
-        assert found.verdict == "better" and found.value == pytest.approx(1, abs=0.01)
+    table = offers(15_000).assign(offer=np.random.default_rng(1).random(15_000))
+    log = read(table.assign(margin=(2 * table.offer).clip(upper=1)), "spend")
+    results = per_step(log, **{str(a): lambda t, a=a: a for a in (0.7, 0.8, 0.9, 0.95)}).values()
+    assert max(found.value for found in results) > 1
+    assert all(found.verdict == "better" and found.value == pytest.approx(1, abs=0.01) for found in results)
 
 
 def coin(observations):

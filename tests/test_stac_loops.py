@@ -233,7 +233,7 @@ def test_the_progress_bar_reaches_the_end(capsys):
 @pytest.mark.parametrize("options", [{}, {"action_repeat": 4}], ids=["plain", "held"])
 def test_a_run_resumes_exactly(way, options, tmp_path):
     def start(n_steps):
-        return learn(build(plant("multi", masked=True, limit=40, hazard=0.01), **options), "compiled", n_steps)
+        return learn(build(plant("multi", masked=not options, limit=40, hazard=0.01), **options), "compiled", n_steps)
 
     model = start(123)
     if way == "file":

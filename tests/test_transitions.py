@@ -152,7 +152,7 @@ def test_save_and_load_keep_everything_without_pickle(tmp_path):
     np.testing.assert_equal(loaded._arrays(), log._arrays())
     assert list(loaded.observation_space.items()) == parts and loaded.action_space == log.action_space
     members = dict(np.load(tmp_path / "log.npz", allow_pickle=False))
-    np.savez(tmp_path / "new.npz", **members | {"header": json.dumps({"format_version": 2})})
+    np.savez(tmp_path / "new.npz", **members | {"header": json.dumps({"format_version": 99})})
     with pytest.raises(ValueError, match="newer"):
         Transitions.load(tmp_path / "new.npz")
     (tmp_path / "cut.npz").write_bytes((tmp_path / "log.npz").read_bytes()[:900])

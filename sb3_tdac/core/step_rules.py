@@ -37,7 +37,8 @@ def apply_step(
     of its sum of squares (``ADAGRAD``).
     """
     if rule != SGD:
-        squares.lerp_(direction * direction, square_weight(rule, n_updates)).clamp_(min=FLOOR)
+        newest, weight = direction * direction, square_weight(rule, n_updates)
+        squares.lerp_(newest, weight).clamp_(min=weight * newest + FLOOR)
         direction = direction / (squares * (n_updates + 1 if rule == ADAGRAD else 1)).sqrt()
     weights += rate * direction
 

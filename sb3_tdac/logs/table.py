@@ -77,7 +77,8 @@ def _find_columns(table: Any, roles: Roles) -> tuple[list[Cells], list[Cells], l
         raise ValueError("The table has no rows, so there is nothing to learn from. Check how it was exported.")
     if empty.any():
         found = {name: Cells(cells.name, cells.series[~empty]) for name, cells in found.items()}
-    return [found[name] for name in observed], [found[name] for name in acted], [found.get(name) for name in roles[2:]]
+    rest = [None if name is None else found[name] for name in roles[2:]]
+    return [found[name] for name in observed], [found[name] for name in acted], rest
 
 
 def _listed(names: Any) -> list[Name]:
