@@ -71,6 +71,16 @@ def test_it_relearns_after_the_actuator_flips(seed):
     assert logged(model, 30_000) > 4 * fresh
 
 
+@pytest.mark.slow
+def test_a_busy_queues_bad_spells_are_not_taken_for_a_change():
+    model = STAC("MlpPolicy", gym.make("tdac/CrissCross-v0", load="IH"), seed=0).learn(1_000_000)
+    rates = []
+    for _ in range(40):
+        model.learn(250_000, reset_num_timesteps=False, log_interval=250_000)
+        rates.append(model._present_rate())
+    assert rates == sorted(rates, reverse=True)
+
+
 class WildStart(gym.Wrapper):
     def __init__(self, field):
         super().__init__(plant())

@@ -23,6 +23,9 @@ YOUTH, SLOWEST = 20_000, 0.1
 MOST_PATIENT = 0.01
 # The plant has changed if this many blocks in a row fall short of the level by so many mean deviations.
 CHANGE_BLOCKS, CHANGE_MARGIN = 3, 8.0
+# A busy queue has long bad spells that pass by themselves. So a change must also last this many times as long as the
+# longest dip that did pass, within a limit. A dip is a run of blocks that fall short by half of the margin.
+DIP_FACTOR, MOST_CHANGE_BLOCKS = 3.0, 24.0
 # If the policy is then of no use, it is shaken loose for some blocks, by a larger actor's rate and entropy term.
 SHAKE_BLOCKS, SHAKE_RATE, SHAKE_ENTROPY = 12, 3.0, 5.0
 
@@ -130,13 +133,19 @@ def _follow_level(book: Book, score: float) -> None:
     health = book.health
     health.shaking = max(health.shaking - 1, 0.0)
     margin = CHANGE_MARGIN * health.noise + 0.01 * abs(health.level)
-    health.n_short = health.n_short + 1 if health.n_level >= LEVEL_MEMORY and score < health.level - margin else 0.0
-    if health.n_short >= CHANGE_BLOCKS:
+    shortfall = health.level - score if health.n_level >= LEVEL_MEMORY else 0.0
+    health.n_short = health.n_short + 1 if shortfall > margin else 0.0
+    if shortfall > margin / 2:
+        health.dip += 1
+    else:
+        fading = 1 - 1 / max(health.n_level, LEVEL_MEMORY)
+        health.longest_dip, health.dip = max(fading * health.longest_dip, health.dip), 0.0
+    if health.n_short >= min(max(DIP_FACTOR * health.longest_dip, CHANGE_BLOCKS), MOST_CHANGE_BLOCKS):
         useless = min((health.level + health.first) / 2, health.level / 2, 2 * health.level)
         if score < useless and is_automatic(book, ACTOR_RATE):
             health.shaking, health.caution = SHAKE_BLOCKS, 0.0
             _shorten_memory(book, 2 * BLOCK)
-        health.age = health.n_level = health.n_short = 0.0
+        health.age = health.n_level = health.n_short = health.dip = 0.0
     if health.n_short == 0:
         health.n_level += 1
         if health.n_level > 1:

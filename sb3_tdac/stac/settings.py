@@ -43,6 +43,7 @@ HEALTH = _floats(
     *("unbroken", "patience"),  # the same for the updates since that or the last episode's end
     *("recent_squares", "n_recent", "recent_until"),  # the latest rewards' size
     *("first", "n_first", "level", "noise", "n_level", "n_short", "best", "best_noise", "n_down"),  # rewards per step
+    *("dip", "longest_dip"),  # runs of blocks below that level
     *("lowest", "highest", "n_records"),  # the blocks of the present episode
     *("fined_before", "first_fines", "n_seeking"),
     *("has_collapsed", "has_run_away", "has_sought_fines"),
