@@ -9,8 +9,9 @@ FEW_INPUTS, NARROW, WIDE = 8, 32, 64
 FIRST_RATES = {"learning_rate": 1e-4, "critic_learning_rate": 5e-4, "average_reward_learning_rate": 1e-3}
 # Other step rules, and a user's optimizer, have units of their own. These rates stay constant.
 PLAIN_RATES = {"learning_rate": 2e-5, "critic_learning_rate": 2.5e-4, "average_reward_learning_rate": 1e-3}
-# A category whose probability has vanished is never tried again, while a Gaussian can always move.
-BOX_ENTROPY, DISCRETE_ENTROPY = 0.06, 0.12
+# A Gaussian that is pressed against a bound learns next to nothing, and the entropy term draws it back. Noise in many
+# components adds up, so those of a Box share one weight, down to a least one each.
+BOX_ENTROPY, LEAST_BOX_ENTROPY, DISCRETE_ENTROPY = 0.18, 0.06, 0.12
 
 
 class AutomaticRate(float):
@@ -30,7 +31,9 @@ def default_width(observation_space: spaces.Space) -> int:
 
 
 def default_entropy(action_space: spaces.Space) -> float:
-    return BOX_ENTROPY if isinstance(action_space, spaces.Box) else DISCRETE_ENTROPY
+    if not isinstance(action_space, spaces.Box):
+        return DISCRETE_ENTROPY
+    return max(BOX_ENTROPY / spaces.flatdim(action_space), LEAST_BOX_ENTROPY)
 
 
 def automatic_rate(name: str, widest: int, is_rms: bool) -> float:

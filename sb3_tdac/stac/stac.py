@@ -51,8 +51,8 @@ class STAC(Setup):
         punish a paid goal: such an ending counts by its own reward alone.
     :param action_repeat: Steps for which each action is held, with one update for them all.
     :param trace_decay: Lambda of the eligibility traces. Any reset clears them.
-    :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error. ``"auto"`` is 0.06 for a
-        ``Box`` of actions, and 0.12 for discrete ones.
+    :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error. ``"auto"`` is 0.12 for
+        discrete actions. For a ``Box`` it is 0.18 divided by the number of components, and at least 0.06.
     :param search_flat_rewards: Whether to hold the actions' noise over several steps, until the rewards have varied.
     :param step_rule: ``"rms"``, ``"adagrad"`` or ``"sgd"``. An ``optimizer_class`` in ``policy_kwargs`` replaces it.
     :param normalize_observations: Whether the policy standardises observations.
