@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common.logger import KVWriter, Logger
 
 from outside_tasks import oven
-from sb3_tdac import STAC
+from sb3_tdac import STAC, evaluate_average_reward
 from tdac_envs import CompiledEnv
 
 WINDOW = 2000
@@ -23,8 +23,12 @@ class RewardCurve(KVWriter):
         self.rewards.append(key_values["rollout/reward_per_step"])
 
 
-def pid(proportional: float, integral: float, derivative: float) -> Callable[[np.ndarray], float]:
-    return lambda seen: (proportional * (seen[1] - seen[0]) + integral * seen[2] - derivative * seen[3]) / 20
+def pid(proportional: float, integral: float, derivative: float) -> Callable[[np.ndarray], np.ndarray]:
+    def control(seen: np.ndarray) -> np.ndarray:
+        power = (proportional * (seen[1] - seen[0]) + integral * seen[2] - derivative * seen[3]) / 20
+        return np.float32([min(max(power, -1), 1)])
+
+    return control
 
 
 def costs(model: STAC, n_windows: int) -> np.ndarray:
@@ -39,7 +43,7 @@ def twin_costs(controller: Callable, env: CompiledEnv, n_windows: int) -> np.nda
     """The controller's own cost in each window, from a reset. It meets the same set points and loads as a learner."""
     seen, total = env.reset()[0], np.zeros(n_windows * WINDOW)
     for step in range(len(total)):
-        seen, reward, *_ = env.step(np.float32([np.clip(controller(seen), -1, 1)]))
+        seen, reward, *_ = env.step(controller(seen))
         total[step] = -reward
     return total.reshape(n_windows, WINDOW).mean(1)
 
@@ -51,10 +55,12 @@ def from_a_pid(seeds: range) -> None:
             model = STAC("MlpPolicy", plant, seed=seed).imitate(pid(*gains))
             twin.np_random.bit_generator.state = plant.np_random.bit_generator.state
             ours, theirs = costs(model, 100), twin_costs(pid(*gains), twin, 100)
-            worst, last = (ours / theirs).max() - 1, ours[-10:].sum() / theirs[-10:].sum() - 1
+            model.learn(2_000_000 - model.num_timesteps, reset_num_timesteps=False)
+            last, its = (evaluate_average_reward(one, oven(), 20_000, seed=1).mean for one in (model, pid(*gains)))
             print(
-                f"{name} PID, seed {seed}: it costs {theirs.mean():.4f}; the worst {WINDOW:,} steps of learning cost "
-                f"{worst:+.1%}, and the last 20,000 {last:+.1%}"
+                f"{name} PID, seed {seed}: it costs {theirs.mean():.4f}. The first 200,000 steps of learning cost "
+                f"{ours.sum() / theirs.sum() - 1:+.1%}, and their worst {WINDOW:,} {(ours / theirs).max() - 1:+.1%}. "
+                f"After 2M steps the policy costs {last / its - 1:+.1%}."
             )
 
 

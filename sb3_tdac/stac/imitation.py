@@ -22,7 +22,7 @@ FIT_STEPS, BATCH, FIT_RATE = 2000, 256, 1e-2
 FIT_WORK = 30  # updates that take as long as a step of the fit, for the progress bar
 HELD_OUT, MOST_HELD_OUT = 0.1, 5000  # the share of the rows on which the match is measured, and their number
 
-SPREAD = 0.1  # of the teacher's own standard deviation, for continuous actions
+SPREAD = 0.125  # of the teacher's own standard deviation, for continuous actions
 WHOLE_SPREAD = 0.3  # the least for whole numbers, so that the neighbours are still tried
 DOUBT = 0.01  # the probability that is left for the other values of a discrete action
 POOR_MATCH = 0.8
@@ -31,6 +31,9 @@ POOR_MATCH = 0.8
 SETTLED_COUNT, SETTLED_AGE = 1_000_000, 1_000_000
 # Each step also shakes the actions, whatever their scale. Below this spread the actor's steps shrink in proportion.
 FULL_PACE_SPREAD = 0.1
+# What that shaking costs grows with the TD errors. If they exceed this many times the teacher's reward per step, as
+# where a set point jumps, the steps shrink in proportion again, down to a least share.
+FULL_PACE_ERROR, LEAST_SHARE = 4.0, 0.2
 
 
 class Match(NamedTuple):
@@ -55,6 +58,7 @@ def imitate(engine: Engine, lessons: Steps, rng: np.random.Generator, advance: C
     :param advance: Is told of progress, up to :func:`amount_of_work`.
     """
     engine.interrupt()
+    engine.book.sums[:] = 0
     if not _replay(engine, lessons, advance):
         return None
     engine.interrupt()
@@ -63,7 +67,9 @@ def imitate(engine: Engine, lessons: Steps, rng: np.random.Generator, advance: C
     start_from_teacher(engine.book.health, SETTLED_AGE)
     engine.book.estimates.events = EVENTS_NEEDED  # A teacher needs no search.
     pupil = _Pupil(engine.parts, lessons)
-    engine.book.health.caution = max(1 - pupil.least_spread / FULL_PACE_SPREAD, 0)
+    if engine.parts.head.is_box:
+        share = min(pupil.least_spread / FULL_PACE_SPREAD, 1) * _calm(engine.book.sums, lessons.rewards)
+        engine.book.health.caution = 1 - share
     return _clone(pupil, rng, advance)
 
 
@@ -80,6 +86,12 @@ def doubts(match: Match, head: ActionHead) -> Iterator[str]:
 
 def amount_of_work(n_rows: int) -> int:
     return _n_replayed(n_rows) + FIT_WORK * FIT_STEPS
+
+
+def _calm(sums: np.ndarray, rewards: np.ndarray) -> float:
+    """:param sums: The number of the critic's updates, and the sum of their squared TD errors."""
+    allowed, error = FULL_PACE_ERROR * float(np.abs(rewards).mean()), math.sqrt(sums[1] / sums[0])
+    return max(allowed / error, LEAST_SHARE) if error > allowed else 1.0
 
 
 def _n_replayed(n_rows: int) -> int:
@@ -125,7 +137,6 @@ class _Pupil:
     def __init__(self, parts: Parts, lessons: Steps) -> None:
         self.parts, self.lessons, self.like = parts, lessons, next(parts.actor.parameters())
         head, self.actions = parts.head, lessons.actions.reshape(len(lessons.actions), -1).astype(np.float64)
-        self.least_spread = 1.0
         if head.is_box:
             units = (self.actions - head.centre) / head.radius
             size = np.maximum(units.std(0), 2 * MIN_STD / SPREAD)
