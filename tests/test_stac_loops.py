@@ -193,6 +193,16 @@ def test_periodic_callbacks_run_at_their_steps_and_keep_the_compiled_loop(n_envs
     torch.testing.assert_close(run("compiled"), run("python"), rtol=1e-7, atol=1e-9)
 
 
+def test_periodic_callbacks_run_at_their_steps_in_the_python_loop(tmp_path):
+    shown = []
+    checkpoints = CheckpointCallback(50, tmp_path)
+    checkpoints._checkpoint_path = lambda **_: shown.append(checkpoints.locals["new_obs"]) or tmp_path / str(len(shown))
+    model = build(gym.Wrapper(plant())).learn(170, checkpoints)
+    assert (model.active_loop, checkpoints.n_calls, len(shown)) == ("python", 170, 3)
+    assert [STAC.load(tmp_path / name).num_timesteps for name in "123"] == [50, 100, 150]
+    assert same_state(state(model), state(build(gym.Wrapper(plant())).learn(170)))
+
+
 def test_an_evaluation_can_stop_the_compiled_loop():
     stop = EvalCallback(Monitor(plant(limit=5)), StopTrainingOnRewardThreshold(-1e9), eval_freq=70, verbose=0)
     assert learn(build(plant()), "compiled", callbacks=[stop]).num_timesteps == 70

@@ -23,6 +23,7 @@ from sb3_tdac.sb3.configuration import ConfiguredAlgorithm
 from sb3_tdac.sb3.step_locals import show_step
 
 ROLLOUT_STEPS = 1000  # between the rollout events of callbacks, when there are no log dumps to mark them
+LONGEST_SILENCE = 0.1  # seconds, so that a progress bar moves on a slow environment
 
 
 class Learner(ConfiguredAlgorithm):
@@ -167,12 +168,28 @@ class Learner(ConfiguredAlgorithm):
         while self.num_timesteps < end:
             if self._last_loop == "compiled" and self._run_compiled(end, hooks):
                 continue
-            steps = self._step()
-            if hooks is not None:
+            if hooks is None:
+                self._step()
+            else:
+                steps = self._step_until_due(end, hooks)
                 if not show_step(hooks, steps, self._boundary, self.device):
                     return False
                 self._catch_up(hooks)
         return True
+
+    def _step_until_due(self, end: int, hooks: BaseCallback) -> Steps:
+        """Showing a step costs more than taking it, so run on to one that a callback may need, and return that."""
+        due, n_idle = min(next_due(hooks, self.num_timesteps, self.n_envs), end), 0
+        wake = time.monotonic() + LONGEST_SILENCE
+        try:
+            while True:
+                steps = self._step()
+                if self.num_timesteps >= due or any(self._boundary.starts.tolist()) or time.monotonic() > wake:
+                    return steps
+                n_idle += 1
+        finally:
+            if n_idle:
+                skip(hooks, n_idle, self.num_timesteps)
 
     def _catch_up(self, hooks: BaseCallback | None) -> None:
         """Take up whatever a callback has changed."""
