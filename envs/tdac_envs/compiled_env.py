@@ -12,10 +12,10 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from tdac_envs.native.interpreter import interpret
-from tdac_envs.native.pointers import pin
-from tdac_envs.native.program import Program, check_function
-from tdac_envs.native.simulator import (
+from tdac_envs.compiler.interpreter import interpret
+from tdac_envs.compiler.pointers import pin
+from tdac_envs.compiler.program import Program, check_function
+from tdac_envs.compiler.simulator import (
     ADVANCE,
     FILL_MASK,
     RESTART,

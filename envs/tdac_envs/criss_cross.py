@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tdac_envs.compiled_env import CompiledEnv
-from tdac_envs.native.simulator import start_at_zero
+from tdac_envs.compiler.simulator import start_at_zero
 from tdac_envs.queues import SHARED_RATE, Network, Priority, least_cost
 
 # The rate of each kind of arrival, and of server 2

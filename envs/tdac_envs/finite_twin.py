@@ -7,9 +7,9 @@ from gymnasium.error import ResetNeeded
 from numba import types
 from numba.extending import intrinsic
 
-from tdac_envs.native.jit import inlined
-from tdac_envs.native.pointers import PointerType, pin
-from tdac_envs.native.simulator import Twin, built_in_simulator
+from tdac_envs.compiler.jit import inlined
+from tdac_envs.compiler.pointers import PointerType, pin
+from tdac_envs.compiler.simulator import Twin, built_in_simulator
 
 
 class Tables(NamedTuple):

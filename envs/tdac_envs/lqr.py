@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from scipy.linalg import solve_discrete_are
 
-from tdac_envs.native.simulator import Simulated, Twin, built_in_simulator, observe_state, start_at_zero
+from tdac_envs.compiler.simulator import Simulated, Twin, built_in_simulator, observe_state, start_at_zero
 from tdac_envs.rendering import RenderedEnv
 
 _DYNAMICS = 0.96 * np.eye(3) + 0.02 * (np.eye(3, k=1) + np.eye(3, k=-1))

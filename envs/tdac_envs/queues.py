@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tdac_envs import long_run
-from tdac_envs.native.jit import Kernel, inlined
+from tdac_envs.compiler.jit import Kernel, inlined
 
 SHARED_RATE = 2.0
 MAX_LOAD = 0.92

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tdac_envs.native.jit import helper
+from tdac_envs.compiler.jit import helper
 
 # How far, in standard deviations of the ordinary rewards, an ending's reward must lie to count as a fine or a prize.
 # Missing a fine teaches the policy to fail, and so does taking a fall for a prize: the margins lean against both.

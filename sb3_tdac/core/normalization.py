@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tdac_envs.native.jit import helper
+from tdac_envs.compiler.jit import helper
 
 # Rows of ``observation_stats``, and the values of its MODE row.
 MEAN, VARIANCE, MODE = range(3)

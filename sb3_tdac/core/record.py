@@ -20,6 +20,7 @@ class Steps(NamedTuple):
     :param streams: Which environment of a vector each row comes from.
     :param starts: Whether the row is the first of an episode.
     :param masks: Which actions were allowed, if the task has masks.
+    :param infos: A column for each named number of ``info`` that was asked for.
     """
 
     observations: Batch
@@ -30,6 +31,7 @@ class Steps(NamedTuple):
     streams: np.ndarray
     starts: np.ndarray
     masks: np.ndarray | None = None
+    infos: dict[str, np.ndarray] | None = None
 
     @property
     def terminations(self) -> np.ndarray:

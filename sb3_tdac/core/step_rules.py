@@ -3,7 +3,7 @@
 import torch
 
 from sb3_tdac.core.flat import FlatWeights
-from tdac_envs.native.jit import helper
+from tdac_envs.compiler.jit import helper
 
 STEP_RULES = ("sgd", "rms", "adagrad")
 SGD, RMS, ADAGRAD = range(3)

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from sb3_tdac.core.actions.heads import MIN_STD
 from sb3_tdac.kernels.truncated_normal import moments, quantile
-from tdac_envs.native.jit import helper
+from tdac_envs.compiler.jit import helper
 
 
 @helper

@@ -21,7 +21,7 @@ from sb3_tdac.kernels.layout import (
     SPREAD,
     TANH,
 )
-from tdac_envs.native.jit import helper, inlined
+from tdac_envs.compiler.jit import helper, inlined
 
 
 @inlined

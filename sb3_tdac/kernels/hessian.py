@@ -13,7 +13,7 @@ from sb3_tdac.kernels.layout import (
     TANGENT_ADJOINT,
     TANGENT_BEFORE,
 )
-from tdac_envs.native.jit import reordered
+from tdac_envs.compiler.jit import reordered
 
 
 @reordered

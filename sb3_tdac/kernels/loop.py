@@ -8,9 +8,9 @@ from numpy import ndarray
 
 from sb3_tdac.core.checks import LARGEST, LARGEST_SINGLE
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED
-from tdac_envs.native.jit import Kernel, helper
-from tdac_envs.native.pointers import Pointer, PointerType, call, code, like
-from tdac_envs.native.simulator import advance, fill_mask, restart
+from tdac_envs.compiler.jit import Kernel, helper
+from tdac_envs.compiler.pointers import Pointer, PointerType, call, code, like
+from tdac_envs.compiler.simulator import advance, fill_mask, restart
 
 # Why the loop returned.
 FINISHED, DIVERGED, BAD_MASK, BAD_REWARD, BAD_OBSERVATION = range(5)

@@ -7,7 +7,7 @@ from numpy import ndarray
 from sb3_tdac.kernels.activations import activate, pull_back, spiral
 from sb3_tdac.kernels.lanes import WIDTH, load, magnitude, multiply_add, repeat, store, total, totals, where_greater
 from sb3_tdac.kernels.layout import ADJOINT, BEFORE, NORMED, OUTPUT, SLOPE, SPIRAL
-from tdac_envs.native.jit import helper, inlined
+from tdac_envs.compiler.jit import helper, inlined
 
 # Decayed traces below this become 0: subnormal numbers are very slow on some processors.
 NEGLIGIBLE = 1e-18

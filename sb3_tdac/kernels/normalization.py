@@ -17,7 +17,7 @@ from sb3_tdac.core.normalization import (
     VARIANCE,
     sample_weight,
 )
-from tdac_envs.native.jit import helper
+from tdac_envs.compiler.jit import helper
 
 
 @helper

@@ -10,7 +10,7 @@ from sb3_tdac.core.step_rules import ADAGRAD, FLOOR, SGD, square_weight
 from sb3_tdac.kernels.lanes import WIDTH, load, multiply_add, over_root, repeat, store, total, where_greater
 from sb3_tdac.kernels.layout import BEFORE, OUTPUT
 from sb3_tdac.kernels.network import decayed
-from tdac_envs.native.jit import helper, inlined, reordered
+from tdac_envs.compiler.jit import helper, inlined, reordered
 
 
 @reordered

@@ -6,7 +6,7 @@ needed. If it lies in the far tail, densities and probabilities are all multipli
 import math
 
 from sb3_tdac.core.actions.truncated_normal import FAR_TAIL, HALF_LOG_TWO_PI, tail_series
-from tdac_envs.native.jit import helper
+from tdac_envs.compiler.jit import helper
 
 _ROOT_HALF = math.sqrt(0.5)
 

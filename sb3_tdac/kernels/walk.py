@@ -2,7 +2,7 @@
 
 from numpy import ndarray
 
-from tdac_envs.native.jit import Kernel, helper
+from tdac_envs.compiler.jit import Kernel, helper
 
 
 @Kernel

@@ -16,7 +16,7 @@ from sb3_tdac.kernels.loop import Agent, Loop
 from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.sb3.vec_env import LeanVecEnv
 from sb3_tdac.sb3.wrapping import Wrapping
-from tdac_envs.native.pointers import Pointer, pin
+from tdac_envs.compiler.pointers import Pointer, pin
 from tdac_envs.vectors import as_element
 
 LONGEST_STRETCH = 4096  # steps

@@ -9,7 +9,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_tdac.sb3.vec_env import LeanMonitor, record_episode
-from tdac_envs.native.simulator import Simulated
+from tdac_envs.compiler.simulator import Simulated
 
 NO_LIMIT = 2**62
 _MONITORS = (Monitor, LeanMonitor)

@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector
 
 from sb3_tdac.stac.health import is_automatic, pace
 from sb3_tdac.stac.settings import ACTOR_RATE, Book
-from tdac_envs.native.jit import helper
+from tdac_envs.compiler.jit import helper
 
 FIRST_AGE, INTERVAL = 8192, 64  # updates
 # The average remembers about 1 / k of the run. It would lag behind a young policy, so k starts high and falls.

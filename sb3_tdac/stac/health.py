@@ -10,7 +10,7 @@ from typing import Any
 from sb3_tdac.core.normalization import MEAN_SQUARE
 from sb3_tdac.core.record import CONTINUED
 from sb3_tdac.stac.settings import ACTOR_RATE, AVERAGE_REWARD_RATE, Book
-from tdac_envs.native.jit import helper
+from tdac_envs.compiler.jit import helper
 
 BLOCK = 1024  # updates
 FIRST_BLOCKS = 2  # which show the untrained policy

@@ -22,8 +22,8 @@ from sb3_tdac.stac.health import anchor, entropy_weight, rate
 from sb3_tdac.stac.rules import begin_action, copy, enter_step, finish_update, td_error, trace_decay
 from sb3_tdac.stac.settings import ACTOR_RATE, CRITIC_RATE, Book
 from sb3_tdac.stac.wild_start import review_observation
-from tdac_envs.native.jit import Kernel, helper
-from tdac_envs.native.pointers import pin
+from tdac_envs.compiler.jit import Kernel, helper
+from tdac_envs.compiler.pointers import pin
 
 DIRECTION, TRACE = range(2)  # entries of `TracedNetwork.norms`
 

@@ -12,8 +12,8 @@ from sb3_tdac.kernels.layout import OUTPUT, CompiledNetwork, Unsupported
 from sb3_tdac.kernels.network import forward
 from sb3_tdac.kernels.normalization import normalize
 from sb3_tdac.stac.engine import Parts
-from tdac_envs.native.jit import Kernel
-from tdac_envs.native.pointers import pin
+from tdac_envs.compiler.jit import Kernel
+from tdac_envs.compiler.pointers import pin
 
 LARGEST_JOB = 50_000_000  # rows times weights; beyond it torch's matrix products are faster
 

@@ -20,7 +20,7 @@ from sb3_tdac.core.record import CONTINUED, TERMINATED
 from sb3_tdac.stac.health import note_action, note_reward, rate, review
 from sb3_tdac.stac.settings import AVERAGE_REWARD_RATE, Book
 from sb3_tdac.stac.wild_start import review_reward
-from tdac_envs.native.jit import helper
+from tdac_envs.compiler.jit import helper
 
 MEAN_VALUE_RATE = 0.01
 

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from sb3_tdac.core.normalization import MEAN, MEAN_SQUARE, OBSERVATIONS, PEAK, REWARDS, SCALE, UNIT, VARIANCE
 from sb3_tdac.stac.settings import Book
-from tdac_envs.native.jit import helper
+from tdac_envs.compiler.jit import helper
 
 FIRST_REVIEW, LAST_REVIEW = 16, 256
 WILD = 100.0  # times the size of the latest values

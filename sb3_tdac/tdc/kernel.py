@@ -18,7 +18,7 @@ from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import apply_step, dot, project
 from sb3_tdac.tdc.engine import Block, Engine, Settings
 from sb3_tdac.tdc.parts import Parts
-from tdac_envs.native.jit import Kernel, helper
+from tdac_envs.compiler.jit import Kernel, helper
 
 RULES = ("TD", "TDC", "GTD2", "TDRC")
 TD, TDC, GTD2, TDRC = range(4)

@@ -11,8 +11,8 @@ from sb3_tdac.core.record import CONTINUED, Exchange, Steps
 from sb3_tdac.fixed.policy import BoundPolicy
 from sb3_tdac.fixed.state_table import StateTable
 from sb3_tdac.kernels.loop import Agent
-from tdac_envs.native.jit import Kernel, helper
-from tdac_envs.native.pointers import pin
+from tdac_envs.compiler.jit import Kernel, helper
+from tdac_envs.compiler.pointers import pin
 
 # How an observation leads to a row of the table.
 ANY_STATE, BY_INDEX, BY_FEATURES = range(3)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from tdac_envs.native.jit import helper
+from tdac_envs.compiler.jit import helper
 
 HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 FAR_TAIL = -25.0  # standard deviations; beyond it the series for the tail is exact to rounding

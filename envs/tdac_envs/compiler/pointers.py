@@ -23,7 +23,7 @@ from numba.extending import (
     unbox,
 )
 
-from tdac_envs.native.jit import Kernel
+from tdac_envs.compiler.jit import Kernel
 
 _BYTES_PER_FIELD = 128  # more than an array of four dimensions takes
 _pinners: dict[tuple, tuple[Any, Any]] = {}  # for each layout of a group, the code that pins it and the pointer's type

@@ -14,10 +14,10 @@ from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.np import arrayobj
 
-from tdac_envs.native.jit import helper
-from tdac_envs.native.pointers import Pointer, code
-from tdac_envs.native.reading import Version, instructions, is_users, lookups, outside_names, own_function
-from tdac_envs.native.simulator import OPTIONS, SIGNATURES
+from tdac_envs.compiler.jit import helper
+from tdac_envs.compiler.pointers import Pointer, code
+from tdac_envs.compiler.reading import Version, instructions, is_users, lookups, outside_names, own_function
+from tdac_envs.compiler.simulator import OPTIONS, SIGNATURES
 
 _compile: Any = numba.njit(**OPTIONS | {"no_cfunc_wrapper": True, "no_cpython_wrapper": True})
 

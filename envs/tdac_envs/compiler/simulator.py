@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from tdac_envs.native.jit import Kernel, helper
-from tdac_envs.native.pointers import call, code, pin
+from tdac_envs.compiler.jit import Kernel, helper
+from tdac_envs.compiler.pointers import call, code, pin
 
 _VECTOR, _GENERATOR = types.float64[::1], types.npy_rng
 SIGNATURES = {

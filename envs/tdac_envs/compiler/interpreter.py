@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tdac_envs.native.simulator import FILL_MASK, RESTART, Simulator
+from tdac_envs.compiler.simulator import FILL_MASK, RESTART, Simulator
 
 
 def interpret(simulator: Simulator, what: int) -> tuple[float, bool]:

@@ -9,9 +9,9 @@ import cloudpickle
 import numba
 from numba.extending import is_jitted
 
-from tdac_envs.native.reading import Version, only_rebinds
-from tdac_envs.native.simulator import built_in
-from tdac_envs.native.translation import NotCompilable, translate
+from tdac_envs.compiler.reading import Version, only_rebinds
+from tdac_envs.compiler.simulator import built_in
+from tdac_envs.compiler.translation import NotCompilable, translate
 
 _ARGUMENTS = {
     "reset": ("state", "params", "rng"),
