@@ -121,6 +121,44 @@ def test_masks_have_sb3_contribs_length(space, size):
     assert env.action_masks().tolist() == [True] * 3 + [False] * (size - 3)
 
 
+def test_the_parts_of_an_action_lie_end_to_end_and_only_discrete_ones_have_masks():
+    parts = {"how much": spaces.Box(0, 9, (2,)), "which": spaces.Discrete(3, start=1), "flag": spaces.MultiBinary(1)}
+    action = {"flag": [1], "which": 3, "how much": np.array([0.5, 7])}
+    for space, good, bad in [
+        (spaces.Dict(list(parts.items())), action, [action | {"which": 0}, {"which": 1}, [0.5, 7, 3, 1]]),
+        (spaces.Tuple(parts.values()), ([0.5, 7], 3, [1]), [([0.5], 3, [1, 1]), ([0.5, 7], 3), action, 1]),
+    ]:
+        env = CompiledEnv(idle, echo, spaces.Box(0, 9, (4,)), space, action_mask=room)
+        assert env.step(good)[0].tolist() == [0.5, 7, 3, 1] and len(env.action_masks()) == 3 + 2
+        for wrong in bad:
+            with pytest.raises(ValueError, match="does not fit"):
+                env.step(wrong)
+
+
+@pytest.mark.parametrize(
+    ("reporting", "expected"),
+    [
+        (lambda s, a, p, rng: (1, False, (a[0] / 2, 3, a[0] > 0)), {"hours": 2.5, "short": 3.0, "late": 1.0}),
+        (lambda s, a, p, rng: (1, False, int(a[0])), {"hours": 5.0}),
+    ],
+)
+def test_named_numbers_reach_info_as_floats(reporting, expected):
+    env = CompiledEnv(idle, reporting, SHELF, ORDERS, info=list(expected))
+    for one in env, pickle.loads(pickle.dumps(env)):
+        *_, info = one.step(5)
+        assert info == expected and set(map(type, info.values())) == {float} and one._obstacle() is None
+
+
+@pytest.mark.parametrize(
+    ("result", "names", "message"),
+    [((1.0, False, (1, 2)), ["a"], "has 1 names"), ((1.0, False), ["a"], "three"), ((1.0, False, 2), [], "info=")],
+)
+def test_numbers_that_do_not_match_their_names_are_refused(result, names, message):
+    env = CompiledEnv(idle, lambda s, a, p, rng: result, SHELF, ORDERS, info=names)
+    with pytest.warns(UserWarning, match="must return"), pytest.raises(ValueError, match=message):
+        env.step(0)
+
+
 def test_an_observation_that_the_dtype_cannot_hold_is_not_rounded_into_the_space():
     env = CompiledEnv(idle, echo, spaces.Discrete(3), spaces.Box(0, 2, (1,)))
     env.reset()
@@ -171,7 +209,11 @@ def test_params_can_be_changed_and_replaced():
         (lambda: CompiledEnv(step, reset, SHELF, ORDERS), r"Write reset\(state, params, rng\)"),
         (lambda: CompiledEnv(reset, 3, SHELF, ORDERS), "step is a int"),
         (lambda: CompiledEnv(reset, step, spaces.Text(3), ORDERS), "observation_space is Text"),
-        (lambda: CompiledEnv(reset, step, SHELF, spaces.Tuple([ORDERS])), "action_space is Tuple"),
+        (lambda: CompiledEnv(reset, step, SHELF, spaces.Tuple([spaces.Tuple([ORDERS])])), "action_space is Tuple"),
+        (lambda: CompiledEnv(reset, step, SHELF, spaces.Tuple([SHELF]), action_mask=room), "no mask"),
+        *[(lambda info=info: shop(info=info), "not a list of names") for info in ("hours", [1], [""], {"a", "b"})],
+        (lambda: shop(info=["a", "a"]), "its own name"),
+        (lambda: shop(info=["episode"]), "SB3 uses"),
         (lambda: CompiledEnv(reset, step, SHELF, SHELF, action_mask=room), "no mask"),
         (lambda: CompiledEnv(reset, step, SHELF, ORDERS, {"demand": 3}), "params is {"),
         (lambda: CompiledEnv(reset, step, SHELF, ORDERS, [1, None]), r"params is \[1, None"),

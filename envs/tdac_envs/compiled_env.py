@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from numbers import Integral
@@ -28,6 +28,8 @@ from tdac_envs.compiler.simulator import (
 from tdac_envs.rendering import RenderedEnv
 from tdac_envs.vectors import as_action, as_element, mask_size, vector_size
 
+_RESERVED = {"episode", "terminal_observation", "TimeLimit.truncated"}
+
 
 class CompiledEnv(RenderedEnv, Simulated):
     """
@@ -38,20 +40,21 @@ class CompiledEnv(RenderedEnv, Simulated):
     :param step: ``step(state, action, params, rng)`` changes ``state``, and returns the reward and whether the episode
         terminated. ``state``, ``action`` and ``params`` are float64 vectors, and ``rng`` is ``np_random``.
     :param observation_space: A Box, Discrete, MultiDiscrete or MultiBinary, or a Dict of them in its keys' order.
-    :param action_space: One of the same four.
+    :param action_space: One of the same four, or a Dict or Tuple of them, whose parts ``action`` holds end to end.
     :param params: Numbers that the functions read. You may change ``env.params`` later.
     :param state_size: The length of ``state``; by default the observation's.
     :param observe: ``observe(state, params, out)`` fills ``out``, which arrives as zeros. Without it the observation
         is the state.
     :param action_mask: ``action_mask(state, params, out)`` sets the allowed entries of ``out``, which arrives all
         False. The environment then has sb3-contrib's ``action_masks()``.
+    :param info: Names for numbers that ``step`` returns as a third value, a tuple. They appear in each step's ``info``.
     :param render_mode: With ``"human"``, ``render()`` prints the observation; with ``"rgb_array"`` it draws bars.
     """
 
     def __init__(
         self,
         reset: Callable[..., None],
-        step: Callable[..., tuple[float, bool]],
+        step: Callable[..., tuple],
         observation_space: spaces.Space,
         action_space: spaces.Space,
         params: ArrayLike = (),
@@ -59,6 +62,7 @@ class CompiledEnv(RenderedEnv, Simulated):
         state_size: int | None = None,
         observe: Callable[..., None] | None = None,
         action_mask: Callable[..., None] | None = None,
+        info: Sequence[str] = (),
         render_mode: str | None = None,
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
@@ -67,13 +71,15 @@ class CompiledEnv(RenderedEnv, Simulated):
         functions |= {"observe": observe or observe_state, "action_mask": action_mask or no_mask}
         for role, function in functions.items():
             check_function(role, function)
-        if action_mask is not None and isinstance(action_space, spaces.Box):
+        self._observation = np.zeros(vector_size("observation_space", observation_space, (spaces.Dict,)))
+        self._action = np.zeros(vector_size("action_space", action_space, (spaces.Dict, spaces.Tuple)))
+        if action_mask is not None and not mask_size(action_space):
             raise ValueError("A Box's actions cannot be listed, so they have no mask. Use Discrete or MultiDiscrete.")
-        self._observation = np.zeros(vector_size("observation_space", observation_space, may_be_dict=True))
-        self._action = np.zeros(vector_size("action_space", action_space))
         self._mask = np.zeros(mask_size(action_space) if action_mask else 0, bool)
         self._state = np.zeros(_state_size(state_size, len(self._observation), observe is not None))
-        self._program = Program(functions)
+        self._info_names = _checked_names(info)
+        self._info = np.zeros(len(self._info_names))
+        self._program = Program(functions, n_info=len(self._info))
         self._simulator: Any = None
         self._is_new = True
         self.params = params  # type: ignore[assignment]
@@ -118,7 +124,8 @@ class CompiledEnv(RenderedEnv, Simulated):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         self._action[:] = as_action(action, self.action_space, len(self._action))
         reward, terminated = self._operate(ADVANCE)
-        return as_element(self._observation, self.observation_space), reward, terminated, False, {}
+        info = dict(zip(self._info_names, self._info.tolist(), strict=True)) if self._info_names else {}
+        return as_element(self._observation, self.observation_space), reward, terminated, False, info
 
     def _shown(self) -> np.ndarray:
         return self._observation
@@ -145,12 +152,12 @@ class CompiledEnv(RenderedEnv, Simulated):
         if self._program.code is None:
             self._update()
         self._rng = self.np_random
-        arrays = self._state, self._action, self._params, self._observation, self._mask, self._rng
+        arrays = self._state, self._action, self._params, self._observation, self._mask, self._info, self._rng
         if self._program.code:
             simulator = pin(Simulator(*self._program.code, *arrays))  # type: ignore[call-arg]
             self._run = partial(operate.entry_point(simulator, ADVANCE), simulator)
         else:
-            simulator = Simulator(*self._program.functions.values(), *arrays)  # type: ignore[call-arg, arg-type]
+            simulator = Simulator(*self._program.functions.values(), None, *arrays)  # type: ignore[call-arg, arg-type]
             self._run = partial(interpret, simulator)
         self._simulator = simulator
 
@@ -170,6 +177,7 @@ class CompiledEnv(RenderedEnv, Simulated):
         vars(self).update(state, _program=copy.deepcopy(state["_program"]))
         for name in ("_state", "_action", "_params", "_observation", "_mask"):
             setattr(self, name, np.array(state[name]))  # Some pickles give read-only arrays.
+        self._info = np.zeros(len(self._info_names))
         if getattr(state.get("action_masks"), "__func__", None) is CompiledEnv._action_masks:
             self.action_masks = self._action_masks  # A shallow copy would ask the original.
 
@@ -182,6 +190,17 @@ def _check_order(observation: Any, space: spaces.Space) -> None:
             f"Fill them in the order {list(space)}: Gymnasium sorts the keys of a plain dictionary.",
             stacklevel=3,
         )
+
+
+def _checked_names(info: Sequence[str]) -> tuple[str, ...]:
+    names = tuple(info) if isinstance(info, list | tuple) else None
+    if names is None or not all(isinstance(name, str) and name for name in names):
+        raise ValueError(f"info is {info!r}, which is not a list of names. Pass one such as ['hours', 'short'].")
+    if len(set(names)) < len(names):
+        raise ValueError(f"info is {info!r}, so one number would hide another. Give each its own name.")
+    if taken := sorted(_RESERVED.intersection(names)):
+        raise ValueError(f"info has the name {taken[0]!r}, which SB3 uses for its own records. Choose another.")
+    return names
 
 
 def _state_size(size: int | None, observed: int, has_observe: bool) -> int:

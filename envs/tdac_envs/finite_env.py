@@ -8,9 +8,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from tdac_envs.compiler.simulator import Simulated, Twin
 from tdac_envs.finite_twin import finite_twin
 from tdac_envs.mdp import FiniteMDP
-from tdac_envs.compiler.simulator import Simulated, Twin
 from tdac_envs.rendering import RenderedEnv
 
 

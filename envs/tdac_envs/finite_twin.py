@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.error import ResetNeeded
-from numba import types
-from numba.extending import intrinsic
 
+from tdac_envs.compiler.internals import intrinsic, types
 from tdac_envs.compiler.jit import inlined
 from tdac_envs.compiler.pointers import PointerType, pin
 from tdac_envs.compiler.simulator import Twin, built_in_simulator

@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from tdac_envs.compiled_env import CompiledEnv
+from tdac_envs.compiler.simulator import start_at_zero
 from tdac_envs.inventory import BaseStock, Inventory, best_base_stock, least_cost
 from tdac_envs.long_run import Policy
-from tdac_envs.compiler.simulator import start_at_zero
 
 
 class LostSalesEnv(CompiledEnv):

@@ -1,6 +1,7 @@
 """Elements of spaces as flat float64 vectors, which is how a simulator's functions see them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,17 @@ from gymnasium import spaces
 _SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def vector_size(name: str, space: spaces.Space, may_be_dict: bool = False) -> int:
-    """One number for each component. A Dict's parts follow each other in the order of its keys."""
-    if may_be_dict and isinstance(space, spaces.Dict):
-        return sum(vector_size(name, part) for part in space.values())
+def parts_of(space: spaces.Space) -> list[spaces.Space]:
+    """A Dict's or a Tuple's parts in their order, or else the space alone."""
+    if isinstance(space, spaces.Dict):
+        return list(space.values())
+    return list(space) if isinstance(space, spaces.Tuple) else [space]
+
+
+def vector_size(name: str, space: spaces.Space, containers: tuple[type, ...] = ()) -> int:
+    """One number for each component. The parts of one of the ``containers`` follow each other."""
+    if isinstance(space, containers) and parts_of(space):
+        return sum(vector_size(f"A part of {name}", part) for part in parts_of(space))
     if not isinstance(space, _SIMPLE):
         raise ValueError(
             f"{name} is {space}, which is not a vector of numbers. Use Box, Discrete, MultiDiscrete or MultiBinary."
@@ -22,6 +30,8 @@ def vector_size(name: str, space: spaces.Space, may_be_dict: bool = False) -> in
 
 def mask_size(space: spaces.Space) -> int:
     """By sb3-contrib's convention: one entry for each value of each component; 0 for a Box, which has no masks."""
+    if not isinstance(space, _SIMPLE):
+        return sum(map(mask_size, parts_of(space)))
     if isinstance(space, spaces.Box):
         return 0
     return int(spaces.flatdim(space)) * (2 if isinstance(space, spaces.MultiBinary) else 1)
@@ -29,10 +39,27 @@ def mask_size(space: spaces.Space) -> int:
 
 def as_action(action: Any, space: spaces.Space, size: int) -> np.ndarray:
     """The action's numbers. A Box's may lie outside its bounds, as with Gymnasium's own environments."""
-    values = np.asarray(action).ravel()
-    if len(values) != size or values.dtype.kind not in "biuf" or not _has_choices(space, values):
+    values = _numbers(action, space, size) if isinstance(space, _SIMPLE) else _joined(action, space)
+    if values is None:
         raise ValueError(f"The action {action!r} does not fit {space}. Pass an element of that space.")
     return values
+
+
+def _numbers(action: Any, space: spaces.Space, size: int) -> np.ndarray | None:
+    values = np.asarray(action).ravel()
+    return values if len(values) == size and values.dtype.kind in "biuf" and _has_choices(space, values) else None
+
+
+def _joined(action: Any, space: spaces.Space) -> np.ndarray | None:
+    parts = parts_of(space)
+    if isinstance(space, spaces.Dict):
+        pieces = [action[key] for key in space] if isinstance(action, Mapping) and set(action) == set(space) else []
+    else:
+        pieces = list(action) if isinstance(action, tuple | list) or np.ndim(action) else []
+    if len(pieces) != len(parts):
+        return None
+    found: list[Any] = [_numbers(x, part, math.prod(part.shape or ())) for x, part in zip(pieces, parts, strict=True)]
+    return None if any(values is None for values in found) else np.concatenate(found, dtype=np.float64)
 
 
 def _has_choices(space: spaces.Space, values: np.ndarray) -> bool:

@@ -9,9 +9,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from tdac_envs.compiler.internals import (
+    cgutils,
+    intrinsic,
+    ir,
+    lower_builtin,
+    models,
+    register_model,
+    type_callable,
+    types,
+)
 
 WIDTH = 8
 _INDEX = ir.IntType(32)

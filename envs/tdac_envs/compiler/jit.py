@@ -5,13 +5,11 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-import numba
-from numba.core import caching
-from numba.extending import register_jitable
+from tdac_envs.compiler.internals import MISSING, caching, config, njit, register_jitable, typeof
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -21,14 +19,41 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wra
 _REORDERING = {"reassoc", "contract", "nsz", "arcp"}
 
 
+class CompileError(RuntimeError):
+    """One of our kernels cannot be had."""
+
+
+def unavailable() -> str | None:
+    """Why nothing can be compiled, if that is known without trying."""
+    return MISSING or ("NUMBA_DISABLE_JIT is set" if config.DISABLE_JIT else None)
+
+
+@contextlib.contextmanager
+def compiling(name: str) -> Iterator[None]:
+    """Turns any failure inside Numba, such as a private part that has changed, into a :class:`CompileError`."""
+    if reason := unavailable():
+        raise CompileError(reason)
+    try:
+        yield
+    except CompileError:
+        raise
+    except Exception as error:
+        raise CompileError(f"Numba could not compile {name} ({type(error).__name__}: {error})") from error
+
+
+def _jitable(function: _Function, **options: Any) -> _Function:
+    register_jitable(no_cpython_wrapper=True, **_OPTIONS, **options)(function)
+    return function
+
+
 def helper(function: _Function) -> _Function:
     """Let kernels call a function. It stays an ordinary one for Python, so a reference and a kernel can share it."""
-    return register_jitable(no_cpython_wrapper=True, **_OPTIONS)(function)
+    return _jitable(function)
 
 
 def inlined(function: _Function) -> _Function:
     """A :func:`helper` for the body of a hot loop."""
-    return register_jitable(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return _jitable(function, forceinline=True)
 
 
 def reordered(function: _Function) -> _Function:
@@ -36,7 +61,7 @@ def reordered(function: _Function) -> _Function:
     A :func:`helper` that may add in any order. Unless it is inlined, the process that compiles it calls one copy and
     the cache holds another, which adds in another order: one seed would give two runs.
     """
-    return register_jitable(no_cpython_wrapper=True, forceinline=True, fastmath=_REORDERING, **_OPTIONS)(function)
+    return _jitable(function, forceinline=True, fastmath=_REORDERING)
 
 
 class Kernel:
@@ -58,19 +83,21 @@ class Kernel:
 
     def entry_point(self, *arguments: Any) -> Callable[..., Any]:
         """The kernel without its dispatch, which costs a microsecond. Later arguments must have exactly these types."""
-        return self.compiled(tuple(map(numba.typeof, arguments))).entry_point
+        with compiling(self.function.__name__):
+            return self.compiled(tuple(map(typeof, arguments))).entry_point
 
     def compiled(self, signature: Any) -> Any:
         """Numba's record of the machine code for these types."""
-        arguments = getattr(signature, "args", signature)
-        # Numba keeps one object for each type, and takes milliseconds to compare long records.
-        if (key := tuple(map(id, arguments))) not in self._known:
-            self._known[key] = arguments, self._compile(signature)
+        with compiling(self.function.__name__):
+            arguments = getattr(signature, "args", signature)
+            # Numba keeps one object for each type, and takes milliseconds to compare long records.
+            if (key := tuple(map(id, arguments))) not in self._known:
+                self._known[key] = arguments, self._compile(signature)
         return self._known[key][1]
 
     def _compile(self, signature: Any) -> Any:
         if self._dispatcher is None:
-            dispatcher: Any = numba.njit(**self.options)(self.function)
+            dispatcher: Any = njit(**self.options)(self.function)
             with contextlib.suppress(RuntimeError):
                 dispatcher._cache = _Cache(self.function)
             self._dispatcher = dispatcher

@@ -8,22 +8,23 @@ tuple once. Kernels then read its fields by name, as Python does.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import typeof
-from numba.core import cgutils, types
-from numba.core.typing.templates import AttributeTemplate
-from numba.extending import (
+
+from tdac_envs.compiler.internals import (
+    AttributeTemplate,
     NativeValue,
+    cgutils,
     infer_getattr,
     intrinsic,
+    ir,
     lower_getattr_generic,
     models,
     register_model,
+    typeof,
     typeof_impl,
+    types,
     unbox,
 )
-
-from tdac_envs.compiler.jit import Kernel
+from tdac_envs.compiler.jit import Kernel, compiling
 
 _BYTES_PER_FIELD = 128  # more than an array of four dimensions takes
 _pinners: dict[tuple, tuple[Any, Any]] = {}  # for each layout of a group, the code that pins it and the pointer's type
@@ -89,8 +90,9 @@ def _layout(value: Any) -> Any:
 
 def code(compiled: Any) -> Any:
     """A pointer to what Numba has compiled, for :func:`call`. A kernel that named the function could not be cached."""
-    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    return Pointer.to(address, compiled.signature, compiled)
+    with compiling("a function"):
+        address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+        return Pointer.to(address, compiled.signature, compiled)
 
 
 @intrinsic

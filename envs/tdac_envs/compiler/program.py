@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-import numba
-from numba.extending import is_jitted
 
-from tdac_envs.compiler.reading import Version, only_rebinds
-from tdac_envs.compiler.simulator import built_in
+from tdac_envs.compiler.jit import CompileError, unavailable
+from tdac_envs.compiler.reading import Version, only_rebinds, plain
+from tdac_envs.compiler.simulator import SIGNATURES, built_in, no_code
 from tdac_envs.compiler.translation import NotCompilable, translate
 
 _ARGUMENTS = {
@@ -28,8 +27,8 @@ class Program:
     which ``reason`` then explains.
     """
 
-    def __init__(self, functions: dict[str, Callable[..., Any]], reason: str = "") -> None:
-        self.functions, self.reason = functions, reason
+    def __init__(self, functions: dict[str, Callable[..., Any]], reason: str = "", n_info: int = 0) -> None:
+        self.functions, self.reason, self.n_info = functions, reason, n_info
         self.code: list[Any] | None = None
         self._versions: list[Version] = []
         self._count = 0
@@ -40,8 +39,8 @@ class Program:
             return False
         versions: list[Version] = []
         try:
-            found = [_code(role, function, versions) for role, function in self.functions.items()]
-        except NotCompilable as error:
+            found = self._compile(versions)
+        except (NotCompilable, CompileError) as error:
             found = []
             if str(error) != self.reason:
                 _warn(f"This CompiledEnv runs as Python, which is slower, since Numba cannot compile {error}")
@@ -52,34 +51,41 @@ class Program:
             _warn("This CompiledEnv compiles again whenever a global that it reads changes. Move that one to params.")
         return changed
 
+    def _compile(self, versions: list[Version]) -> list[Any]:
+        functions = dict(self.functions)
+        if self.n_info:
+            functions["step_with_info"] = functions.pop("step")
+        found = {role: _code(role, function, versions, self.n_info) for role, function in functions.items()}
+        return [found.get(role) or no_code(role) for role in SIGNATURES]
+
     def __deepcopy__(self, memo: dict) -> "Program":
-        return Program(self.functions, self.reason)
+        return Program(self.functions, self.reason, self.n_info)
 
     def __reduce__(self) -> Any:
         """Machine code is made again where it is needed. Functions go by value, so that a notebook's travel too."""
-        return _unpickle, (cloudpickle.dumps(self.functions), self.reason)
+        return _unpickle, (cloudpickle.dumps(self.functions), self.reason, self.n_info)
 
 
-def _unpickle(functions: bytes, reason: str) -> Program:
-    return Program(cloudpickle.loads(functions), reason)
+def _unpickle(functions: bytes, reason: str, n_info: int = 0) -> Program:
+    return Program(cloudpickle.loads(functions), reason, n_info)
 
 
-def _code(role: str, function: Any, versions: list[Version]) -> Any:
+def _code(role: str, function: Any, versions: list[Version], n_info: int) -> Any:
     """Adds to ``versions`` the one that it compiles, also if that fails."""
-    function = _plain(function)
-    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
-        raise NotCompilable("while NUMBA_DISABLE_JIT is set")
+    function = plain(function)
+    if reason := unavailable():
+        raise NotCompilable(f"anything: {reason}")
     if not inspect.isfunction(function):
         raise NotCompilable(f"{role}: it is a {type(function).__name__}, not a plain function")
     if _is_ours(function):
         return built_in(role, function)
     versions.append(Version(function))
-    return translate(role, versions[-1])
+    return translate(role, versions[-1], n_info if role == "step_with_info" else 0)
 
 
 def check_function(role: str, function: Any) -> None:
     """Refuses one that cannot take its role's arguments, and warns of one whose result would be lost."""
-    function, names = _plain(function), _ARGUMENTS[role]
+    function, names = plain(function), _ARGUMENTS[role]
     if not callable(function):
         raise TypeError(f"{role} is a {type(function).__name__}, which cannot be called. Pass a function.")
     if not inspect.isfunction(function) or _is_ours(function):
@@ -93,10 +99,6 @@ def check_function(role: str, function: Any) -> None:
         ) from error
     if only_rebinds(function, names.index(filled := "out" if "out" in names else "state")):
         _warn(f"{role} assigns a new array to {filled}, which the environment never sees. Write {filled}[:] = ...")
-
-
-def _plain(function: Any) -> Any:
-    return function.py_func if is_jitted(function) else function
 
 
 def _is_ours(function: Any) -> bool:

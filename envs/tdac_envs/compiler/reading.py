@@ -11,7 +11,8 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numba.extending import is_jitted
+
+from tdac_envs.compiler.internals import is_jitted
 
 _LIBRARIES = {"numpy", "numba", "scipy", *sys.stdlib_module_names}
 _LARGEST_FROZEN = 10**6  # Numba reads an array of more bytes, or one with gaps, where it lies.
@@ -21,9 +22,14 @@ def is_users(module: str | None) -> bool:
     return (module or "").partition(".")[0] not in _LIBRARIES
 
 
+def plain(function: Any) -> Any:
+    """The Python function behind one that the user has given to Numba."""
+    return function.py_func if is_jitted(function) is True else function
+
+
 def own_function(value: Any) -> types.FunctionType | None:
     """The Python function behind a user's helper. One that they compiled is compiled again, with bounds checks."""
-    value = value.py_func if is_jitted(value) else value
+    value = plain(value)
     return value if inspect.isfunction(value) and is_users(value.__module__) else None
 
 

@@ -7,39 +7,48 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
+from tdac_envs.compiler.internals import types
 from tdac_envs.compiler.jit import Kernel, helper
-from tdac_envs.compiler.pointers import call, code, pin
+from tdac_envs.compiler.pointers import Pointer, call, code, pin
 
 _VECTOR, _GENERATOR = types.float64[::1], types.npy_rng
+_OUTCOME = types.Tuple((types.float64, types.boolean))
 SIGNATURES = {
     "reset": types.none(_VECTOR, _VECTOR, _GENERATOR),
-    "step": types.Tuple((types.float64, types.boolean))(_VECTOR, _VECTOR, _VECTOR, _GENERATOR),
+    "step": _OUTCOME(_VECTOR, _VECTOR, _VECTOR, _GENERATOR),
     "observe": types.none(_VECTOR, _VECTOR, _VECTOR),
     "action_mask": types.none(_VECTOR, _VECTOR, types.boolean[::1]),
+    "step_with_info": _OUTCOME(_VECTOR, _VECTOR, _VECTOR, _GENERATOR, _VECTOR),
 }
 # An environment's code may allocate, and behaves as in Python: a bad index or a division by zero raises.
 OPTIONS: dict[str, Any] = {"_nrt": True, "boundscheck": True, "error_model": "python"}
 
 
 class Simulator(NamedTuple):
-    """Four pointers to code with the ``SIGNATURES``, and their arguments. ``mask`` is empty if there is none."""
+    """
+    Pointers to code with the ``SIGNATURES``, and their arguments. ``mask`` and ``info`` may be empty. Only one of
+    the two steps has code: ``step_with_info`` if there is ``info`` for it to fill.
+    """
 
     reset: Any
     step: Any
     observe: Any
     action_mask: Any
+    step_with_info: Any
     state: np.ndarray
     action: np.ndarray
     params: np.ndarray
     observation: np.ndarray
     mask: np.ndarray
+    info: np.ndarray
     rng: np.random.Generator
 
 
 class Simulated:
     """An environment that a compiled loop can step without calling its methods."""
+
+    _info_names: tuple[str, ...] = ()  # of the numbers in the simulator's `info`
 
     def _simulation(self) -> AbstractContextManager[Any]:
         """Yields a pinned :class:`Simulator` in the present state, and takes the state back afterwards."""
@@ -88,7 +97,12 @@ def built_in_simulator(
     """From this package's reset, step and observe, and the sizes of the state, the action and the observation."""
     reset, step, observe, action_mask = map(built_in, SIGNATURES, (*functions, no_mask))
     state, action, observation = map(np.zeros, sizes)
-    return Simulator(reset, step, observe, action_mask, state, action, params, observation, np.zeros(0, bool), rng)
+    arrays = state, action, params, observation, np.zeros(0, bool), np.zeros(0)
+    return Simulator(reset, step, observe, action_mask, no_code("step_with_info"), *arrays, rng)
+
+
+def no_code(role: str) -> Any:
+    return Pointer.to(0, SIGNATURES[role])
 
 
 def start_at_zero(state: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> None:
@@ -113,8 +127,12 @@ def restart(simulator: Simulator) -> None:
 
 @helper
 def advance(simulator: Simulator) -> tuple[float, bool]:
-    """Take ``simulator.action``, and return the reward and whether the episode terminated."""
-    result = call(simulator.step, simulator.state, simulator.action, simulator.params, simulator.rng)
+    """Take ``simulator.action``, fill ``info``, and return the reward and whether the episode terminated."""
+    state, action, params, rng = simulator.state, simulator.action, simulator.params, simulator.rng
+    if len(simulator.info):
+        result = call(simulator.step_with_info, state, action, params, rng, simulator.info)
+    else:
+        result = call(simulator.step, state, action, params, rng)
     _look(simulator)
     return result
 

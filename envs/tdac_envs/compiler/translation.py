@@ -9,36 +9,33 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 from unittest import mock
 
-import numba
-from numba import types
-from numba.core.compiler_lock import global_compiler_lock
-from numba.np import arrayobj
-
+from tdac_envs.compiler.internals import arrayobj, global_compiler_lock, njit, types
 from tdac_envs.compiler.jit import helper
 from tdac_envs.compiler.pointers import Pointer, code
 from tdac_envs.compiler.reading import Version, instructions, is_users, lookups, outside_names, own_function
 from tdac_envs.compiler.simulator import OPTIONS, SIGNATURES
 
-_compile: Any = numba.njit(**OPTIONS | {"no_cfunc_wrapper": True, "no_cpython_wrapper": True})
+_compile: Any = njit(**OPTIONS | {"no_cfunc_wrapper": True, "no_cpython_wrapper": True})
 
 
 class NotCompilable(Exception):
     """Says which line Numba cannot compile, and why."""
 
 
-def translate(role: str, version: Version) -> Any:
+def translate(role: str, version: Version, n_info: int) -> Any:
     """The code of a function in one of the ``SIGNATURES``' roles."""
-    result = _translate(role, version)
+    result = _translate(role, version, n_info)
     if isinstance(result, str):
         raise NotCompilable(result)
     return result
 
 
 @lru_cache(maxsize=256)
-def _translate(role: str, version: Version) -> Any:
+def _translate(role: str, version: Version, n_info: int) -> Any:
     try:
         with _short_shape_errors():
-            pointer = code(_in_role(role, _with_helpers(version.function, {})))
+            inner = _with_helpers(version.function, {})
+            pointer = code(_with_info(inner, n_info) if n_info else _in_role(role, inner))
     except NotCompilable as error:
         return str(error)
     except Exception as error:  # Numba raises many kinds, also from inside its passes.
@@ -72,6 +69,24 @@ def _in_role(role: str, inner: Any) -> Any:
         wanted = "a number and a bool" if role == "step" else "nothing"
         raise NotCompilable(f"{_place(inner.py_func.__code__)}: {role} returns {found}, where it must return {wanted}")
     outer = _compile((lambda a, b, c, d: inner(a, b, c, d)) if role == "step" else (lambda a, b, c: inner(a, b, c)))
+    outer.compile(signature)
+    return outer.overloads[signature.args]
+
+
+def _with_info(inner: Any, n_info: int) -> Any:
+    inner.get_call_template(SIGNATURES["step"].args, {})
+    (found,) = (signature.return_type for signature in inner.nopython_signatures)
+    parts = _parts(found)
+    is_tuple = len(parts) == 3 and isinstance(parts[2], types.BaseTuple)
+    numbers = _parts(parts[2]) if is_tuple else parts[2:3]
+    fits = len(numbers) == n_info and all(isinstance(n, types.Float | types.Integer | types.Boolean) for n in numbers)
+    if not (len(parts) == 3 and _is_castable(parts[:2]) and fits):
+        wanted = f"a number, a bool and a tuple of {n_info} numbers"
+        raise NotCompilable(f"{_place(inner.py_func.__code__)}: step returns {found}, where it must return {wanted}")
+    places = "".join(f"info[{i}], " for i in range(n_info)) if is_tuple else "info[0]"
+    scope = {"inner": inner}
+    exec(f"def outer(s, a, p, rng, info):\n r, t, ({places}) = inner(s, a, p, rng)\n return r, t", scope)
+    outer, signature = _compile(scope["outer"]), SIGNATURES["step_with_info"]
     outer.compile(signature)
     return outer.overloads[signature.args]
 
