@@ -2,6 +2,7 @@
 
 import io
 import json
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,10 @@ from gymnasium import spaces
 
 from helpers import ROOT
 from sb3_tdac import Transitions, evaluate_policies
+from sb3_tdac.logs.frames import from_frame, to_frame
+from sb3_tdac.logs.rules import Rule
+from sb3_tdac.logs.transitions import provenance_of
+from sb3_tdac.stac import lessons
 
 CSV = """customer,week,spend,plan,member,offer,margin,churned,p
 ann,2024-01-01,10.5,basic,no,none,1.5,no,0.5
@@ -74,7 +79,6 @@ SAME = {
     "headers": lambda t: t.rename(columns=lambda name: f" {name.upper()} "),
     "label case": lambda t: t.assign(plan=[" Basic", "basic", "PREMIUM", "premium ", "premium.", "basic", "BASIC"]),
     "action case": lambda t: t.assign(offer=["None", "CALL", "none", "discount\xa0", " none", "call", "none"]),
-    "customer case": lambda t: t.assign(customer=["Ann", "ann ", "ann", "BOB", "bob", "bob", "cat"]),
     "booleans": lambda t: t.assign(member=t.member == "yes", churned=t.churned == "yes"),
     "ones": lambda t: t.assign(member=1 * (t.member == "yes"), churned=1.0 * (t.churned == "yes")),
     "mixed flags": lambda t: t.assign(churned=["N", "false", "TRUE", 0, "No", False, "y"]),
@@ -208,10 +212,109 @@ def test_stored_logs_of_each_format_open(tmp_path):
     stored = Transitions.load(ROOT / "tests/fixtures/0.2.0/table.npz")
     assert same_rows(stored, read(longer()))
     assert seen_by_a_rule(stored).iloc[0].to_dict() == {"spend": 10.5, "plan": "basic", "member": "no"}
-    # A log that came from no table is still written in the first format, which release 0.1.0 can read.
-    Transitions.load(ROOT / "tests/fixtures/0.1.0/log.npz").save(tmp_path / "old.npz")
     stored.save(tmp_path / "new.npz")
-    versions = [
-        json.loads(str(np.load(tmp_path / name)["header"]))["format_version"] for name in ("old.npz", "new.npz")
-    ]
-    assert versions == [1, 2]
+    assert json.loads(str(np.load(tmp_path / "new.npz")["header"]))["format_version"] == 3
+    rule = {"rule": lambda table: np.where(table.plan == "basic", "call", "none")}
+    reports = [evaluate_policies(log, rule) for log in (stored, Transitions.load(tmp_path / "new.npz"), read(longer()))]
+    assert reports[0]["rule"] == reports[1]["rule"] == reports[2]["rule"]
+
+
+def test_text_ids_that_are_merged_get_a_warning_and_numeric_ids_are_exact():
+    with pytest.warns(UserWarning, match="'Ann' and 'ann'.*count as one"):
+        merged = read(clean().assign(customer=["Ann", "ann ", "ann", "bob", "bob", "bob", "cat"]))
+    assert same_rows(merged, read(clean()))
+    for first, step in [(1_700_000_000.25, 60), (2**60, 1)]:
+        assert same_rows(read(clean().assign(customer=first + step * np.array([0, 0, 0, 1, 1, 1, 2]))), read(clean()))
+
+
+def test_the_user_says_whether_a_number_is_a_label_or_an_amount():
+    table = pd.DataFrame({"item": np.arange(160) % 80 + 100, "dose": np.tile([0, 5], 80), "r": 1})
+    with pytest.warns(UserWarning, match="80 different whole numbers.*action_type='label'"):
+        assert Transitions.from_dataframe(table, [], "item", "r").action_space.shape == (1,)
+    assert Transitions.from_dataframe(table, [], "item", "r", action_type="label").action_space == spaces.Discrete(80)
+    assert Transitions.from_dataframe(table, [], "dose", "r", action_type="amount").actions[:2].tolist() == [[0], [5]]
+    long_ids = table.assign(item=table.item + 2**60)
+    assert Transitions.from_dataframe(long_ids, [], "item", "r", action_type="label").action_space.n == 80
+
+
+@pytest.mark.parametrize(("n_rows", "n_columns", "limit"), [(20_000, 10, "1,024"), (400_000, 4, "4 GB")])
+def test_a_table_past_a_limit_is_refused_before_it_is_expanded(n_rows, n_columns, limit):
+    labels = pd.Categorical.from_codes(np.arange(n_rows) % 250, [f"k{i}z" for i in range(250)])
+    table = pd.DataFrame(dict.fromkeys(range(n_columns), labels)).assign(a=0, r=1.0)
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=limit):
+        Transitions.from_dataframe(table, list(range(n_columns)), "a", "r")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 400 * n_rows
+
+
+STAGES = pd.Series(["gold", "bronze", "silver"] * 8)
+OWN_TYPES = {
+    "ordered category": pd.Categorical(STAGES, ["tin", "bronze", "silver", "gold"], ordered=True),
+    "intervals": pd.cut(np.arange(24) % 3, [-1, 0, 1, 2]),
+    "numbered category": pd.Categorical([7, 3, 5] * 8),
+    "months": pd.Categorical(pd.period_range("2024-01", periods=3, freq="M").repeat(8)),
+    "dates": pd.to_datetime(["2024-01-01", "2024-02-01"] * 12).date,
+    "double spaces": STAGES + "  card",
+    "objects": STAGES.astype(object),
+    "flags": STAGES == "gold",
+    "nullable flags": (STAGES == "gold").astype("boolean"),
+    "float32": np.arange(24, dtype=np.float32) / 10,
+    "whole floats": np.arange(24.0),
+    "uint8": np.arange(24, dtype=np.uint8),
+    "nullable": pd.array(range(24), "Int64"),
+}
+
+
+@pytest.mark.parametrize("column", OWN_TYPES.values(), ids=OWN_TYPES)
+def test_a_rule_gets_a_column_as_the_table_has_it_also_after_loading(column, tmp_path):
+    table = pd.DataFrame({"x": column, "offer": "call", "margin": 1.0})
+    log = Transitions.from_dataframe(table, "x", "offer", "margin", terminated=True)
+    log.save(tmp_path / "log")
+    for one in (log, Transitions.load(tmp_path / "log")):
+        pd.testing.assert_frame_equal(seen_by_a_rule(one)[:24], table[["x"]])
+        layout = provenance_of(one).layout
+        assert np.array_equal(from_frame(layout, to_frame(layout, one.observations)), one.observations)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda t: (t.code == "03") & (t.spend > 2),
+        lambda t: t.code.isin(["03", "09"]) & (t.spend * 2 > 4),
+        lambda t: (t.code == 3) & (t.spend > 2),
+        lambda t: t.code.str.endswith("3") & t.spend.str.startswith("3"),
+        lambda t: (t.code >= "03") & (t.spend.astype(float) > 2),
+    ],
+)
+def test_numbers_that_were_stored_as_text_come_as_the_rule_needs_them(test):
+    table = pd.DataFrame({"code": ["01", "02", "03"] * 8, "spend": ["1.5", "3.5"] * 12, "a": [0] * 12 + [1] * 12})
+    log = Transitions.from_dataframe(table.assign(r=1.0), ["code", "spend"], "a", "r", terminated=True)
+    chances, _ = Rule(lambda t: 1 * test(t), provenance_of(log).layout, log.observations).chances([0, 1])
+    assert np.flatnonzero(chances[:, 1]).tolist() == [5, 11, 17, 23]
+
+
+def test_a_table_gives_masks_infos_and_clusters(tmp_path):
+    table = clean().assign(phone=["no", "yes", "no", "yes", "no", "yes", "no"], hours=range(7), shop=list("xxxyyyx"))
+    read(table, action_masks={"Call": "phone"}, infos=["hours", "spend"], cluster="shop").save(tmp_path / "log")
+    log = Transitions.load(tmp_path / "log")
+    assert log.action_masks[:, 0].tolist() == [0, 1, 0, 1, 0, 0] and log.action_masks[:, 1:].all()
+    assert log.next_action_masks[:, 0].tolist() == [1, 0, 0, 0, 1, 0]
+    assert log.infos["hours"].tolist() == [0, 1, 2, 3, 4, 6] and "".join(log.cluster_ids) == "xxxyyx"
+    assert log.episode_starts.tolist() == [1, 0, 0, 1, 0, 1]
+    with pytest.raises(ValueError, match=r"'phone' is 'no' at row 0.*action is 'none'"):
+        read(table, action_masks={"none": "phone"})
+    with pytest.raises(ValueError, match="names the action 'gift'"):
+        read(table, action_masks={"gift": "phone"})
+    with pytest.raises(ValueError, match=r"'plan' is 'premium' at row 2.*two clusters"):
+        read(table, cluster="plan")
+
+
+@pytest.mark.parametrize("space", [spaces.Box(0, 100, (1,)), spaces.Discrete(101)])
+def test_a_model_learns_from_a_tables_amounts_and_not_from_their_codes(space):
+    table = pd.DataFrame({"error": np.arange(21.0), "valve": np.arange(21) * 5, "reward": 0})
+    log = Transitions.from_dataframe(table, "error", "valve", "reward")
+    assert lessons.read(log, log.observation_space, space).actions.ravel().tolist() == list(range(0, 100, 5))
+    with pytest.raises(ValueError, match="no amounts"):
+        lessons.read(read(clean()), spaces.Box(-99, 99, (4,)), spaces.Box(0, 100, (1,)))

@@ -7,20 +7,20 @@ from gymnasium import spaces
 from sb3_tdac.core.spaces import check_spaces
 from sb3_tdac.fixed.policy import FixedPolicy
 from sb3_tdac.intervals.rows import ArrangedRows
-from sb3_tdac.intervals.sample import LEAST_ROWS, check_size
-from sb3_tdac.logs.columns import action_space_of, observation_space_of
-from sb3_tdac.logs.transitions import Transitions, chain_of, provenance_of
+from sb3_tdac.intervals.sample import LEAST_ROWS
+from sb3_tdac.logs.columns import action_space_of, check_size, observation_space_of
+from sb3_tdac.logs.transitions import Transitions, provenance_of
 
 
 class LogRows(ArrangedRows):
     def __init__(self, log: Transitions, policies: list[FixedPolicy]) -> None:
-        mdp, self.layout = provenance_of(log)
+        mdp, self.layout, _ = provenance_of(log)
         self.mdp_states = None if mdp is None else (mdp.features, mdp.terminal)
         observation_space, action_space = _spaces(log, policies)
         check_spaces(observation_space, action_space)
         n_actions = int(action_space.n) if isinstance(action_space, spaces.Discrete) else 0
-        check_size(len(log), spaces.flatdim(observation_space), n_actions, len(policies) + 1)
-        super().__init__(chain_of(log), observation_space, action_space)
+        check_size(len(log), spaces.flatdim(observation_space), n_actions)
+        super().__init__(log, observation_space, action_space)
         if len(self) < LEAST_ROWS:
             raise ValueError(f"The log has {len(self)} transitions, too few for any interval. Log hundreds or more.")
 

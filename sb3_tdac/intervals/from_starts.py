@@ -12,9 +12,10 @@ from sb3_tdac.intervals.actions import Laws, action_coder, read_target
 from sb3_tdac.intervals.assess import Assessment, assess
 from sb3_tdac.intervals.fixed_point import Problem
 from sb3_tdac.intervals.rows import ArrangedRows
-from sb3_tdac.intervals.sample import MOST_COLUMNS, Sample
+from sb3_tdac.intervals.sample import Sample
 from sb3_tdac.intervals.support import Names
 from sb3_tdac.intervals.units import Units
+from sb3_tdac.logs.columns import MOST_COLUMNS
 
 FEW_COLUMNS = 12  # Beyond them, a network's values say something that the features would not find.
 N_COMPONENTS = 16  # that stand for an observation with too many columns

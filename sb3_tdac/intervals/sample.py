@@ -5,9 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-MOST_COLUMNS = 1024  # of an encoded observation
-MOST_ACTIONS = 1024  # in a Discrete space
-MOST_NUMBERS = 2**29  # that are held for all rows together; 4 GB
 LEAST_ROWS = 10
 CHUNK_ROWS = 1024
 
@@ -45,26 +42,6 @@ class Sample(NamedTuple):
         """The least and the greatest value of each column, in the rows that count."""
         counted = (self.weights > 0)[:, None]
         return self.states.min(0, where=counted, initial=np.inf), self.states.max(0, where=counted, initial=-np.inf)
-
-
-def check_size(n_rows: int, n_columns: int, n_actions: int, n_policies: int) -> None:
-    """Refuse what is past a limit, before any of it is computed. ``n_actions`` is 0 unless they are Discrete."""
-    if n_columns > MOST_COLUMNS:
-        raise ValueError(
-            f"An observation has {n_columns:,} numbers, with one for each label of a category, but the limit is "
-            f"{MOST_COLUMNS:,}. Summarise it in fewer, or for images use TDRC with a CnnPolicy."
-        )
-    if n_actions > MOST_ACTIONS:
-        raise ValueError(
-            f"There are {n_actions:,} actions, but the limit for a value from a log is {MOST_ACTIONS:,}. "
-            "Group similar actions, or describe an action by numbers in a Box."
-        )
-    most_rows = MOST_NUMBERS // (2 * n_columns + n_policies * (max(n_actions, 16) // 2 + 4))
-    if n_rows > most_rows:
-        raise ValueError(
-            f"There are {n_rows:,} rows, but with these columns, actions and policies the limit is {most_rows:,}, "
-            "which takes about 4 GB. Pass a random sample of the episodes, or fewer policies."
-        )
 
 
 def chunks(rows: np.ndarray) -> Iterator[np.ndarray]:

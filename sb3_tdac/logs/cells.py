@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from functools import cached_property
 from numbers import Real
@@ -26,6 +27,10 @@ def key_of(cell: Any) -> str:
         return str(int(cell)) if float(cell).is_integer() else f"{cell:.7g}"  # type: ignore[arg-type]
     text = " ".join(unicodedata.normalize("NFKC", str(cell)).replace("−", "-").casefold().split())
     return re.sub(r"(?<=\d)\.0+$|(?<=\w)\.$", "", text)
+
+
+def _exact_key(cell: Any) -> str:
+    return repr(float(cell)) if isinstance(cell, Real) and not float(cell).is_integer() else key_of(cell)
 
 
 def plain(cell: Any) -> Label:
@@ -130,15 +135,32 @@ class Cells:
         spellings = [sorted(seen, key=lambda way, seen=seen: (-seen[way], str(way))) for seen in ways]  # type: ignore[misc]
         return self.spread([places[key] for key in keys], -1), spellings
 
-    def labels(self) -> tuple[np.ndarray, list[list[Label]]]:
+    def ids(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's id, numbered in an order that does not depend on the rows', and the label of each."""
+        self.require()
+        keys = [_exact_key(value) for value in self.values]
+        numbers, spellings = self.groups(keys, sorted(set(keys), key=lambda key: (len(key), key)))
+        if len(spellings) < len(keys):
+            key, count = Counter(keys).most_common(1)[0]
+            ways = [value for value, own in zip(self.values, keys, strict=True) if own == key]
+            warnings.warn(
+                f"Column {self.name!r} has ids that differ only in case, spacing or type, such as {ways[0]!r} and "
+                f"{ways[count - 1]!r}, and they count as one. If they are different, number them with pd.factorize. "
+                "If not, spell them alike.",
+                stacklevel=5,
+            )
+        ids = np.array([ways[0] for ways in spellings])
+        return numbers, ids.astype(str) if ids.dtype == object else ids
+
+    def labels(self, most: int = MOST_LABELS) -> tuple[np.ndarray, list[list[Label]]]:
         """As :meth:`groups`, in the order of a Categorical's categories, or else of the alphabet; no before yes."""
         if self.kind == "flag":
             codes, spellings = self.groups([FLAGS[key] for key in self.keys], [False, True])
             return codes, [ways or [bool(place)] for place, ways in enumerate(spellings)]
         order = list(dict.fromkeys(self.keys)) if self.is_categorical else sorted(set(self.keys))
-        if len(order) > MOST_LABELS:
+        if len(order) > most:
             raise ValueError(
                 f"Column {self.name!r} has {len(order):,} different labels, such as {plain(self.values[0])!r}, but the "
-                f"limit is {MOST_LABELS}. Group the rare ones, or leave out a column that only identifies a row."
+                f"limit is {most:,}. Group the rare ones, or leave out a column that only identifies a row."
             )
         return self.groups(self.keys, order)

@@ -7,9 +7,31 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import maybe_transpose
 
-from sb3_tdac.core.spaces import Batch, bounds
+from sb3_tdac.core.spaces import Batch, bounds, choices
 
 CHUNK_NUMBERS = 2**20
+MOST_COLUMNS = 1024  # of an encoded observation, in a table or for a value
+MOST_ACTIONS = 1024  # in a list of actions
+MOST_NUMBERS = 2**29  # that are held for all rows together; 4 GB
+
+
+def check_size(n_rows: int, n_columns: int, n_actions: int) -> None:
+    """Refuse a table or an estimate that is past a limit, before any of it is computed. Amounts count as 0 actions."""
+    if n_columns > MOST_COLUMNS:
+        raise ValueError(
+            f"An observation has {n_columns:,} numbers, with one for each label of a category, but the limit is "
+            f"{MOST_COLUMNS:,}. Summarise it in fewer, or for images use TDRC with a CnnPolicy."
+        )
+    if n_actions > MOST_ACTIONS:
+        raise ValueError(
+            f"There are {n_actions:,} actions, but the limit for a value from a log is {MOST_ACTIONS:,}. "
+            "Group similar actions, or describe an action by numbers in a Box."
+        )
+    if n_rows > (most_rows := MOST_NUMBERS // (2 * n_columns + max(n_actions, 16) + 16)):
+        raise ValueError(
+            f"There are {n_rows:,} rows, but with these columns and actions the limit is {most_rows:,}, which takes "
+            "about 4 GB. Pass a random sample of the episodes, or group the rare labels."
+        )
 
 
 def as_column(name: str, values: Any) -> Batch:
@@ -78,6 +100,41 @@ def flag_column(name: str, values: Any) -> np.ndarray:
     if array.dtype != bool:
         refuse_rows(name, array, lambda rows: (rows != 0) & (rows != 1), "which is not a flag. Use True or False.")
     return array.astype(bool, copy=False)
+
+
+def label_column(values: Any) -> np.ndarray | None:
+    labels = None if values is None else np.asarray(values).reshape(-1)
+    return np.array(labels.tolist(), dtype=str) if labels is not None and labels.dtype == object else labels
+
+
+def mask_column(name: str, values: Any) -> np.ndarray | None:
+    if values is None:
+        return None
+    array = as_column(name, values)
+    refuse_rows(name, array, lambda rows: (rows != 0) & (rows != 1), "which is not a mask. Use True and False.")
+    return array.astype(bool, copy=False).reshape(len(array), -1)
+
+
+def check_masks(
+    masks: np.ndarray | None, next_masks: np.ndarray | None, actions: np.ndarray, space: spaces.Space | None
+) -> None:
+    if next_masks is not None and (masks is None or masks.shape != next_masks.shape):
+        raise ValueError("next_action_masks has no action_masks of the same shape, so it cannot be used. Give both.")
+    if masks is None:
+        return
+    space = space or spaces.Discrete(masks.shape[1])
+    if isinstance(space, spaces.Box) or masks.shape[1] != choices(space)[0].sum():
+        raise ValueError(
+            f"The rows of action_masks have {masks.shape[1]} flags, which do not fit {space}. Give one for each value "
+            "of each component of a discrete action space."
+        )
+    sizes, starts = choices(space)
+    places = check_column("actions", actions, space).reshape(len(masks), -1).astype(np.int64) - starts
+    if not (allowed := np.take_along_axis(masks, places + sizes.cumsum() - sizes, 1).all(axis=1)).all():
+        raise ValueError(
+            f"The action {actions[allowed.argmin()]} at row {allowed.argmin()} is one that its mask forbids, so the "
+            "masks do not belong to these rows. Give each row the mask of its own observation, with True for allowed."
+        )
 
 
 def check_column(name: str, column: Batch, space: spaces.Space, finite: bool = True) -> Batch:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 
 from sb3_tdac.core.errors import check_count
 from sb3_tdac.core.record import Steps
-from sb3_tdac.core.spaces import check_spaces, take
+from sb3_tdac.core.spaces import check_spaces
 from sb3_tdac.fixed.forgotten import check_needs_no_statistics
 from sb3_tdac.fixed.policy import BoundPolicy, as_rows
 from sb3_tdac.kernels.walk import walk
@@ -57,6 +58,7 @@ def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -
         "truncations": np.zeros(n, bool),
         "behavior_log_probs": np.log(table[states, actions]),
         "episode_ids": restarts[successors].cumsum() - restarts[successors],
+        "episode_starts": np.append(True, restarts[successors[:-1]]),
         "observation_space": env.observation_space,
         "action_space": env.action_space,
     }
@@ -84,7 +86,10 @@ def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
         with suppress(UnknownMasks):  # The rows are right without a table, and exact diagnostics will ask for one.
             table = actor(mdp.features, state_masks(venv)).table() if mdp else None
     by_env = np.argsort(steps.streams[:n], kind="stable")
-    columns = {name: take(getattr(steps, name), by_env) for name in _COLUMNS}
+    kept = steps.take(by_env)
+    columns = {name: getattr(kept, name) for name in _COLUMNS}
+    columns |= {"episode_starts": kept.starts, "action_masks": kept.masks}
+    columns["infos"] = {name: column for name, column in (kept.infos or {}).items() if np.isfinite(column).all()}
     # Episodes are numbered in the order in which they start.
     numbers = np.where(steps.starts, steps.starts.cumsum() - 1, 0).reshape(-1, venv.num_envs)
     columns["episode_ids"] = np.maximum.accumulate(numbers).ravel()[by_env]
@@ -94,17 +99,32 @@ def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
 
 
 def _run(boundary: Boundary, act: Act, length: int) -> tuple[Steps, np.ndarray | None]:
-    chunks, log_probs = [], []
+    chunks, log_probs, numbers = [], [], []
     boundary.reset()
     for first in range(0, length, CHUNK_STEPS):
-        steps, logged = [], []
+        steps, logged, infos = [], [], []
         for _ in range(min(CHUNK_STEPS, length - first)):
             actions, log_prob = act(boundary)
             steps.append(boundary.step(actions))
             logged += [] if log_prob is None else [log_prob]
+            infos += map(_numbers, boundary.infos)
         chunks.append(Steps.join(steps))
         log_probs += [np.concatenate(logged)] if logged else []
-    return Steps.join(chunks), np.concatenate(log_probs) if log_probs else None
+        numbers.append(_shared(infos, np.array))
+    joined = Steps.join(chunks)._replace(infos=_shared(numbers, np.concatenate))
+    return joined, np.concatenate(log_probs) if log_probs else None
+
+
+def _numbers(info: dict) -> dict[str, float]:
+    """SB3 adds the time limit's flag, which the log has already."""
+    named = ((name, value) for name, value in info.items() if isinstance(name, str) and name != "TimeLimit.truncated")
+    scalars = ((name, value[()] if isinstance(value, np.ndarray) else value) for name, value in named)
+    return {name: float(value) for name, value in scalars if isinstance(value, Real | np.bool_)}
+
+
+def _shared(parts: list[dict[str, Any]], join: Callable[[list], np.ndarray]) -> dict[str, np.ndarray]:
+    """The names that all parts have."""
+    return {name: join([part[name] for part in parts]) for name in parts[0] if all(name in part for part in parts)}
 
 
 def _drawing(actor: BoundPolicy, generator: np.random.Generator) -> Act:

@@ -36,17 +36,19 @@ def link_rows(
     episode: Cells | None,
     time: Cells | None,
     terminated: Cells | None,
+    one_off: bool,
     gaps: str,
 ) -> TableSteps:
     """
     :param contents: The other columns, as they were read.
     :param decided: Whether a row has an action. An episode's last may hold only its last observation.
+    :param one_off: Whether every row is a termination, with no column to say so.
     """
-    units, ids = _episodes(episode, len(decided))
+    units, ids = (np.zeros(len(decided), np.int64), np.zeros(1)) if episode is None else episode.ids()
     times = np.arange(len(units)) if time is None else read_times(time)
-    ended = np.zeros(len(units), bool) if terminated is None else terminated.flags()
+    ended = np.full(len(units), one_off) if terminated is None else terminated.flags()
     order = np.lexsort((times, units))
-    if time is not None:
+    if time is not None and not (episode is None and ended.all()):  # One-off decisions may share a time.
         order = _without_repeats(order, units, times, time, contents | ({terminated: ended} if terminated else {}))
     units, times, ended = units[order], times[order], ended[order]
     goes_on = np.append(np.diff(units) == 0, False)
@@ -54,17 +56,18 @@ def link_rows(
         terminated.refuse(
             _marked(order[early], len(decided)),
             f"but that {episode.name} has later rows, so its end is not known. Mark only the row in which an episode "
-            "ends and drop those after it, or give one that starts again a new label.",
+            "ends and drop those after it, or give one that starts again a new label. If the rows are one-off "
+            "decisions that come in groups, name that column as cluster, not as episode.",
         )
     goes_on &= ~ended
     starts = np.append(True, ~goes_on[:-1])
-    if time is not None and terminated is None:
+    if time is not None and terminated is None and not one_off:
         _warn_of_early_ends(times[~goes_on], _usual_step(times, goes_on), time)
     followed = goes_on if time is None or gaps == "join" else _without_gaps(order, times, goes_on, time, gaps)
     if not (kept := np.flatnonzero(followed | ended)).size:
         raise ValueError(
             "No row has a next row in its episode or is a termination, so there are no transitions. Check episode and "
-            "time. If each row is a decision with no later effects, pass as terminated a column that is all True."
+            "time. If each row is a decision with no later effects, pass terminated=True."
         )
     weights = _weights(times, starts, followed, ended, decided[order])
     truncations = ~ended[kept] & np.append(np.diff(kept) > 1, True)
@@ -75,17 +78,6 @@ def link_rows(
 
 def _marked(rows: np.ndarray, n_rows: int) -> np.ndarray:
     return np.bincount(rows, minlength=n_rows) > 0
-
-
-def _episodes(episode: Cells | None, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's episode, numbered in an order that does not depend on the rows', and the label of each."""
-    if episode is None:
-        return np.zeros(n_rows, np.int64), np.zeros(1)
-    episode.require()
-    order = sorted(set(episode.keys), key=lambda key: (len(key), key))
-    units, spellings = episode.groups(episode.keys, order)
-    ids = np.array([ways[0] for ways in spellings])
-    return units, ids.astype(str) if ids.dtype == object else ids
 
 
 def _without_repeats(

@@ -1,17 +1,19 @@
 """A table with a row for each decision, as the arguments of ``Transitions``."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from gymnasium import spaces
 
-from sb3_tdac.logs.cells import Cells, key_of
-from sb3_tdac.logs.layout import Column, Label, Layout
-from sb3_tdac.logs.steps import link_rows
-
-MOST_LISTED = 64  # distinct numbers in an action column, beyond which they are amounts
+from sb3_tdac.core.errors import check_choice
+from sb3_tdac.logs.cells import Cells
+from sb3_tdac.logs.columns import check_size
+from sb3_tdac.logs.frames import as_observations, find_series, read_column
+from sb3_tdac.logs.layout import Layout
+from sb3_tdac.logs.steps import TableSteps, link_rows
+from sb3_tdac.logs.table_actions import read_actions, read_chances, read_masks
 
 Name = str | int
 
@@ -21,64 +23,135 @@ class Roles(NamedTuple):
 
     observation: Name | Sequence[Name]
     action: Name | Sequence[Name]
+    infos: Name | Sequence[Name]
+    action_masks: Mapping[Any, Name] | None
     reward: Name
     episode: Name | None
     time: Name | None
     terminated: Name | None
     propensity: Name | None
+    cluster: Name | None
 
 
-def read_table(table: Any, roles: Roles, gaps: str) -> tuple[dict[str, Any], Layout, dict[str, np.ndarray]]:
-    """The arguments, what their numbers stand for, and each row's weight and whether it starts an episode."""
-    observed, acted, (reward, episode, time, terminated, propensity) = _find_columns(table, roles)
-    assert reward is not None
-    rewards, (states, columns) = reward.numbers(), _observations(observed)
-    actions, action_space, labels = _actions(acted)
-    chances = None if propensity is None else _chances(propensity, action_space)
-    layout = Layout(columns, [cells.name for cells in acted], labels)
-    contents = dict(zip(observed, np.split(states, layout.ends[:-1], axis=1), strict=True))
-    contents |= dict(zip(acted, actions.reshape(len(actions), -1).T, strict=True)) | {reward: rewards}
-    if propensity is not None and chances is not None:
-        contents[propensity] = chances
-    steps = link_rows(contents, ~acted[0].missing, episode, time, terminated, gaps)
+_SINGLE = Roles._fields[4:]
+
+
+class _Found(NamedTuple):
+    """The columns of :class:`Roles`, without the empty rows."""
+
+    observed: list[Cells]
+    acted: list[Cells]
+    infos: list[Cells]
+    allowed: dict[Any, Cells]
+    reward: Cells
+    episode: Cells | None
+    time: Cells | None
+    terminated: Cells | None
+    propensity: Cells | None
+    cluster: Cells | None
+
+
+def read_table(table: Any, roles: Roles, gaps: str, action_type: str | None) -> tuple[dict, Layout, np.ndarray]:
+    """The arguments, what their numbers stand for, and each row's weight."""
+    check_choice("gaps", gaps, ("error", "skip", "join"))
+    if action_type is not None:
+        check_choice("action_type", action_type, ("label", "amount"))
+    roles, one_off = _one_off(roles)
+    found = _find_columns(table, roles)
+    rewards, read = found.reward.numbers(), [read_column(cells) for cells in found.observed]
+    columns, entries = [column for column, _ in read], [own for _, own in read]
+    actions, action_space, labels = read_actions(found.acted, action_type)
+    layout = Layout(columns, [cells.name for cells in found.acted], labels, action_type)
+    check_size(len(rewards), len(layout.entry_names), len(labels))
+    contents = dict(zip(found.observed, entries, strict=True)) | {found.reward: rewards}
+    contents |= dict(zip(found.acted, actions.reshape(len(actions), -1).T, strict=True))
+    contents |= {cells: cells.numbers() for cells in found.infos if cells not in contents}
+    if found.propensity is not None:
+        contents[found.propensity] = read_chances(found.propensity, action_space)
+    steps = _link(found, contents, one_off, gaps)
+    now, following = (
+        as_observations(columns, [own[rows] for own in entries], len(rows)) for rows in (steps.rows, steps.successors)
+    )
+    arguments = {
+        "observations": now,
+        "actions": actions[steps.rows],
+        "rewards": rewards[steps.rows],
+        "next_observations": following,
+        "terminations": steps.terminations,
+        "truncations": steps.truncations,
+        "behavior_log_probs": None if found.propensity is None else np.log(contents[found.propensity][steps.rows]),
+        "episode_ids": steps.episode_ids,
+        "episode_starts": steps.starts,
+        "cluster_ids": _clusters(found.cluster, steps),
+        "infos": {cells.name: cells.numbers()[steps.rows] for cells in found.infos},
+        "observation_space": spaces.Box(-np.inf, np.inf, now.shape[1:], np.float64),
+        "action_space": action_space,
+    }
+    if found.allowed:
+        masks = read_masks(found.allowed, actions, labels, ~found.acted[0].missing)
+        arguments |= {"action_masks": masks[steps.rows], "next_action_masks": masks[steps.successors]}
+    return arguments, layout, steps.weights
+
+
+def _one_off(roles: Roles) -> tuple[Roles, bool]:
+    """Whether each row is a decision with no later effects, though no column says so."""
+    if roles.terminated is not True:
+        unlinked = roles.episode is None and roles.time is None and roles.terminated is None
+        return roles, unlinked and not _listed(roles.observation)
+    if roles.episode is not None:
+        raise ValueError(
+            f"terminated=True makes each row an episode of its own, so {roles.episode!r} cannot name episodes. If its "
+            "rows belong together, pass it as cluster."
+        )
+    return roles._replace(terminated=None), True
+
+
+def _link(found: _Found, contents: dict[Cells, np.ndarray], one_off: bool, gaps: str) -> TableSteps:
+    decided, terminated = ~found.acted[0].missing, found.terminated
+    steps = link_rows(contents, decided, found.episode, found.time, terminated, one_off, gaps)
     if terminated is not None and not steps.weights.any():
         raise ValueError(
             f"Only the rows that {terminated.name!r} marks can be used, since no other row has a next row in its "
             "episode, so every episode would seem to end at once. Give each episode its later rows. If each row is a "
-            "decision with no later effects, pass as terminated a column that is all True."
+            "decision with no later effects, pass terminated=True."
         )
-    used = np.bincount(steps.rows, minlength=len(rewards)) > 0
-    for cells in filter(None, [*acted, reward, propensity, terminated]):
+    used = np.bincount(steps.rows, minlength=len(decided)) > 0
+    for cells in filter(None, [*found.acted, found.reward, found.propensity, terminated, *found.infos]):
         cells.require(used)
-    arguments = {
-        "observations": states[steps.rows],
-        "actions": actions[steps.rows],
-        "rewards": rewards[steps.rows],
-        "next_observations": states[steps.successors],
-        "terminations": steps.terminations,
-        "truncations": steps.truncations,
-        "behavior_log_probs": None if chances is None else np.log(chances[steps.rows]),
-        "episode_ids": steps.episode_ids,
-        "observation_space": spaces.Box(-np.inf, np.inf, states.shape[1:], np.float64),
-        "action_space": action_space,
-    }
-    return arguments, layout, {"weights": steps.weights, "starts": steps.starts}
+    return steps
 
 
-def _find_columns(table: Any, roles: Roles) -> tuple[list[Cells], list[Cells], list[Cells | None]]:
-    """The observation's columns, the action's, and the rest of ``roles``, without the empty rows."""
+def _clusters(cluster: Cells | None, steps: TableSteps) -> np.ndarray | None:
+    if cluster is None:
+        return None
+    numbers, ids = cluster.ids()
+    moves = (np.diff(numbers[steps.rows]) != 0) & (steps.episode_ids[1:] == steps.episode_ids[:-1])
+    if moves.any():
+        cluster.refuse(
+            np.isin(np.arange(len(numbers)), steps.rows[1:][moves]),
+            "but its episode's row before has another, so the episode is in two clusters. Give each episode one. "
+            "If each row is a decision with no later effects, pass terminated=True.",
+        )
+    return ids[numbers[steps.rows]]
+
+
+def _find_columns(table: Any, roles: Roles) -> _Found:
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"The table is a {type(table).__name__}. Pass a pandas DataFrame, as from pd.read_csv(path).")
-    observed, acted = _listed(roles.observation), _listed(roles.action)
+    observed, acted, infos = map(_listed, roles[:3])
     _check_roles(observed, acted, roles)
-    names = [*observed, *acted, *(name for name in roles[2:] if name is not None)]
-    found = {name: Cells(name.item() if isinstance(name, np.generic) else name, _series(table, name)) for name in names}
+    single, allowed = [getattr(roles, role) for role in _SINGLE], roles.action_masks or {}
+    names = [*observed, *acted, *infos, *allowed.values(), *(name for name in single if name is not None)]
+    found = {
+        name: Cells(name.item() if isinstance(name, np.generic) else name, find_series(table, name)) for name in names
+    }
     if (empty := np.all([cells.missing for cells in found.values()], axis=0)).all():
         raise ValueError("The table has no rows, so there is nothing to learn from. Check how it was exported.")
     if empty.any():
         found = {name: Cells(cells.name, cells.series[~empty]) for name, cells in found.items()}
-    rest = [None if name is None else found[name] for name in roles[2:]]
-    return [found[name] for name in observed], [found[name] for name in acted], rest
+    listed = ([found[name] for name in group] for group in (observed, acted, infos))
+    masks = {label: found[name] for label, name in allowed.items()}
+    return _Found._make([*listed, masks, *(None if name is None else found[name] for name in single)])
 
 
 def _listed(names: Any) -> list[Name]:
@@ -86,11 +159,13 @@ def _listed(names: Any) -> list[Name]:
 
 
 def _check_roles(observed: list[Name], acted: list[Name], roles: Roles) -> None:
-    for role, name in list(roles._asdict().items())[2:]:
-        if pd.api.types.is_list_like(name) or (name is None and role == "reward"):
+    for role in _SINGLE:
+        if pd.api.types.is_list_like(name := getattr(roles, role)) or (name is None and role == "reward"):
             raise TypeError(f"{role} is a {type(name).__name__}. Give the name of one column of the table.")
-    if not observed or not acted:
-        raise ValueError("observation and action each need a column, or no policy can be described. Name at least one.")
+    if not isinstance(roles.action_masks, Mapping | None):
+        raise TypeError("action_masks is no dict. Give each action its yes/no column, as in {'call': 'has_phone'}.")
+    if not acted:
+        raise ValueError("action names no column, so no policy can be described. Name at least one.")
     outcomes = [*acted, roles.reward, roles.terminated, roles.propensity]
     if leaks := [name for name in observed if name in outcomes]:
         raise ValueError(
@@ -99,69 +174,3 @@ def _check_roles(observed: list[Name], acted: list[Name], roles: Roles) -> None:
         )
     if repeated := [name for name in observed if observed.count(name) > 1]:
         raise ValueError(f"Column {repeated[0]!r} is named twice in the observation. Name it once.")
-
-
-def _series(table: pd.DataFrame, name: Name) -> pd.Series:
-    """A name matches whatever its case and spacing, and may be that of a level of the index."""
-
-    def loose(title: Any) -> str:
-        return key_of(str(title).replace("_", " "))
-
-    titles = list(table.columns)
-    places = [place for place, title in enumerate(titles) if title == name]
-    if not places and name in table.index.names:
-        return pd.Series(table.index.get_level_values(name), table.index)
-    places = places or [place for place, title in enumerate(titles) if loose(title) == loose(name)]
-    if len(places) > 1:
-        raise ValueError(f"The table has {len(places)} columns called {name!r}, so the name is unclear. Keep one.")
-    if not places:
-        misread = len(titles) < 3 or sum(str(title).startswith("Unnamed") for title in titles) > len(titles) / 2
-        fix = "The file seems to be misread: pass sep= or skiprows= to read_csv." if misread else "Use one of those."
-        raise ValueError(f"The table has no column {name!r}. It has {', '.join(map(repr, titles[:40]))}. {fix}")
-    return table.iloc[:, places[0]]
-
-
-def _observations(observed: list[Cells]) -> tuple[np.ndarray, list[Column]]:
-    parts, columns = [], []
-    for cells in observed:
-        cells.require()
-        if cells.kind == "number":
-            parts.append(numbers := cells.numbers())
-            whole = (numbers == numbers.round()).all() and np.abs(numbers).max() < 2**53
-            columns.append(Column(cells.name, "whole" if whole else "number", []))
-        else:
-            codes, spellings = cells.labels()
-            parts.append(codes if cells.kind == "flag" else codes[:, None] == np.arange(len(spellings)))
-            columns.append(Column(cells.name, cells.kind, spellings))
-    return np.column_stack(parts).astype(np.float64, copy=False), columns
-
-
-def _actions(acted: list[Cells]) -> tuple[np.ndarray, spaces.Space, list[Label]]:
-    """Labels, and numbers of which there are few, are a Discrete action. Other numbers are amounts."""
-    for cells in acted:
-        cells.require(bool(cells.missing.all()))
-        if len(acted) > 1 and cells.kind != "number":
-            cells.refuse(~cells.missing, "but an action in several columns must be numbers. Join them into one label.")
-    if acted[0].kind != "number":
-        codes, spellings = acted[0].labels()
-        return codes, spaces.Discrete(len(spellings)), [ways[0] for ways in spellings]
-    amounts = np.column_stack([cells.numbers() for cells in acted])
-    distinct = np.unique(amounts[~np.isnan(amounts)])
-    whole = (distinct == distinct.round()).all()
-    if len(acted) == 1 and len(distinct) <= (MOST_LISTED if whole else min(MOST_LISTED, len(amounts) / 2)):
-        firsts = np.array(sorted({key_of(number): number for number in distinct[::-1]}.values()))
-        labels: list[Label] = [int(number) if whole else float(number) for number in firsts]
-        return firsts.searchsorted(amounts[:, 0], side="right") - 1, spaces.Discrete(len(labels)), labels
-    return amounts, spaces.Box(np.nanmin(amounts, axis=0), np.nanmax(amounts, axis=0), dtype=np.float64), []
-
-
-def _chances(propensity: Cells, action_space: spaces.Space) -> np.ndarray:
-    chances = propensity.numbers()
-    most = 1 + 1e-6 if isinstance(action_space, spaces.Discrete) else np.inf
-    if (wrong := (chances <= 0) | (chances > most)).any():
-        propensity.refuse(
-            wrong,
-            "which cannot be the probability of an action that was taken. Give one above 0 and at most 1, and not a "
-            "percentage or a logarithm, or leave out propensity.",
-        )
-    return np.minimum(chances, 1) if most < np.inf else chances

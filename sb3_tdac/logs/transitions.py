@@ -1,13 +1,9 @@
-"""A log of transitions, and its file format."""
+"""A log of transitions."""
 
-import json
+import copy
 import os
 import warnings
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,27 +13,30 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_tdac.core.errors import check_choice
-from sb3_tdac.core.files import atomic_write, check_format
-from sb3_tdac.core.spaces import DISCRETE_SPACES, Batch
+from sb3_tdac.core.spaces import DISCRETE_SPACES, Batch, take
 from sb3_tdac.logs import loaders, sampling
+from sb3_tdac.logs.archive import named_arrays, read_archive, write_archive
 from sb3_tdac.logs.columns import (
     as_column,
     check_column,
     check_finite,
+    check_masks,
     flag_column,
+    label_column,
+    mask_column,
     observation_space_of,
     refuse_rows,
     scalar_column,
 )
-from sb3_tdac.logs.episodes import Chain, reset_warning
 from sb3_tdac.logs.layout import Layout
+from sb3_tdac.logs.resets import MODES, guess_resets
 from sb3_tdac.logs.space_format import describe_space, rebuild_space
 from tdac_envs import FiniteMDP
 
-FORMAT_VERSION = 2  # adds what a table gives; other logs are still written as version 1
 _COLUMNS = (
     *("observations", "actions", "rewards", "next_observations", "terminations", "truncations"),
-    *("behavior_log_probs", "episode_ids"),
+    *("behavior_log_probs", "episode_ids", "episode_starts", "cluster_ids"),
+    *("action_masks", "next_action_masks", "infos"),
 )
 _MDP_TABLES = ("transitions", "rewards", "features", "start", "terminal")
 
@@ -56,11 +55,22 @@ class Transitions:
     :param episode_ids: A label for each row's episode.
     :param observation_space: If left out, the model's, or else an unbounded Box.
     :param action_space: If left out, the model's or its target policy's.
+    :param episode_starts: Whether each row is its episode's first, if that is known. Nothing is then guessed.
+    :param cluster_ids: A label that episodes share if they may depend on each other, such as their shop.
+    :param action_masks: Which actions were allowed in each row, by sb3-contrib's convention.
+    :param next_action_masks: Those of the next observations. If left out, they are read from the rows that follow.
+    :param infos: A column for each named number of ``info``.
+    :param autoreset: How the rows cross a vector environment's automatic resets, in Gymnasium's words: ``"next_step"``
+        spends a row on each, ``"same_step"`` loses each episode's last observation, and ``"disabled"`` does neither.
+        By default it is guessed, with a warning unless there are none. Set the attribute to overrule that.
     """
 
-    # A log from a table remembers its labels, how much each row counts, and which rows start an episode.
+    # A log from a table remembers its labels, and how much each row counts.
     _layout: Layout | None = None
-    _marks: Mapping[str, np.ndarray] = MappingProxyType({})
+    _weights: np.ndarray | None = None
+    # A log of a finite MDP remembers the tables behind it, for policy tables and exact diagnostics.
+    _mdp: FiniteMDP | None = None
+    _behavior_table: np.ndarray | None = None
 
     def __init__(
         self,
@@ -75,6 +85,12 @@ class Transitions:
         episode_ids: ArrayLike | None = None,
         observation_space: spaces.Space | None = None,
         action_space: spaces.Space | None = None,
+        episode_starts: ArrayLike | None = None,
+        cluster_ids: ArrayLike | None = None,
+        action_masks: ArrayLike | None = None,
+        next_action_masks: ArrayLike | None = None,
+        infos: Mapping[str, ArrayLike] | None = None,
+        autoreset: str | None = None,
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.rewards = scalar_column("rewards", rewards)
@@ -85,15 +101,25 @@ class Transitions:
         self.truncations = flag_column("truncations", truncations)
         logged = behavior_log_probs is not None
         self.behavior_log_probs = scalar_column("behavior_log_probs", behavior_log_probs) if logged else None
-        self.episode_ids = None if episode_ids is None else np.asarray(episode_ids).reshape(-1)
-        if self.episode_ids is not None and self.episode_ids.dtype == object:
-            self.episode_ids = np.array(self.episode_ids.tolist(), dtype=str)
-        # A log of a finite MDP remembers the tables behind it, for policy tables and exact diagnostics.
-        self._mdp: FiniteMDP | None = None
-        self._behavior_table: np.ndarray | None = None
+        self.episode_ids, self.cluster_ids = label_column(episode_ids), label_column(cluster_ids)
+        self.episode_starts = None if episode_starts is None else flag_column("episode_starts", episode_starts)
+        self.action_masks = mask_column("action_masks", action_masks)
+        self.next_action_masks = mask_column("next_action_masks", next_action_masks)
+        named = {} if infos is None else dict(infos)
+        self.infos = {str(name): scalar_column(f"infos[{name!r}]", column) for name, column in named.items()}
         self._check()
-        if problem := reset_warning(chain_of(self)):
-            warnings.warn(problem, stacklevel=2)
+        if autoreset is None and episode_starts is None:
+            autoreset, problem = guess_resets(self)
+            if problem:
+                warnings.warn(problem, stacklevel=2)
+        self.autoreset = "disabled" if autoreset is None else autoreset
+        check_choice("autoreset", self.autoreset, MODES)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the later columns."""
+        marks = state.get("_marks", {})
+        earlier = {"infos": {}, "autoreset": "disabled", "episode_starts": marks.get("starts")}
+        vars(self).update(dict.fromkeys(_COLUMNS) | earlier | {"_weights": marks.get("weights")} | state)
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -115,6 +141,7 @@ class Transitions:
         else:
             self.actions = check_column("actions", self.actions, self.action_space)
             self._check_probabilities(self.action_space)
+        check_masks(self.action_masks, self.next_action_masks, self.actions, self.action_space)
 
     def _check_probabilities(self, action_space: spaces.Space) -> None:
         if self.behavior_log_probs is not None and isinstance(action_space, DISCRETE_SPACES):
@@ -122,15 +149,7 @@ class Transitions:
             refuse_rows("behavior_log_probs", self.behavior_log_probs, lambda rows: rows > 1e-6, problem)
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        """Every array by name. A Dict's are named ``field/key``."""
-        arrays = {}
-        for name in _COLUMNS:
-            column = getattr(self, name)
-            if isinstance(column, dict):
-                arrays.update({f"{name}/{key}": part for key, part in column.items()})
-            elif column is not None:
-                arrays[name] = column
-        return arrays
+        return named_arrays(columns_of(self))
 
     @classmethod
     def from_mdp(cls, mdp: FiniteMDP, policy: Any, n: int, iid: bool = False, seed: int | None = None) -> Self:
@@ -142,7 +161,10 @@ class Transitions:
 
     @classmethod
     def collect(cls, env: GymEnv | str, policy: Any, n: int, seed: int | None = None) -> Self:
-        """Run a policy for ``n`` transitions. ``None`` is the uniform policy; ``VecNormalize`` is looked through."""
+        """
+        Run a policy for ``n`` transitions. ``None`` is the uniform policy; ``VecNormalize`` is looked through. The log
+        keeps the action masks, and as ``infos`` the single numbers that every step's ``info`` has.
+        """
         return cls._with_tables(*sampling.collect(env, policy, n, seed))
 
     @classmethod
@@ -161,37 +183,47 @@ class Transitions:
         *,
         episode: str | None = None,
         time: str | None = None,
-        terminated: str | None = None,
+        terminated: str | bool | None = None,
         propensity: str | None = None,
         gaps: str = "error",
+        cluster: str | None = None,
+        action_type: str | None = None,
+        action_masks: Mapping[Any, str] | None = None,
+        infos: str | Sequence[str] = (),
     ) -> Self:
         """
         From a pandas table with a row for each decision. A row's next observation is that of its episode's next row,
         so the last row of an episode that was cut off gives only that. Empty and repeated rows are dropped.
 
-        :param observation: The columns that were known before the decision: numbers, yes/no flags or labels.
+        :param observation: The columns that were known before the decision: numbers, yes/no flags or labels. An
+            A/B test has none.
         :param action: A column of labels or numbers, or several columns of amounts.
         :param reward: What the step earned.
         :param episode: Whose row it is, such as a customer's id. Without it, the table is one history.
         :param time: Numbers or dates that put an episode's rows in order. Without it, they must be in order.
-        :param terminated: Whether the episode really ended with this row, and was not just cut off.
+        :param terminated: Whether the episode really ended with this row, and was not just cut off. ``True`` says
+            that each row is a one-off decision, as does a table with no observation, episode or time.
         :param propensity: The probability, or for amounts the density, with which the row's action was chosen.
         :param gaps: What a gap in an episode's times means: ``"skip"`` that rows are missing, and ``"join"`` that no
             decision was due. By default it is an error.
+        :param cluster: A label that rows or episodes share if they may depend on each other, such as their shop.
+        :param action_type: Whether a numeric action is a ``"label"``, such as an item's id, or an ``"amount"``. By
+            default up to 64 different numbers are a list to choose from, and more are amounts.
+        :param action_masks: For each action that was not always allowed, the yes/no column that says where it was.
+        :param infos: Columns of numbers to keep beside the reward, such as a step's duration.
         """
         from sb3_tdac.logs.table import Roles, read_table  # pandas is slow to import.
 
-        check_choice("gaps", gaps, ("error", "skip", "join"))
-        roles = Roles(observation, action, reward, episode, time, terminated, propensity)
-        arguments, layout, marks = read_table(table, roles, gaps)
+        roles = Roles(observation, action, infos, action_masks, reward, episode, time, terminated, propensity, cluster)
+        arguments, layout, weights = read_table(table, roles, gaps, action_type)
         log = cls(**arguments)
-        log._layout, log._marks = layout, marks
+        log._layout, log._weights = layout, weights
         return log
 
     @classmethod
     def from_minari(cls, dataset: Any) -> Self:
         """From a ``MinariDataset``, or the id of a local one."""
-        return cls(**loaders.from_minari(dataset))
+        return cls(**loaders.from_minari(dataset), autoreset="disabled")
 
     @classmethod
     def from_replay_buffer(cls, buffer: ReplayBuffer, scaled_actions: bool | None = None) -> Self:
@@ -212,48 +244,23 @@ class Transitions:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write an ``.npz`` file without pickles. An earlier file stays until the new one is whole."""
-        arrays = self._arrays()
+        columns = columns_of(self)
         if self._mdp is not None and self._behavior_table is not None:
-            arrays["behavior_table"] = self._behavior_table
-            arrays.update({f"mdp/{name}": getattr(self._mdp, name) for name in _MDP_TABLES})
-        arrays.update({f"marks/{name}": column for name, column in self._marks.items()})
-        header = {
-            "format_version": FORMAT_VERSION if self._layout else 1,
-            "layout": self._layout and self._layout.describe(),
-            "arrays": list(arrays),
-            "observation_space": describe_space(self.observation_space),
-            "action_space": describe_space(self.action_space),
-        }
-        # Members are numbered because a Dict's keys may hold anything.
-        members: dict[str, Any] = {f"array_{index}": array for index, array in enumerate(arrays.values())}
-        with atomic_write(path if os.fspath(path).endswith(".npz") else f"{os.fspath(path)}.npz") as file:
-            np.savez(file, header=json.dumps(header), allow_pickle=False, **members)
+            columns["behavior_table"] = self._behavior_table
+            columns["mdp"] = {name: getattr(self._mdp, name) for name in _MDP_TABLES}
+        header = {name: describe_space(getattr(self, name)) for name in ("observation_space", "action_space")}
+        layout = self._layout and self._layout.describe()
+        write_archive(path, header | {"layout": layout, "autoreset": self.autoreset}, columns)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Self:
         """Read a file written by :meth:`save`."""
-        path = Path(path) if Path(path).is_file() or os.fspath(path).endswith(".npz") else Path(f"{path}.npz")
-        fields: dict[str, Any] = {}
-        with path.open("rb") as file:
-            try:
-                archive = np.load(file, allow_pickle=False)
-                header = json.loads(str(archive["header"]))
-                version = header["format_version"]
-                for index, name in enumerate(header["arrays"] if version <= FORMAT_VERSION else ()):
-                    field, slash, key = name.partition("/")
-                    array = archive[f"array_{index}"]
-                    fields[field] = {**fields.get(field, {}), key: array} if slash else array
-            except (zipfile.BadZipFile, zlib.error, ValueError, LookupError, EOFError) as error:
-                raise ValueError(
-                    f"{path} is cut off, damaged or not written by Transitions.save, so it cannot be loaded. "
-                    "Pass arrays of your own to Transitions(...) or Transitions.from_d4rl."
-                ) from error
-        check_format(path, version, FORMAT_VERSION)
-        tables, behavior = fields.pop("mdp", None), fields.pop("behavior_table", None)
-        fields |= {name: rebuild_space(header[name]) for name in ("observation_space", "action_space")}
-        marks = fields.pop("marks", {})
-        log = cls._with_tables(fields, FiniteMDP(**tables) if tables else None, behavior)
-        log._layout, log._marks = header.get("layout") and Layout.rebuild(header["layout"]), marks
+        header, columns = read_archive(path)
+        tables, behavior, weights = (columns.pop(name, None) for name in ("mdp", "behavior_table", "weights"))
+        columns |= {name: rebuild_space(header[name]) for name in ("observation_space", "action_space")}
+        columns["autoreset"] = header.get("autoreset", "disabled" if tables else None)
+        log = cls._with_tables(columns, FiniteMDP(**tables) if tables else None, behavior)
+        log._layout, log._weights = header.get("layout") and Layout.rebuild(header["layout"]), weights
         return log
 
 
@@ -262,11 +269,34 @@ class Provenance(NamedTuple):
 
     mdp: FiniteMDP | None
     layout: Layout | None
+    weights: np.ndarray | None
 
 
 def provenance_of(log: Transitions) -> Provenance:
-    return Provenance(log._mdp, log._layout)
+    return Provenance(log._mdp, log._layout, log._weights)
 
 
-def chain_of(log: Transitions) -> Chain:
-    return Chain(**{name: getattr(log, name) for name in _COLUMNS}, **log._marks)
+def columns_of(log: Transitions) -> dict[str, Any]:
+    """All that the log has for each row, by name."""
+    columns = {name: getattr(log, name) for name in _COLUMNS} | {"weights": log._weights}
+    return {name: column for name, column in columns.items() if column is not None and len(column)}
+
+
+def from_columns(columns: dict[str, Any]) -> Transitions:
+    """The inverse of :func:`columns_of`, which also takes the rows that release 0.2.0 saved with a model."""
+    columns = dict(columns)
+    weights, starts = columns.pop("weights", None), columns.pop("starts", None)
+    masks = [columns.pop(name, None) for name in ("action_masks", "next_action_masks")]  # Their check needs a space.
+    with warnings.catch_warnings(action="ignore"):  # The log gave them when it was made.
+        log = Transitions(**{"episode_starts": starts} | columns)
+    log.action_masks, log.next_action_masks = masks
+    log._weights = weights
+    return log
+
+
+def subset(log: Transitions, rows: np.ndarray) -> Transitions:
+    """Some rows, such as those of some episodes, as a log that remembers the same source."""
+    part = copy.copy(log)
+    for name, column in columns_of(log).items():
+        setattr(part, "_weights" if name == "weights" else name, take(column, rows))
+    return part

@@ -9,12 +9,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_tdac.core.checks import GivenAction, Misfit
-from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, Steps
+from sb3_tdac.core.record import CONTINUED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import Batch, batch_size, bounds, choices, map_batch, take
 from sb3_tdac.fixed.policy import BoundPolicy, FixedPolicy
-from sb3_tdac.logs.columns import check_column
-from sb3_tdac.logs.episodes import arrange
-from sb3_tdac.logs.transitions import Transitions, chain_of
+from sb3_tdac.logs.history import history_of
+from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.sb3.boundary import Boundary
 
 CHUNK = 256  # steps that are joined at a time, and counted on the progress bar
@@ -43,16 +42,8 @@ def watch(teacher: Any, env: VecEnv, n_steps: int, rng: np.random.Generator, adv
 
 
 def read(log: Transitions, observation_space: spaces.Space, action_space: spaces.Space) -> Steps:
-    chain = chain_of(log)
-    arrangement = arrange(chain)
-    chain = chain.rows(arrangement.order)
-    before, after = (
-        check_column(name, getattr(chain, name), observation_space) for name in ("observations", "next_observations")
-    )
-    actions = check_column("actions", chain.actions, action_space).astype(action_space.dtype)
-    endings = np.where(chain.terminations, TERMINATED, np.where(chain.truncations, TRUNCATED, CONTINUED))
-    starts = np.isin(np.arange(len(actions)), arrangement.starts)
-    return _cut_at_starts(Steps(before, actions, chain.rewards, after, endings, arrangement.episodes, starts))
+    steps = history_of(log, observation_space, action_space).steps
+    return steps._replace(actions=steps.actions.astype(action_space.dtype))
 
 
 def _cut_at_starts(steps: Steps) -> Steps:

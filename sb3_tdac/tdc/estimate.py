@@ -18,8 +18,11 @@ from sb3_tdac.core.spaces import Batch
 from sb3_tdac.fixed.policy import BoundPolicy
 from sb3_tdac.intervals.from_starts import assess_from_starts
 from sb3_tdac.intervals.rows import ArrangedRows
-from sb3_tdac.intervals.sample import LEAST_ROWS, MOST_ACTIONS
-from sb3_tdac.logs.episodes import Chain
+from sb3_tdac.intervals.sample import LEAST_ROWS
+from sb3_tdac.logs.columns import MOST_ACTIONS
+from sb3_tdac.logs.history import actions_in, thinned
+from sb3_tdac.logs.transitions import Transitions, columns_of, from_columns, provenance_of
+from sb3_tdac.tdc.coverage import masks_matter
 
 MOST_ROWS, MOST_BYTES = 200_000, 2**25  # of the rows that an interval rests on
 MOST_CHANCES = 2**26  # rows times Discrete actions
@@ -58,20 +61,24 @@ class Evidence(NamedTuple):
     :param summary: What release 0.1.0 saved in their place, which serves only its own weights and ``summarised``.
     """
 
-    rows: Chain | None = None
+    rows: Transitions | None = None
     summary: dict[str, Any] | None = None
     summarised: Estimand | None = None
 
     def to_save(self, estimand: Callable[[], Estimand]) -> dict[str, Any] | None:
         if self.rows is not None:
-            return {"rows": self.rows.thinned(MOST_ROWS, SAVED_BYTES)._asdict()}
+            rows = thinned(self.rows, MOST_ROWS, SAVED_BYTES)
+            columns = columns_of(rows) | {"autoreset": rows.autoreset, "infos": None}
+            if provenance_of(rows).layout is not None:  # Its labels are not saved, so codes would lose their meaning.
+                columns["actions"] = actions_in(rows, estimand().target.space)
+            return {"rows": columns}
         return self.summary if self.summary and estimand() == self.summarised else None
 
     @classmethod
     def from_save(cls, saved: dict[str, Any] | None, changed: Collection[str]) -> Self:
         """:param changed: The arguments that ``load`` was given."""
         if saved and "rows" in saved:
-            return cls(Chain(**saved["rows"]))
+            return cls(from_columns(saved["rows"]))
         return cls(summary=None if {"gamma", "target_policy", "behavior_policy"} & set(changed) else saved)
 
     def estimate(
@@ -99,7 +106,9 @@ def _without_interval(values: np.ndarray, reason: str) -> Estimate:
     return Estimate(float(values.mean()), (-np.inf, np.inf), [f"There is no interval: {reason}"])
 
 
-def _from_rows(chain: Chain, estimand: Estimand, starts: Batch, values_of: Callable[[Batch], np.ndarray]) -> Estimate:
+def _from_rows(
+    log: Transitions, estimand: Estimand, starts: Batch, values_of: Callable[[Batch], np.ndarray]
+) -> Estimate:
     (target, gamma, space, _), values = estimand, values_of(starts)
     n_actions = int(target.space.n) if isinstance(target.space, spaces.Discrete) else 1
     if n_actions > MOST_ACTIONS:
@@ -107,10 +116,14 @@ def _from_rows(chain: Chain, estimand: Estimand, starts: Batch, values_of: Calla
             f"there are {n_actions:,} actions, and the limit is {MOST_ACTIONS:,}. Describe them by numbers in a Box."
         )
         return _without_interval(values, reason)
-    if gamma == 1 and not chain.terminations.any():
+    if gamma == 1 and not log.terminations.any():
         return _without_interval(values, "gamma is 1 and no episode terminates, so returns are endless. Lower gamma.")
     most_rows = min(MOST_ROWS, MOST_CHANCES // n_actions, MOST_BYTES // 2 // spaces.flatdim(space))
-    rows = ArrangedRows(chain.thinned(most_rows, 4 * MOST_BYTES), space, target.space)
+    rows = ArrangedRows(thinned(log, most_rows, 4 * MOST_BYTES), space, target.space)
+    steps = rows.history.steps
+    if steps.masks is not None and masks_matter(target, steps.observations, steps.masks):
+        reason = "the target depends on action masks, and those of the starts are not known. Use evaluate_policies."
+        return _without_interval(values, reason)
     found, value = assess_from_starts(rows, target, gamma, starts, values_of), float(values.mean())
     (low, high), logged = found.interval(), Encoder(space)(rows.observations)
     warnings = _outside(Encoder(space)(starts), logged.min(axis=0), logged.max(axis=0)) + found.warnings

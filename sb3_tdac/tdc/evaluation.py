@@ -197,9 +197,6 @@ class PolicyEvaluation(EvaluationFeeding):
     def estimate(self, start_observations: Batch) -> Estimate:
         """The target's mean discounted value from these starts, with no time limit, and how far to trust it."""
         values, starts = self._values(), self._checked("start_observations", start_observations, self.observation_space)
-        if self._target_needs_masks():
-            reason = "There is no interval: the target depends on action masks, which an interval's rows do not hold."
-            return Estimate(float(values.of_states(starts).mean()), (-np.inf, np.inf), [reason])
         return self._current_evidence().estimate(
             self._estimand,
             self.policy.parameters_to_vector(),
@@ -219,10 +216,6 @@ class PolicyEvaluation(EvaluationFeeding):
     def _values(self) -> Values:
         return Values(self.policy.parts(), self._target, partial(as_raw, self), self._block_rows)
 
-    def _target_needs_masks(self) -> bool:
-        self._flush()
-        return isinstance(self._source, LiveSource) and self._source.masks_matter(self._target)
-
     def _current_evidence(self) -> Evidence:
         self._flush()
         return self._evidence if self._source is None else Evidence(self._source.evidence())
@@ -237,7 +230,7 @@ class PolicyEvaluation(EvaluationFeeding):
         return spare_copy(self, {*PolicyEvaluation._excluded_save_params(self), *large}).directions
 
     def _data_to_save(self) -> dict[str, Any]:
-        evidence = None if self._target_needs_masks() else self._current_evidence().to_save(lambda: self._estimand)
+        evidence = self._current_evidence().to_save(lambda: self._estimand)
         return super()._data_to_save() | {"_evidence": evidence}
 
     @classmethod

@@ -7,10 +7,10 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, Steps
-from sb3_tdac.core.spaces import Batch, as_batch, map_batch, take
+from sb3_tdac.core.spaces import Batch, as_batch, take
 from sb3_tdac.logs.columns import check_column
-from sb3_tdac.logs.episodes import Chain, arrange
-from sb3_tdac.logs.transitions import Transitions, chain_of
+from sb3_tdac.logs.history import actions_in, arrange
+from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.tdc.block import Recipe
 from sb3_tdac.tdc.coverage import warn_of_mean_ratio
 from sb3_tdac.tdc.engine import Rows
@@ -47,12 +47,11 @@ class LogSource:
     ) -> None:
         self.log, self.generator, self.position, self.n_waiting = log, generator, position, 0
         self._space, self._n_left, self._ratio_sums = observation_space, n_updates, np.zeros(3)
-        checked = {
-            name: check_column(name, getattr(log, name), observation_space, finite=False)
+        self._observations = [
+            check_column(name, getattr(log, name), observation_space, finite=False)
             for name in ("observations", "next_observations")
-        }
-        actions = check_column("actions", log.actions, action_space, finite=False)
-        self._chain = chain_of(log)._replace(actions=actions, **checked)
+        ]
+        self._actions = actions_in(log, action_space)
         log._check_probabilities(action_space)
         self.forget()
 
@@ -83,8 +82,8 @@ class LogSource:
     def discard(self) -> None:
         self.n_waiting = 0
 
-    def evidence(self) -> Chain:
-        return self._chain
+    def evidence(self) -> Transitions:
+        return self.log
 
     def review_ratios(self) -> None:
         count, total, total_sq = self._ratio_sums.tolist()
@@ -99,7 +98,7 @@ class LogSource:
         else:
             indices = (self.generator.random(n_rows) * size).astype(np.int64)
         steps = self._read(indices, in_episodes and self.generator is None)
-        logged = None if recipe.estimand.behavior else self._chain.behavior_log_probs
+        logged = None if recipe.estimand.behavior else self.log.behavior_log_probs
         seen = as_seen(steps.observations), as_seen(steps.next_observations)
         block = recipe.block(Rows(steps, *seen, None if logged is None else logged[indices]))
         for source, state in zip(sources, states, strict=True):
@@ -108,21 +107,20 @@ class LogSource:
         self._ratio_sums += n_rows, block.ratios.sum(), block.ratios @ block.ratios
 
     def _read(self, indices: np.ndarray, in_episodes: bool) -> Steps:
-        chain = self._chain
-        now, following = (
-            as_batch(take(column, indices), self._space) for column in (chain.observations, chain.next_observations)
-        )
-        cut_off = np.where(chain.truncations[indices], TRUNCATED, CONTINUED)
-        endings = np.where(chain.terminations[indices], TERMINATED, cut_off)
+        log = self.log
+        now, following = (as_batch(take(column, indices), self._space) for column in self._observations)
+        cut_off = np.where(log.truncations[indices], TRUNCATED, CONTINUED)
+        endings = np.where(log.terminations[indices], TERMINATED, cut_off)
+        masks = None if log.action_masks is None else log.action_masks[indices]
         streams, starts = np.zeros(len(indices), np.int64), np.ones(len(indices), bool)
         if in_episodes:
             streams, starts = (column[indices] for column in self._streams_and_starts)
-        return Steps(now, chain.actions[indices], chain.rewards[indices], following, endings, streams, starts)
+        return Steps(now, self._actions[indices], log.rewards[indices], following, endings, streams, starts, masks)
 
     @cached_property
     def _streams_and_starts(self) -> tuple[np.ndarray, np.ndarray]:
         """Episodes that overlap in the log get different streams. A stream is used again once its episode has ended."""
-        previous = _previous_rows(self._chain)
+        previous = _previous_rows(self.log)
         goes_on = np.zeros(len(previous), bool)
         goes_on[previous[previous >= 0]] = True
         streams: list[int] = []
@@ -136,17 +134,9 @@ class LogSource:
         return np.array(streams), previous < 0
 
 
-def _previous_rows(chain: Chain) -> np.ndarray:
+def _previous_rows(log: Transitions) -> np.ndarray:
     """The earlier row that each follows on from, or -1."""
-    order, episodes, *_ = arrange(chain)
-    before, after = order[:-1], order[1:]
-
-    def same(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return (left[before] == right[after]).reshape(len(before), left[0].size).all(axis=1)
-
-    joins = map_batch(same, chain.next_observations, chain.observations)
-    joins = np.all(list(joins.values()), axis=0) if isinstance(joins, dict) else joins
-    joins &= (episodes[:-1] == episodes[1:]) & (before < after) & ~(chain.terminations | chain.truncations)[before]
-    previous = np.full(len(chain.rewards), -1)
-    previous[after[joins]] = before[joins]
+    arranged, previous = arrange(log), np.full(len(log), -1)
+    places = np.flatnonzero(arranged.continues)
+    previous[arranged.order[places + 1]] = arranged.order[places]
     return previous

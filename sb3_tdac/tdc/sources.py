@@ -9,10 +9,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import Batch, concatenate
-from sb3_tdac.fixed.policy import BoundPolicy
-from sb3_tdac.logs.episodes import Chain
+from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.tdc.block import Recipe
-from sb3_tdac.tdc.coverage import masks_matter
 from sb3_tdac.tdc.engine import Block, Rows
 
 # `estimate` looks at no more than this many rows of a live run, nor at more than this many numbers.
@@ -84,15 +82,17 @@ class LiveSource:
     def discard(self) -> None:
         self._waiting, self.n_waiting = [], 0
 
-    def evidence(self) -> Chain | None:
-        """The latest rows. Episodes are told apart by where the rows join up."""
+    def evidence(self) -> Transitions | None:
+        """The latest rows, one environment's after another's."""
         if not self._recent:
             return None
-        steps = Steps.join([part._replace(masks=None) for part in self._recent]).take(slice(-self._most_recent, None))
-        return Chain(*steps[:4], steps.terminations, steps.truncations)
-
-    def masks_matter(self, target: BoundPolicy) -> bool:
-        """Whether the target is another policy under the latest rows' masks, which :meth:`evidence` does not hold."""
-        masked = [part for part in self._recent if part.masks is not None]
-        steps = Steps.join(masked) if masked else None
-        return steps is not None and masks_matter(target, steps.observations, np.asarray(steps.masks))
+        parts = [part._replace(infos=None) for part in self._recent]
+        if any(part.masks is None for part in parts):
+            parts = [part for part in parts if (part.masks is None) == (parts[-1].masks is None)]
+        steps = Steps.join(parts).take(slice(-self._most_recent, None))
+        steps = steps.take(np.argsort(steps.streams, kind="stable"))
+        starts = steps.starts | (np.diff(steps.streams, prepend=-1) != 0)
+        names = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
+        log = Transitions(**{name: getattr(steps, name) for name in names}, episode_starts=starts)
+        log.episode_ids, log.action_masks = starts.cumsum(), steps.masks
+        return log
