@@ -10,8 +10,10 @@ still imports, and nothing is compiled.
 from typing import Any
 
 PUBLIC = "config ir njit typeof types NativeValue intrinsic is_jitted lower_builtin lower_getattr_generic models"
-PUBLIC += " register_jitable register_model type_callable typeof_impl unbox infer_getattr"
-PRIVATE = "AttributeTemplate arrayobj caching cgutils global_compiler_lock"
+PUBLIC += " register_jitable register_model type_callable typeof_impl unbox infer_getattr overload overload_method"
+PUBLIC += " CompilerBase DefaultPassBuilder FunctionPass register_pass as_dtype prange"
+PRIVATE = "AttributeTemplate arrayobj caching cgutils global_compiler_lock dumps"
+PRIVATE += " inline_closurecall ir_utils statements typed_passes untyped_passes"
 
 
 class _Inert(type):
@@ -31,9 +33,13 @@ class _Inert(type):
 MISSING: str | None = None
 try:
     from llvmlite import ir
-    from numba import config, njit, typeof, types
-    from numba.core import caching, cgutils
+    from numba import config, njit, prange, typeof, types
+    from numba.core import caching, cgutils, inline_closurecall, ir_utils, typed_passes, untyped_passes
+    from numba.core import ir as statements
+    from numba.core.compiler import CompilerBase, DefaultPassBuilder
     from numba.core.compiler_lock import global_compiler_lock
+    from numba.core.compiler_machinery import FunctionPass, register_pass
+    from numba.core.serialize import dumps
     from numba.core.typing.templates import AttributeTemplate
     from numba.extending import (
         NativeValue,
@@ -43,6 +49,8 @@ try:
         lower_builtin,
         lower_getattr_generic,
         models,
+        overload,
+        overload_method,
         register_jitable,
         register_model,
         type_callable,
@@ -50,6 +58,7 @@ try:
         unbox,
     )
     from numba.np import arrayobj
+    from numba.np.numpy_support import as_dtype
 except Exception as error:  # A library that does not fit its NumPy raises many kinds.
     MISSING = f"Numba did not load as expected ({type(error).__name__}: {error})"
     globals().update({name: _Inert(name, (), {}) for name in f"{PUBLIC} {PRIVATE}".split()})

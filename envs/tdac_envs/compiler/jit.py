@@ -1,15 +1,11 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled."""
 
 import contextlib
-import hashlib
-import os
-import re
-import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
-from tdac_envs.compiler.internals import MISSING, caching, config, njit, register_jitable, typeof
+from tdac_envs.compiler.cache import Cache
+from tdac_envs.compiler.internals import MISSING, config, njit, register_jitable, typeof
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -71,8 +67,6 @@ class Kernel:
     :param options: Numba's, in place of ours.
     """
 
-    announced: ClassVar[bool] = False
-
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         self.function, self.options = function, _OPTIONS | options
         self._dispatcher: Any = None
@@ -98,55 +92,8 @@ class Kernel:
     def _compile(self, signature: Any) -> Any:
         if self._dispatcher is None:
             dispatcher: Any = njit(**self.options)(self.function)
-            with contextlib.suppress(RuntimeError):
-                dispatcher._cache = _Cache(self.function)
+            with contextlib.suppress(Exception):  # For example, no folder can be written.
+                dispatcher._cache = Cache(self.function)
             self._dispatcher = dispatcher
         self._dispatcher.compile(signature)
         return self._dispatcher.overloads[getattr(signature, "args", signature)]
-
-
-def _sources(module: str, found: dict[str, bytes]) -> dict[str, bytes]:
-    """The text of a module, and of all of ours that it takes names from, directly or not."""
-    found[module] = text = Path(str(sys.modules[module].__file__)).read_bytes()
-    for name in map(bytes.decode, re.findall(rb"^from ((?:sb3_tdac|tdac_envs)\.[\w.]+) import", text, re.MULTILINE)):
-        if name not in found:
-            _sources(name, found)
-    return found
-
-
-class _Stamped:
-    """Numba checks only a kernel's own file for changes, but it bakes in helpers and constants from others."""
-
-    def __init__(self, py_func: Any, py_file: str) -> None:
-        super().__init__(py_func, py_file)  # type: ignore[call-arg]
-        self.function = py_func
-
-    def get_source_stamp(self) -> str:
-        return hashlib.sha256(b"".join(_sources(self.function.__module__, {}).values())).hexdigest()
-
-    def get_disambiguator(self) -> str:
-        return "checked" if os.environ.get("NUMBA_BOUNDSCHECK") == "1" else "plain"
-
-
-class _Chosen(_Stamped, caching.UserProvidedCacheLocator):
-    pass
-
-
-class _UserWide(_Stamped, caching.UserWideCacheLocator):
-    pass
-
-
-class _Folders(caching.CompileResultCacheImpl):
-    # Never the package's own folder: pip would leave the files there, where they hide a later install.
-    _locator_classes: ClassVar = [_Chosen, _UserWide]  # type: ignore[misc]
-
-
-class _Cache(caching.FunctionCache):
-    _impl_class = _Folders
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        found = super().load_overload(sig, target_context)
-        if found is None and not Kernel.announced:
-            Kernel.announced = True
-            print("sb3-tdac: compiling kernels, which takes some seconds the first time...", file=sys.stderr)
-        return found
