@@ -120,7 +120,7 @@ def overfill(state, action, params, rng):
         (lambda state, action, params, rng: (state[action.astype(np.int64)][0], False), IndexError),
         (with_helpers, IndexError),
         (with_a_module, IndexError),
-        (lambda state, action, params, rng: (1 / (action[0] - 3), False), ZeroDivisionError),
+        (lambda state, action, params, rng: (1 / int(action[0] - 3), False), ZeroDivisionError),
         (refuse, RuntimeError),
         (overfill, ValueError),
     ],
@@ -139,11 +139,6 @@ def look_up(amount):
 
 def through_a_helper(state, action, params, rng):
     return look_up(action[0]), False
-
-
-def with_choice(state, action, params, rng):
-    state[0] += 1
-    return rng.choice([1, 2, 3], p=[0.2, 0.3, 0.5]), False  # not compiled
 
 
 def with_flat(state, action, params, rng):
@@ -166,7 +161,7 @@ def marked_line(function):
 
 @pytest.mark.parametrize(
     ("step", "culprit"),
-    [(through_a_helper, look_up), (with_choice, with_choice), (with_flat, with_flat), (with_recursion, factorial)],
+    [(through_a_helper, look_up), (with_flat, with_flat), (with_recursion, factorial)],
 )
 def test_it_runs_as_python_and_names_the_line_once(step, culprit):
     env = make(step)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from tdac_envs import FiniteMDP, FiniteMDPEnv
-from tdac_envs.lqr import LQREnv
 from tdac_envs.compiler.simulator import advance, restart
+from tdac_envs.lqr import LQREnv
 from tdac_envs.problems import RandomWalkEnv
 
 

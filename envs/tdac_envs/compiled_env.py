@@ -2,8 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -13,10 +13,13 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from tdac_envs.compiler.interpreter import interpret
+from tdac_envs.compiler.jit import CompileError
 from tdac_envs.compiler.pointers import pin
 from tdac_envs.compiler.program import Program, check_function
+from tdac_envs.compiler.replay import can_rewind
 from tdac_envs.compiler.simulator import (
     ADVANCE,
+    BUSY,
     FILL_MASK,
     RESTART,
     Simulated,
@@ -24,6 +27,7 @@ from tdac_envs.compiler.simulator import (
     no_mask,
     observe_state,
     operate,
+    say_when,
 )
 from tdac_envs.rendering import RenderedEnv
 from tdac_envs.vectors import as_action, as_element, mask_size, vector_size
@@ -34,7 +38,8 @@ _RESERVED = {"episode", "terminal_observation", "TimeLimit.truncated"}
 class CompiledEnv(RenderedEnv, Simulated):
     """
     An ordinary Gymnasium environment, made from functions that are compiled to machine code. It has no time limit:
-    wrap it in ``TimeLimit`` for one. If Numba cannot compile a function, all run as Python, with a warning.
+    wrap it in ``TimeLimit`` for one. The functions mean what they mean in Python. If one cannot be compiled to that,
+    all run as Python, with a warning that names the line.
 
     :param reset: ``reset(state, params, rng)`` fills ``state``, which arrives as zeros.
     :param step: ``step(state, action, params, rng)`` changes ``state``, and returns the reward and whether the episode
@@ -79,8 +84,10 @@ class CompiledEnv(RenderedEnv, Simulated):
         self._state = np.zeros(_state_size(state_size, len(self._observation), observe is not None))
         self._info_names = _checked_names(info)
         self._info = np.zeros(len(self._info_names))
+        self._clock = np.zeros(3, np.int64)
         self._program = Program(functions, n_info=len(self._info))
         self._simulator: Any = None
+        self._rng: Any = None
         self._is_new = True
         self.params = params  # type: ignore[assignment]
         if action_mask is not None:  # Others test for the attribute, so it must be absent without a mask.
@@ -135,40 +142,56 @@ class CompiledEnv(RenderedEnv, Simulated):
         return self._mask.copy()
 
     def _operate(self, what: int) -> tuple[float, bool]:
-        if self._simulator is None or self._rng is not self._np_random:
-            self._bind()
+        self._bind()
         try:
             return self._run(what)
         except Exception as error:
-            if self._program.code:
-                error.add_note("This came from compiled code. To see the line, run with NUMBA_DISABLE_JIT=1.")
+            self._annotate(error)
             raise
+
+    def _annotate(self, error: Exception) -> None:
+        if self._clock[BUSY] and self._is_compiled:
+            error.add_note("For a debugger's breakpoints to work in your functions, run with NUMBA_DISABLE_JIT=1.")
+        say_when(error, self._clock)
 
     def _update(self) -> None:
         if self._program.update():
             self._simulator = None
 
     def _bind(self) -> None:
+        if self._simulator is not None and self._rng is self._np_random:
+            return
         if self._program.code is None:
             self._update()
         self._rng = self.np_random
-        arrays = self._state, self._action, self._params, self._observation, self._mask, self._info, self._rng
-        if self._program.code:
-            simulator = pin(Simulator(*self._program.code, *arrays))  # type: ignore[call-arg]
-            self._run = partial(operate.entry_point(simulator, ADVANCE), simulator)
-        else:
-            simulator = Simulator(*self._program.functions.values(), None, *arrays)  # type: ignore[call-arg, arg-type]
-            self._run = partial(interpret, simulator)
-        self._simulator = simulator
+        arrays = self._state, self._action, self._params, self._observation, self._mask, self._info
+        functions: list[Any] = [*self._program.functions.values(), None]
+        self._simulator = simulator = Simulator(*functions, *arrays, self._rng, self._clock)  # type: ignore[call-arg]
+        self._run, self._is_compiled = partial(interpret, simulator), False
+        if self._program.code and not can_rewind(self._rng):
+            self._program.report("draws from this np_random. Use np.random.default_rng")
+        elif self._program.code:
+            try:
+                pointer = pin(Simulator(*self._program.code, *simulator[len(functions) :]))
+                self._run = partial(operate.entry_point(pointer, ADVANCE), pointer)
+                self._simulator, self._is_compiled = pointer, True
+            except CompileError as error:
+                self._program.report(f"anything: {error}")
 
-    def _simulation(self) -> AbstractContextManager[Any]:
-        if self._simulator is None or self._rng is not self._np_random:
-            self._bind()
-        return nullcontext(self._simulator)
+    @contextmanager
+    def _simulation(self) -> Iterator[Any]:
+        self._bind()
+        self._clock[BUSY] = 0  # Ctrl-C may have left it set.
+        try:
+            yield self._simulator
+        except Exception as error:
+            self._annotate(error)
+            raise
 
     def _obstacle(self) -> str | None:
         self._update()
-        return super()._obstacle() if self._program.code else f"Numba cannot compile {self._program.reason}"
+        self._bind()
+        return super()._obstacle() if self._is_compiled else f"Numba cannot compile {self._program.reason}"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_simulator": None, "_run": None}
@@ -177,7 +200,7 @@ class CompiledEnv(RenderedEnv, Simulated):
         vars(self).update(state, _program=copy.deepcopy(state["_program"]))
         for name in ("_state", "_action", "_params", "_observation", "_mask"):
             setattr(self, name, np.array(state[name]))  # Some pickles give read-only arrays.
-        self._info = np.zeros(len(self._info_names))
+        self._info, self._clock = np.zeros(len(self._info_names)), np.array(state.get("_clock", [0, 0, 0]), np.int64)
         if getattr(state.get("action_masks"), "__func__", None) is CompiledEnv._action_masks:
             self.action_masks = self._action_masks  # A shallow copy would ask the original.
 

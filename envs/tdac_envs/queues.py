@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tdac_envs import long_run
-from tdac_envs.compiler.jit import Kernel, inlined
+from tdac_envs.compiler.jit import Portable, inlined
 
 SHARED_RATE = 2.0
 MAX_LOAD = 0.92
@@ -94,7 +94,7 @@ def solve(network: Network, bound: int) -> Solution:
             return Solution(limit, values, rows)
 
 
-@Kernel
+@Portable
 def _iterate(values: np.ndarray, spare: np.ndarray, rows: np.ndarray, chances: np.ndarray) -> float:
     gain = 0.0
     for _ in range(2 * _BLOCK):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from tdac_envs.compiler.cache import Cache
 from tdac_envs.compiler.internals import MISSING, config, njit, register_jitable, typeof
+from tdac_envs.compiler.refusals import warn
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -97,3 +98,15 @@ class Kernel:
             self._dispatcher = dispatcher
         self._dispatcher.compile(signature)
         return self._dispatcher.overloads[getattr(signature, "args", signature)]
+
+
+class Portable(Kernel):
+    """A kernel that is plain Python too, and so can be called even where it cannot be compiled."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        try:
+            function = self.entry_point(*arguments)
+        except CompileError as error:
+            warn("not compiled", f"This runs as Python, which is much slower, because {error}.")
+            function = self.function
+        return function(*arguments)

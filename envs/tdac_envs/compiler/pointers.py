@@ -95,18 +95,22 @@ def code(compiled: Any) -> Any:
         return Pointer.to(address, compiled.signature, compiled)
 
 
+def call_code(context: Any, builder: Any, address: Any, signature: Any, inputs: list[Any]) -> tuple[Any, Any]:
+    """Emits a call, and returns its status and its result."""
+    convention, kinds = context.call_conv, (signature.return_type, signature.args)
+    callee = builder.bitcast(address, convention.get_function_type(*kinds).as_pointer())
+    return convention.call_function(builder, callee, *kinds, inputs)
+
+
 @intrinsic
 def call(_: Any, function: Any, *arguments: Any) -> Any:
     """Call the :func:`code` of a function. Its exceptions reach Python."""
     target = function.target
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        convention = context.call_conv
-        callee = builder.bitcast(values[0], convention.get_function_type(target.return_type, target.args).as_pointer())
-        inputs = cgutils.unpack_tuple(builder, values[1])
-        status, result = convention.call_function(builder, callee, target.return_type, target.args, inputs)
+        status, result = call_code(context, builder, values[0], target, cgutils.unpack_tuple(builder, values[1]))
         with cgutils.if_unlikely(builder, status.is_error):
-            convention.return_status_propagate(builder, status)
+            context.call_conv.return_status_propagate(builder, status)
         return result
 
     return target.return_type(function, types.StarArgTuple.from_types(target.args)), emit

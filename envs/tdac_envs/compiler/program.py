@@ -1,7 +1,6 @@
 """A ``CompiledEnv``'s four functions, and their machine code."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +8,13 @@ import cloudpickle
 
 from tdac_envs.compiler.jit import CompileError, unavailable
 from tdac_envs.compiler.reading import Version, only_rebinds, plain
+from tdac_envs.compiler.refusals import NotCompilable, warn
+from tdac_envs.compiler.roles import PARAMETERS, simulator_role
 from tdac_envs.compiler.simulator import SIGNATURES, built_in, no_code
-from tdac_envs.compiler.translation import NotCompilable, translate
+from tdac_envs.compiler.translation import translate
 
-_ARGUMENTS = {
-    "reset": ("state", "params", "rng"),
-    "step": ("state", "action", "params", "rng"),
-    "observe": ("state", "params", "out"),
-    "action_mask": ("state", "params", "out"),
-}
 _MANY_VERSIONS = 10
+_OFTEN_COMPILED = "This CompiledEnv compiles again whenever a global that it reads changes. Move that one to params."
 
 
 class Program:
@@ -42,14 +38,19 @@ class Program:
             found = self._compile(versions)
         except (NotCompilable, CompileError) as error:
             found = []
-            if str(error) != self.reason:
-                _warn(f"This CompiledEnv runs as Python, which is slower, since Numba cannot compile {error}")
-                self.reason = str(error)
+            self.report(str(error))
         changed, self.code, self._versions = found != self.code, found, versions
         self._count += changed
         if changed and self._count == _MANY_VERSIONS:
-            _warn("This CompiledEnv compiles again whenever a global that it reads changes. Move that one to params.")
+            warn("often compiled", _OFTEN_COMPILED)
         return changed
+
+    def report(self, reason: str) -> None:
+        if reason != self.reason:
+            warn(
+                "not compiled", f"This CompiledEnv runs as Python, which is slower, since Numba cannot compile {reason}"
+            )
+            self.reason = reason
 
     def _compile(self, versions: list[Version]) -> list[Any]:
         functions = dict(self.functions)
@@ -76,16 +77,16 @@ def _code(role: str, function: Any, versions: list[Version], n_info: int) -> Any
     if reason := unavailable():
         raise NotCompilable(f"anything: {reason}")
     if not inspect.isfunction(function):
-        raise NotCompilable(f"{role}: it is a {type(function).__name__}, not a plain function")
+        raise NotCompilable(f"{role}: it is a {type(function).__name__}, not a plain function. Wrap it in one")
     if _is_ours(function):
         return built_in(role, function)
     versions.append(Version(function))
-    return translate(role, versions[-1], n_info if role == "step_with_info" else 0)
+    return translate(simulator_role("step", n_info) if role == "step_with_info" else simulator_role(role), versions[-1])
 
 
 def check_function(role: str, function: Any) -> None:
     """Refuses one that cannot take its role's arguments, and warns of one whose result would be lost."""
-    function, names = plain(function), _ARGUMENTS[role]
+    function, names = plain(function), PARAMETERS[role]
     if not callable(function):
         raise TypeError(f"{role} is a {type(function).__name__}, which cannot be called. Pass a function.")
     if not inspect.isfunction(function) or _is_ours(function):
@@ -98,12 +99,9 @@ def check_function(role: str, function: Any) -> None:
             f"{role} takes {signature}, so it cannot be called. Write {role}({', '.join(names)})."
         ) from error
     if only_rebinds(function, names.index(filled := "out" if "out" in names else "state")):
-        _warn(f"{role} assigns a new array to {filled}, which the environment never sees. Write {filled}[:] = ...")
+        message = f"{role} assigns a new array to {filled}, which the environment never sees. Write {filled}[:] = ..."
+        warn("lost result", message)
 
 
 def _is_ours(function: Any) -> bool:
     return str(function.__module__).startswith("tdac_envs.")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tdac_envs.compiler.internals import types
-from tdac_envs.compiler.jit import Kernel, helper
+from tdac_envs.compiler.jit import Kernel, helper, unavailable
 from tdac_envs.compiler.pointers import Pointer, call, code, pin
 
 _VECTOR, _GENERATOR = types.float64[::1], types.npy_rng
@@ -23,6 +23,9 @@ SIGNATURES = {
 }
 # An environment's code may allocate, and behaves as in Python: a bad index or a division by zero raises.
 OPTIONS: dict[str, Any] = {"_nrt": True, "boundscheck": True, "error_model": "python"}
+RESTART, ADVANCE, FILL_MASK = range(1, 4)
+# Entries of `Simulator.clock`: the steps begun in all and in this episode, and which of the three above is under way.
+STEPS, EPISODE_STEPS, BUSY = range(3)
 
 
 class Simulator(NamedTuple):
@@ -43,6 +46,18 @@ class Simulator(NamedTuple):
     mask: np.ndarray
     info: np.ndarray
     rng: np.random.Generator
+    clock: np.ndarray
+
+
+def say_when(error: Exception, clock: np.ndarray) -> None:
+    """Adds the step to an error, if it came from the simulator that has this clock."""
+    steps, episode_steps, busy = clock.tolist()
+    clock[BUSY] = 0
+    if busy == RESTART:
+        error.add_note(f"This was in a reset, after the environment's step {steps}.")
+    elif busy:
+        when = "in" if busy == ADVANCE else "after"
+        error.add_note(f"This was {when} step {episode_steps} of the episode, and step {steps} of the environment.")
 
 
 class Simulated:
@@ -60,7 +75,7 @@ class Simulated:
         for name in ("reset", "step", "action_masks"):
             if getattr(type(self), name, None) is not getattr(owner, name, None) or self._is_patched(name):
                 return f"{type(self).__name__} has its own {name} method"
-        return None
+        return unavailable()
 
     def _is_patched(self, name: str) -> bool:
         """Whether the instance has a method in place of its class's. One that it offers as ``name`` is ``_name``."""
@@ -98,7 +113,7 @@ def built_in_simulator(
     reset, step, observe, action_mask = map(built_in, SIGNATURES, (*functions, no_mask))
     state, action, observation = map(np.zeros, sizes)
     arrays = state, action, params, observation, np.zeros(0, bool), np.zeros(0)
-    return Simulator(reset, step, observe, action_mask, no_code("step_with_info"), *arrays, rng)
+    return Simulator(reset, step, observe, action_mask, no_code("step_with_info"), *arrays, rng, np.zeros(3, np.int64))
 
 
 def no_code(role: str) -> Any:
@@ -120,6 +135,7 @@ def no_mask(state: np.ndarray, params: np.ndarray, out: np.ndarray) -> None:
 
 @helper
 def restart(simulator: Simulator) -> None:
+    simulator.clock[BUSY], simulator.clock[EPISODE_STEPS] = RESTART, 0
     _clear(simulator.state)
     call(simulator.reset, simulator.state, simulator.params, simulator.rng)
     _look(simulator)
@@ -129,6 +145,9 @@ def restart(simulator: Simulator) -> None:
 def advance(simulator: Simulator) -> tuple[float, bool]:
     """Take ``simulator.action``, fill ``info``, and return the reward and whether the episode terminated."""
     state, action, params, rng = simulator.state, simulator.action, simulator.params, simulator.rng
+    simulator.clock[BUSY] = ADVANCE
+    simulator.clock[STEPS] += 1
+    simulator.clock[EPISODE_STEPS] += 1
     if len(simulator.info):
         result = call(simulator.step_with_info, state, action, params, rng, simulator.info)
     else:
@@ -139,23 +158,23 @@ def advance(simulator: Simulator) -> tuple[float, bool]:
 
 @helper
 def fill_mask(simulator: Simulator) -> None:
+    simulator.clock[BUSY] = FILL_MASK
     _clear(simulator.mask)
     call(simulator.action_mask, simulator.state, simulator.params, simulator.mask)
+    simulator.clock[BUSY] = 0
 
 
 @helper
 def _look(simulator: Simulator) -> None:
     _clear(simulator.observation)
     call(simulator.observe, simulator.state, simulator.params, simulator.observation)
+    simulator.clock[BUSY] = 0
 
 
 @helper
 def _clear(values: np.ndarray) -> None:
     for i in range(len(values)):
         values[i] = 0
-
-
-RESTART, ADVANCE, FILL_MASK = range(3)
 
 
 @Kernel

@@ -1,0 +1,69 @@
+"""A compiled function gives what Python gives, or raises where it raises, or runs as Python and says why."""
+
+import inspect
+import random
+import re
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import grammar
+import simulators
+from tdac_envs import CompiledEnv
+from tdac_envs.compiler import draws, vocabulary
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_random_function_means_what_it_means_in_python(seed):
+    source = grammar.random_source(seed, calls=0.1 * (seed % 3 == 0))
+    assert grammar.judge(grammar.define(source)).fault is None, source
+
+
+@pytest.mark.parametrize("step", simulators.ALL, ids=lambda step: step.__name__)
+def test_an_ordinary_simulator_compiles_or_names_the_line_and_the_fix(step):
+    fault, refusal, replayed = grammar.judge(step)
+    lines, first = inspect.getsourcelines(step)
+    marks = [(first + index, line.partition("  # ")[2].strip()) for index, line in enumerate(lines) if "  # " in line]
+    assert fault is None
+    if marks:
+        assert f"simulators.py, line {marks[0][0]}: " in refusal and marks[0][1] in refusal.partition(", line ")[2]
+    else:
+        assert refusal is None and replayed < 0.8
+
+
+EVERYDAY = [
+    "x = rng.choice(3) + rng.choice(PRICES) + rng.choice([1, 2, 3], p=[0.2, 0.3, 0.5]) + rng.choice(TABLE, p=CHANCES)",
+    "x = rng.integers(5) + rng.integers(0, action[0] + 3) + rng.integers(2, size=3).sum() + np.clip(action[1], 0, 1)",
+    "state[:] = rng.poisson(CHANCES) + rng.normal(TABLE, (1.0, 2.0, 3.0, 4.0)) + rng.binomial(9, CHANCES, size=4)",
+    "x = rng.choice(9, 4, replace=False)[n] + rng.choice(4, 3, False, CHANCES)[2] + rng.choice(TABLE, 2)[1]",
+]
+
+
+@pytest.mark.parametrize("line", EVERYDAY)
+def test_everyday_calls_draw_what_numpy_draws_without_help_from_python(line):
+    assert grammar.judge(grammar.define(grammar.framed(line))) == (None, None, 0)
+
+
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.Philox, np.random.SFC64, np.random.PCG64DXSM])
+def test_a_replay_rewinds_every_kind_of_generator_and_a_large_state(bits):
+    def step(state, action, params, rng):
+        state[-1] += rng.normal() + rng.integers(9)
+        return state[-1] + 2 ** -int(action[0]), False
+
+    size = 5000
+    env = CompiledEnv(lambda s, p, rng: None, step, spaces.Box(-99, 99, (size,)), spaces.Discrete(2))
+    env.np_random, rng, state = np.random.Generator(bits(1)), np.random.Generator(bits(1)), np.zeros(size)
+    for action in random.Random(0).choices([0, 1], k=20):
+        assert env.step(action)[1] == step(state, [action], (), rng)[0]
+    assert env._obstacle() is None
+
+
+def test_the_grammar_uses_the_whole_vocabulary():
+    forms = [*grammar.PLAIN.values(), *grammar.STATEMENTS, *grammar.ARRAY_STATEMENTS, *map(str, grammar.CALLS.values())]
+    used = set(re.findall(r"\w+", " ".join(forms)))
+    names = {function.__name__ for function in vocabulary.FUNCTIONS} | draws.METHODS
+    aliases = {"absolute", "remainder", "prange"}
+    assert names.union(*vocabulary.ATTRIBUTES.values()) - used == aliases
