@@ -206,6 +206,7 @@ def checked(state, action, params, rng):
         raise ValueError(f"the stock is {state[0]}")
     if action[0] == 3:
         print("an order of", action[0])
+        state[2] += 1
     assert state[1] < 4, "too much in transit"
     return 0, False
 

@@ -129,7 +129,7 @@ def test_switching_off_numbas_bounds_checks_leaves_those_on_users_code():
 
 BREAKAGES = {
     "Numba is gone": "import sys; sys.modules['numba'] = None",
-    "a private name is gone": "import numba.core.serialize as module; del module.dumps",
+    "a private name is gone": "from numba.core import caching; del caching.UserWideCacheLocator",
     "kernels fail": "from numba.core import compiler; compiler.CompileResult.entry_point = property(lambda _: 1 / 0)",
 }
 

@@ -266,6 +266,16 @@ def test_equal_arrays_in_two_closures_change_apart(build):
     assert list(map(first_reward, envs)) == [0, 4]
 
 
+def test_a_replay_reads_its_own_closures_array():
+    def reading(table):
+        return make(lambda state, action, params, rng: (table[1] + 2 ** -int(action[0]), False))
+
+    envs = list(map(reading, tables := [np.zeros(3), np.zeros(3)]))
+    assert list(map(first_reward, envs)) == [0.5, 0.5]
+    tables[0][1] = 4
+    assert list(map(first_reward, envs)) == [4.5, 0.5]
+
+
 def test_a_global_that_keeps_changing_gets_advice():
     env = make(lambda state, action, params, rng: (level, False))
     with warnings.catch_warnings(record=True) as caught:

@@ -4,6 +4,7 @@ import inspect
 import random
 import re
 
+import numba
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -12,6 +13,10 @@ import grammar
 import simulators
 from tdac_envs import CompiledEnv
 from tdac_envs.compiler import draws, vocabulary
+from tdac_envs.compiler.pointers import call
+from tdac_envs.compiler.reading import Version
+from tdac_envs.compiler.roles import Role, holds_numbers
+from tdac_envs.compiler.translation import translate
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -59,6 +64,23 @@ def test_a_replay_rewinds_every_kind_of_generator_and_a_large_state(bits):
     for action in random.Random(0).choices([0, 1], k=20):
         assert env.step(action)[1] == step(state, [action], (), rng)[0]
     assert env._obstacle() is None
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda seen: np.clip(9 - seen, 0, 4), lambda seen: (int(seen[0]) // 2, 2 ** -int(seen[1]))]
+)
+def test_a_function_in_another_role_such_as_a_rule_is_compiled_alike(rule):
+    vector = numba.float64[::1]
+    role = Role("rule", ("seen",), numba.none(vector, vector), "an action", lambda kind: holds_numbers(kind, 2), list)
+    pointer, out = translate(role, Version(rule)), np.zeros(2)
+    for seen in np.array([[7.0, 0.0], [-3.0, 2.0]]):
+        act(pointer, seen, out)
+        assert out.tolist() == list(rule(seen))
+
+
+@numba.njit
+def act(rule, seen, out):
+    call(rule, seen, out)
 
 
 def test_the_grammar_uses_the_whole_vocabulary():

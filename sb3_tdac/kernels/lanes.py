@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tdac_envs.compiler.internals import (
+    PrimitiveModel,
     cgutils,
     intrinsic,
     ir,
     lower_builtin,
-    models,
     register_model,
     type_callable,
     types,
@@ -31,7 +31,7 @@ class Lanes(types.Type):
 
 
 @register_model(Lanes)
-class _Model(models.PrimitiveModel):
+class _Model(PrimitiveModel):
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), WIDTH))
 

@@ -9,7 +9,13 @@ import sys
 from pathlib import Path
 from typing import Any, ClassVar
 
-from tdac_envs.compiler.internals import caching, dumps
+from tdac_envs.compiler.internals import (
+    CompileResultCacheImpl,
+    FunctionCache,
+    UserProvidedCacheLocator,
+    UserWideCacheLocator,
+    dumps,
+)
 
 
 def _sources(module: str, found: dict[str, bytes]) -> dict[str, bytes]:
@@ -35,15 +41,15 @@ class _Stamped:
         return "checked" if os.environ.get("NUMBA_BOUNDSCHECK") == "1" else "plain"
 
 
-class _Chosen(_Stamped, caching.UserProvidedCacheLocator):
+class _Chosen(_Stamped, UserProvidedCacheLocator):
     pass
 
 
-class _UserWide(_Stamped, caching.UserWideCacheLocator):
+class _UserWide(_Stamped, UserWideCacheLocator):
     pass
 
 
-class _Entries(caching.CompileResultCacheImpl):
+class _Entries(CompileResultCacheImpl):
     """
     Each carries a digest of its code and sources. Damaged code would crash the process. And Numba writes the index
     first, so after a failed write the index points at the entry of an earlier release.
@@ -64,7 +70,7 @@ class _Entries(caching.CompileResultCacheImpl):
         return hashlib.sha256(self.locator.get_source_stamp().encode() + payload).digest()
 
 
-class Cache(caching.FunctionCache):
+class Cache(FunctionCache):
     _impl_class = _Entries
     announced: ClassVar[bool] = False
 

@@ -13,22 +13,31 @@ from typing import Any
 
 import numpy as np
 
-from tdac_envs.compiler.internals import cgutils, intrinsic, models, overload_method, register_model, types
+from tdac_envs.compiler.internals import (
+    BIT_GENERATOR,
+    GENERATOR,
+    OpaqueModel,
+    cgutils,
+    intrinsic,
+    overload_method,
+    register_model,
+    types,
+)
 
 
 class Draws(types.Type):
     """A pointer to a bit generator's ``bitgen_t``."""
 
 
-register_model(Draws)(models.OpaqueModel)
+register_model(Draws)(OpaqueModel)
 DRAWS = Draws("Generator")
 _SEQUENCES = types.Array, types.List, types.BaseTuple
 
 
 def take_generator(context: Any, builder: Any, rng: Any) -> Any:
     """Emits the ``DRAWS`` of one of Numba's generators."""
-    fields = cgutils.create_struct_proxy(types.npy_rng)(context, builder, rng)
-    bits = cgutils.create_struct_proxy(types.npy_bitgen)(context, builder, fields.bit_generator)
+    fields = cgutils.create_struct_proxy(GENERATOR)(context, builder, rng)
+    bits = cgutils.create_struct_proxy(BIT_GENERATOR)(context, builder, fields.bit_generator)
     members = [
         bits.state,
         bits.fnptr_next_uint64,

@@ -166,6 +166,8 @@ _ROUNDING = int, round, math.floor, math.ceil, math.trunc
 def guards_of(operation: Operation, kinds: list[Any], result: Any) -> Iterator[Guard]:
     """:param kinds: The Numba types of the arguments, as ``result`` is of the result."""
     function, name, names, families = operation.function, operation.name, operation.arguments, list(map(family, kinds))
+    if function is not operator.getitem and "array" in families[function is operator.setitem :]:
+        yield Guard("compiled code fails for these arrays, perhaps because one is empty. Test for that first")
     if function in (operator.getitem, operator.setitem):
         yield from _index_guards(names, kinds, families)
     elif function in IN_PLACE and families == ["array", "array"]:

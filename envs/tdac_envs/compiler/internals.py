@@ -9,10 +9,11 @@ still imports, and nothing is compiled.
 
 from typing import Any
 
-PUBLIC = "config ir njit typeof types NativeValue intrinsic is_jitted lower_builtin lower_getattr_generic models"
+PUBLIC = "config ir njit typeof types NativeValue intrinsic is_jitted lower_builtin lower_getattr_generic"
 PUBLIC += " register_jitable register_model type_callable typeof_impl unbox infer_getattr overload overload_method"
-PUBLIC += " CompilerBase DefaultPassBuilder FunctionPass register_pass as_dtype prange"
-PRIVATE = "AttributeTemplate arrayobj caching cgutils global_compiler_lock dumps"
+PUBLIC += " CompilerBase DefaultPassBuilder FunctionPass register_pass as_dtype prange OpaqueModel PrimitiveModel"
+PRIVATE = "AttributeTemplate arrayobj cgutils global_compiler_lock dumps GENERATOR BIT_GENERATOR"
+PRIVATE += " CompileResultCacheImpl FunctionCache UserProvidedCacheLocator UserWideCacheLocator"
 PRIVATE += " inline_closurecall ir_utils statements typed_passes untyped_passes"
 
 
@@ -34,12 +35,16 @@ MISSING: str | None = None
 try:
     from llvmlite import ir
     from numba import config, njit, prange, typeof, types
-    from numba.core import caching, cgutils, inline_closurecall, ir_utils, typed_passes, untyped_passes
+    from numba.core import cgutils, inline_closurecall, ir_utils, typed_passes, untyped_passes
     from numba.core import ir as statements
+    from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator, UserWideCacheLocator
     from numba.core.compiler import CompilerBase, DefaultPassBuilder
     from numba.core.compiler_lock import global_compiler_lock
     from numba.core.compiler_machinery import FunctionPass, register_pass
+    from numba.core.datamodel.models import OpaqueModel, PrimitiveModel
     from numba.core.serialize import dumps
+    from numba.core.types import npy_bitgen as BIT_GENERATOR
+    from numba.core.types import npy_rng as GENERATOR
     from numba.core.typing.templates import AttributeTemplate
     from numba.extending import (
         NativeValue,
@@ -48,7 +53,6 @@ try:
         is_jitted,
         lower_builtin,
         lower_getattr_generic,
-        models,
         overload,
         overload_method,
         register_jitable,

@@ -1,5 +1,6 @@
 """Numba's pipeline for a user's function, with our passes in it."""
 
+from functools import cache
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -37,8 +38,8 @@ def typed(compiled: Any) -> Typed:
 class Pipeline(CompilerBase):
     def define_pipelines(self) -> list[Any]:
         manager = DefaultPassBuilder.define_nopython_pipeline(self.state)
-        manager.add_pass_after(_Prepare, untyped_passes.InlineClosureLikes)
-        manager.add_pass_after(_AddGuards, typed_passes.NopythonTypeInference)
+        manager.add_pass_after(_registered(_Prepare), untyped_passes.InlineClosureLikes)
+        manager.add_pass_after(_registered(_AddGuards), typed_passes.NopythonTypeInference)
         # The second merges operations on arrays into one loop, in which the sum of two booleans is 2.
         dropped = untyped_passes.InlineClosureLikes, typed_passes.NopythonRewrites
         manager.passes = [entry for entry in manager.passes if entry[0] not in dropped]
@@ -46,12 +47,17 @@ class Pipeline(CompilerBase):
         return [manager]
 
 
+@cache
+def _registered(kind: type) -> type:
+    """On first use, so that a Numba that refuses our passes cannot stop the import."""
+    return register_pass(mutates_CFG=True, analysis_only=False)(kind)
+
+
 class _Pass(FunctionPass):
     def __init__(self) -> None:
         FunctionPass.__init__(self)
 
 
-@register_pass(mutates_CFG=True, analysis_only=False)
 class _Prepare(_Pass):
     _name = "tdac_prepare"
 
@@ -65,7 +71,6 @@ class _Prepare(_Pass):
         return True
 
 
-@register_pass(mutates_CFG=False, analysis_only=False)
 class _AddGuards(_Pass):
     _name = "tdac_guards"
 

@@ -12,12 +12,12 @@ import numpy as np
 from tdac_envs.compiler.internals import (
     AttributeTemplate,
     NativeValue,
+    OpaqueModel,
     cgutils,
     infer_getattr,
     intrinsic,
     ir,
     lower_getattr_generic,
-    models,
     register_model,
     typeof,
     typeof_impl,
@@ -63,7 +63,7 @@ class Pointer(int):
         raise TypeError("An address means nothing in another process, so it cannot be pickled or copied.")
 
 
-register_model(PointerType)(models.OpaqueModel)
+register_model(PointerType)(OpaqueModel)
 typeof_impl.register(Pointer)(lambda value, _: value.numba_type)
 unbox(PointerType)(lambda _, value, unboxer: NativeValue(unboxer.pyapi.long_as_voidptr(value)))
 

@@ -97,6 +97,9 @@ class Version:
         same = all(map(operator.is_, map(operator.call, self._fetches), self._values))
         return same and all(array.tobytes() == contents for array, contents in self._arrays)
 
+    def array_ids(self) -> tuple[int, ...]:
+        return tuple(id(array) for array, _ in self._arrays)
+
     def _describe_function(self, function: types.FunctionType) -> Any:
         if function in self._functions:
             return self._functions.index(function)

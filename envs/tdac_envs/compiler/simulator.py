@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdac_envs.compiler.internals import types
+from tdac_envs.compiler.internals import GENERATOR, types
 from tdac_envs.compiler.jit import Kernel, helper, unavailable
 from tdac_envs.compiler.pointers import Pointer, call, code, pin
 
-_VECTOR, _GENERATOR = types.float64[::1], types.npy_rng
+_VECTOR = types.float64[::1]
 _OUTCOME = types.Tuple((types.float64, types.boolean))
 SIGNATURES = {
-    "reset": types.none(_VECTOR, _VECTOR, _GENERATOR),
-    "step": _OUTCOME(_VECTOR, _VECTOR, _VECTOR, _GENERATOR),
+    "reset": types.none(_VECTOR, _VECTOR, GENERATOR),
+    "step": _OUTCOME(_VECTOR, _VECTOR, _VECTOR, GENERATOR),
     "observe": types.none(_VECTOR, _VECTOR, _VECTOR),
     "action_mask": types.none(_VECTOR, _VECTOR, types.boolean[::1]),
-    "step_with_info": _OUTCOME(_VECTOR, _VECTOR, _VECTOR, _GENERATOR, _VECTOR),
+    "step_with_info": _OUTCOME(_VECTOR, _VECTOR, _VECTOR, GENERATOR, _VECTOR),
 }
 # An environment's code may allocate, and behaves as in Python: a bad index or a division by zero raises.
 OPTIONS: dict[str, Any] = {"_nrt": True, "boundscheck": True, "error_model": "python"}

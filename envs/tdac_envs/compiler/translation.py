@@ -16,7 +16,7 @@ from unittest import mock
 
 from tdac_envs.compiler import choices  # noqa: F401  (It adds methods to `rng`.)
 from tdac_envs.compiler.agreement import check_agreement
-from tdac_envs.compiler.draws import DRAWS, take_generator
+from tdac_envs.compiler.draws import DRAWS
 from tdac_envs.compiler.explanation import explain
 from tdac_envs.compiler.internals import arrayobj, config, global_compiler_lock, njit, types
 from tdac_envs.compiler.jit import helper, unavailable
@@ -44,27 +44,38 @@ def translate(role: Role, version: Version) -> Any:
     """A pointer to code with the role's signature, for ``call``. Raises ``NotCompilable``."""
     if reason := unavailable():
         raise NotCompilable(f"anything: {reason}")
-    result = _translate(role, version)
-    if isinstance(result, str):
-        raise NotCompilable(result)
-    return result
+    try:
+        return _with_replay(role, version, version.array_ids())
+    except NotCompilable:
+        raise
+    except Exception as error:
+        raise NotCompilable(explain(error, _place(version.function.__code__))) from None
+
+
+@lru_cache(maxsize=256)
+def _with_replay(role: Role, version: Version, _: tuple[int, ...]) -> Any:
+    """Equal versions share machine code, but Python reads each one's own arrays, which may later change apart."""
+    if isinstance(found := _translate(role, version), str):
+        raise NotCompilable(found)
+    inner, written, _ = found
+    # In this copy a helper that the user gave to Numba is Python too, and so checks its indices.
+    python = partial(role.run, _with_helpers(version.function, {}, lambda function: function))
+    replay = Replay(python, role.signature, len(role.parameters), written)
+    pointer = code(replay.around(inner))
+    return Pointer.to(pointer, role.signature, pointer, found, replay, version)
 
 
 @lru_cache(maxsize=256)
 def _translate(role: Role, version: Version) -> Any:
+    """Why it is refused; or the code, the arguments that it may change, and the version whose arrays it reads."""
     try:
         with _numba_settings():
             inner = _in_role(role, _with_helpers(version.function, {}, _checked_and_compiled))
-            # In this copy too a helper that the user gave to Numba is Python, and so checks its indices.
-            python = partial(role.run, _with_helpers(version.function, {}, lambda function: function))
-            replay = Replay(python, role.signature, len(role.parameters), check_agreement(inner))
-            pointer = code(replay.around(inner, take_generator))
+        return inner, check_agreement(inner), version
     except NotCompilable as error:
         return str(error)
     except Exception as error:  # Numba raises many kinds, also from inside its passes.
         return explain(error, _place(version.function.__code__))
-    # It keeps the version alive, because the code reads large arrays where they lie.
-    return Pointer.to(pointer, role.signature, pointer, version, inner, replay)
 
 
 @contextmanager
