@@ -1,5 +1,6 @@
 """
-What a release promises to programs written against it: its names and arguments, and the weights that a seed gives.
+What a release promises to programs written against it: its names and arguments, and the weights that a seed gives
+under the papers' rules. STAC's own rules of thumb may improve.
 
 With that release installed, `python tests/promises.py tests/fixtures/<version>` records them.
 """
@@ -17,7 +18,6 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_tdac
 from sb3_tdac import cli, presets
@@ -120,12 +120,6 @@ def small(preset):
 
 
 RUNS = {
-    "STAC on Pendulum": lambda: stac("Pendulum-v1"),
-    "STAC on CartPole": lambda: stac("CartPole-v1"),
-    "STAC on flat rewards": lambda: stac("MountainCar-v0"),
-    "STAC on two CartPoles, discounted": lambda: stac(make_vec_env("CartPole-v1", 2), gamma=0.95),
-    "STAC on a finite MDP": lambda: stac("tdac/AccessControl-v0", step_rule="adagrad", projection_radius=0.01),
-    "STAC on LQR": lambda: stac("tdac/LQR-v0"),
     "STAC as printed": lambda: stac("tdac/Garnet-v0", **small(presets.stac_algorithm_1())),
     **{name: lambda name=name: evaluator(name).learn(1000) for name in ("TDC", "TDRC", "GTD2", "TD")},
     "linear TDC": lambda: evaluator("TDC", policy="LinearPolicy", policy_kwargs={"dtype": torch.float64}).learn(1000),

@@ -1,4 +1,4 @@
-"""A program written against an earlier release still runs, and one seed still gives its weights."""
+"""A program written against an earlier release still runs, and one seed still gives the papers' weights."""
 
 import json
 
@@ -28,8 +28,9 @@ def test_every_released_name_and_argument_is_still_there(path):
     assert {name: present[name] for name, old in released.items() if old and not accepts(present[name], old)} == {}
 
 
-@pytest.mark.parametrize(
-    ("release", "run"), [(release, run) for release in sorted(WEIGHTS) for run in WEIGHTS[release]]
-)
+EXACT = [run for run in promises.RUNS if run == "STAC as printed" or not run.startswith("STAC")]
+
+
+@pytest.mark.parametrize(("release", "run"), [(release, run) for release in sorted(WEIGHTS) for run in EXACT])
 def test_a_seed_gives_the_released_weights_after_a_thousand_steps(release, run):
     assert promises.weights(run) == pytest.approx(WEIGHTS[release][run], abs=1e-6)

@@ -10,6 +10,7 @@ from gymnasium.wrappers import TimeLimit
 
 from helpers import DOUBLE, Each, same_state, state, weights
 from sb3_tdac import STAC
+from sb3_tdac.stac.tuning import Tuning
 from tdac_envs import CompiledEnv
 
 
@@ -77,7 +78,7 @@ def test_a_busy_queues_bad_spells_are_not_taken_for_a_change():
     rates = []
     for _ in range(40):
         model.learn(250_000, reset_num_timesteps=False, log_interval=250_000)
-        rates.append(model._present_rate())
+        rates.append(model.current_learning_rate)
     assert rates == sorted(rates, reverse=True)
 
 
@@ -147,17 +148,18 @@ def test_automatic_rates_survive_a_save_and_either_loop(tmp_path):
     assert same_state(state(loaded), state(whole))
 
 
-def test_the_policy_is_the_average_of_the_weights_that_learn(backend):
-    """The rate is constant so early, so a twin with a plain number shows the weights that learn."""
-    options = {"critic_learning_rate": 5e-4, "seed": 0, "policy_kwargs": DOUBLE}
-    model, twin = (STAC("MlpPolicy", plant(), rate, **options).learn(8192) for rate in ("auto", 1e-4))
-    model.backend, average = backend, actor_weights(twin)
-    for count in range(2, 30):
+def test_the_policy_is_the_average_of_the_weights_that_learn():
+    class Latest(STAC):
+        _tuning = Tuning(averaging=1e9)
+
+    model, twin = (kind("MlpPolicy", plant(), seed=0, policy_kwargs=DOUBLE).learn(22_000) for kind in (STAC, Latest))
+    average = actor_weights(twin)
+    for blocks in range(23, 60):
         for each in model, twin:
-            each.learn(64, reset_num_timesteps=False)
-        average += min(24 / count, 1) * (actor_weights(twin) - average)
-    assert actor_weights(model) == pytest.approx(average, abs=1e-7)
-    assert actor_weights(model) != pytest.approx(actor_weights(twin), abs=1e-5)
+            each.learn(1000, reset_num_timesteps=False)
+        average += min(24 * (20 / blocks) ** (1 / 3) / blocks, 1) * (actor_weights(twin) - average)
+    assert actor_weights(model) == pytest.approx(average, abs=1e-9)
+    assert actor_weights(model) != pytest.approx(actor_weights(twin), abs=1e-4)
 
 
 def test_looking_at_the_average_leaves_the_run_alone():

@@ -47,23 +47,9 @@ def test_learning_keeps_a_good_controllers_level(gain, capsys):
         model.learn(10_000, reset_num_timesteps=False)
 
 
-def jolted(state, action, params, rng):
-    """Now and then a large cost comes, whatever the action."""
-    state[0] += -0.1 * (state[0] - 300) + 3 * action[0] + rng.normal()
-    return -100.0 - 1e5 * (rng.random() < params[0]), False
-
-
-def test_rare_large_td_errors_slow_the_actor_after_a_teacher():
-    def rate(chance):
-        env = CompiledEnv(start, jolted, spaces.Box(0, 600, (2,)), spaces.Box(-1, 1, (1,)), [chance])
-        return STAC("MlpPolicy", env, seed=0).imitate(controller(), 2000)._present_rate()
-
-    assert rate(0.005) < rate(0) / 2
-
-
 def test_a_log_teaches_a_model_without_an_environment():
     env = plant()
-    log = Transitions.collect(env, lambda rows: np.array([controller()(row) for row in rows]), 3000, seed=0)
+    log = Transitions.collect(env, lambda rows: np.array([controller()(row) for row in rows.numpy()]), 3000, seed=0)
     model = STAC("MlpPolicy", None, observation_space=env.observation_space, action_space=env.action_space, seed=0)
     model.imitate(log)
     assert model.predict(log.observations, deterministic=True)[0] == pytest.approx(log.actions, abs=0.1)

@@ -7,7 +7,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
 
+from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.spaces import Batch, bounds, choices
+from tdac_envs.vectors import parts_of
 
 LARGEST = 1e150  # The square of anything larger would overflow, so it counts as infinite.
 LARGEST_SINGLE = float(np.finfo(np.float32).max)
@@ -124,14 +126,19 @@ class GivenAction:
     """One action from a user's code, of the space's shape and dtype. A Box's may leave its bounds."""
 
     def __init__(self, space: spaces.Space) -> None:
-        self._check = ObservationCheck(space, "an action")
+        self._rows = ActionRows(space)
+        self._checks = [ObservationCheck(part, "an action") for part in self._rows.parts]
 
-    def __call__(self, value: Any) -> np.ndarray:
+    def __call__(self, value: Any) -> Any:
+        fix = f"Give one element of {self._rows.space}."
         try:
-            return self._check.one(value)[0]
+            pairs = list(zip(self._checks, self._rows.pieces(value), strict=True))
+        except (TypeError, ValueError, LookupError):
+            raise Misfit(f"the action {value!r:.80}, which does not have the space's parts", fix) from None
+        try:
+            return self._rows.join([check.one(piece)[0] for check, piece in pairs])
         except Misfit as misfit:
-            fact = misfit.fact.replace("observation_space", "action_space")
-            raise Misfit(fact, f"Give one element of {self._check.space}.") from None
+            raise Misfit(misfit.fact.replace("observation_space", "action_space"), fix) from None
 
 
 def _same_layout(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
@@ -188,12 +195,13 @@ def _one_each(name: str, values: Any, n_rows: int, fix: str) -> np.ndarray:
 class MaskCheck:
     """
     Action masks by sb3-contrib's convention: the flags of each component's values in turn, with two for each component
-    of a MultiBinary space.
+    of a MultiBinary space. A Box has none, also as a part of a Dict or a Tuple.
     """
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
-        self.sizes = np.zeros(0, np.int64) if isinstance(space, spaces.Box) else choices(space)[0]
+        listed = [choices(part)[0] for part in parts_of(space) if not isinstance(part, spaces.Box)]
+        self.sizes = np.concatenate([np.zeros(0, np.int64), *listed])
         self.size, self._starts = int(self.sizes.sum()), np.cumsum(self.sizes) - self.sizes
 
     def __call__(self, masks: Any, n_rows: int, shared: bool = False) -> np.ndarray:
@@ -201,7 +209,7 @@ class MaskCheck:
         if not self.size:
             raise Misfit(f"an action mask, but {self.space} has no list of actions", "Use a discrete action space.")
         fix = f"Give {self.size} flags for each observation: one for each value of each component of {self.space}."
-        array = as_numbers("an action mask", _joined(masks), fix)
+        array = as_numbers("an action mask", _joined(self._in_order(masks)), fix)
         if shared and array.size == self.size:
             array = np.broadcast_to(array.reshape(1, -1), (n_rows, self.size))
         if array.size != n_rows * self.size or (n_rows > 1 and len(array) != n_rows):
@@ -212,6 +220,20 @@ class MaskCheck:
             where = " in one of its components" * (len(self.sizes) > 1)
             raise Misfit(f"an action mask that allows nothing{where}", "Always allow an action, such as doing nothing.")
         return flags
+
+    def _in_order(self, masks: Any) -> Any:
+        """A Dict space sorts its keys, so it is safest to give its mask as a dict too."""
+        if not isinstance(self.space, spaces.Dict):
+            return masks
+        if isinstance(masks, list | tuple) and masks and isinstance(masks[0], dict):
+            return list(map(self._in_order, masks))
+        if not isinstance(masks, dict):
+            return masks
+        sizes = {key: MaskCheck(part).size for key, part in self.space.items() if not isinstance(part, spaces.Box)}
+        parts = {key: np.ravel(_joined(masks.get(key, [True] * size))) for key, size in sizes.items()}
+        if masks.keys() - sizes.keys() or {key: len(part) for key, part in parts.items()} != sizes:
+            raise Misfit(f"the action mask {masks!r:.80}", f"Give these numbers of flags: {sizes}.")
+        return np.concatenate(list(parts.values()))
 
 
 def _joined(masks: Any) -> Any:

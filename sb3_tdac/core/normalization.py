@@ -21,12 +21,13 @@ OBSERVATION_CLIP = 10.0  # standard deviations, in what a network sees
 DEVIATION_CLIP = 30.0  # standard deviations, in what the statistics see
 REWARD_CLIP = 10.0  # times the largest reward so far
 FLOOR = 1e-30
+FORGETTING = 3.0
 
 
 @helper
-def sample_weight(count: float) -> float:
-    """Weighs sample ``i`` in proportion to ``i (i + 1)``: a bad start is forgotten, and the statistics still settle."""
-    return 3 / (count + 2)
+def sample_weight(count: float, forgetting: float = FORGETTING) -> float:
+    """A running mean with this weight spans about the last ``1 / forgetting`` of a run, so it forgets and settles."""
+    return forgetting / (count + forgetting - 1)
 
 
 @helper
@@ -47,8 +48,9 @@ class Normalizer(nn.Module):
     """
     Standardises observations, and measures rewards in units of their own typical size.
 
-    A component that has only ever been 0 or 1 is left alone, and so are pixels. A reward is clipped to ten times the
-    largest before it, so a lone outlier does little harm, while large rewards that recur are soon taken in full.
+    A component that has only ever been 0 or 1 is left alone, and so are pixels. :meth:`admit` clips a reward to ten
+    times the largest before it, so a lone outlier does little harm, while large rewards that recur are soon taken in
+    full. STAC keeps the rewards' statistics by rules of its own, since their zero means nothing to it.
 
     :param is_pixel: One flag for each component of an encoded observation.
     :param observations: Whether to standardise observations.
@@ -93,14 +95,14 @@ class Normalizer(nn.Module):
         left_alone = (mode == UNTOUCHED) | ((mode == BINARY) & ((vectors == 0) | (vectors == 1)))
         return torch.where(left_alone | (self.counts[OBSERVATIONS] < 0.5), vectors, standard * (variance > 0))
 
-    def observe(self, vectors: torch.Tensor) -> None:
+    def observe(self, vectors: torch.Tensor, forgetting: float = FORGETTING) -> None:
         """Add encoded observations to the statistics."""
         if not self.observations:
             return
         mean, variance, mode = self.observation_stats
         for vector in vectors:
             self.counts[OBSERVATIONS] += 1
-            weight = sample_weight(float(self.counts[OBSERVATIONS]))
+            weight = sample_weight(float(self.counts[OBSERVATIONS]), forgetting)
             limit = torch.where(variance > 0, DEVIATION_CLIP * variance.clamp(min=FLOOR).sqrt(), math.inf)
             deviation = (vector - mean).clamp(-limit, limit)
             mean += weight * deviation

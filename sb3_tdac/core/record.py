@@ -59,6 +59,7 @@ class Exchange(NamedTuple):
 
     :param masks: Has no columns if the task has no masks.
     :param raw_rewards: ``rewards`` before any ``VecNormalize`` scaled them.
+    :param infos: The numbers of ``info`` that the engine's ``Goal`` names.
     :param rates: The step sizes of this update.
     """
 
@@ -69,10 +70,13 @@ class Exchange(NamedTuple):
     raw_rewards: np.ndarray
     next_observations: np.ndarray
     endings: np.ndarray
+    infos: np.ndarray
     rates: np.ndarray
 
     @classmethod
-    def zeros(cls, n_streams: int, n_inputs: int, n_flags: int, n_components: int, n_rates: int) -> Self:
+    def zeros(
+        cls, n_streams: int, n_inputs: int, n_flags: int, n_components: int, n_rates: int, n_infos: int = 0
+    ) -> Self:
         return cls(
             observations=np.zeros((n_streams, n_inputs)),
             masks=np.ones((n_streams, n_flags), bool),
@@ -81,5 +85,6 @@ class Exchange(NamedTuple):
             raw_rewards=np.zeros(n_streams),
             next_observations=np.zeros((n_streams, n_inputs)),
             endings=np.zeros(n_streams, np.int64),
+            infos=np.zeros((n_streams, n_infos)),
             rates=np.zeros(n_rates),
         )

@@ -9,11 +9,14 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first, maybe_transpose
 from stable_baselines3.common.vec_env import VecTransposeImage
 
+from tdac_envs.vectors import parts_of
+
 # An array with one row for each observation, or a dict of them.
 Batch = Any
 
 DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 SIMPLE_SPACES = (spaces.Box, *DISCRETE_SPACES)
+_OR_SEVERAL = ", or one Dict or Tuple of those"
 
 
 def map_batch(fn: Callable[..., Any], batch: Batch, *others: Batch) -> Batch:
@@ -63,6 +66,9 @@ def choices(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
 
 def bounds(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
     """The least and greatest value of each component, in float64."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        low, high = map(np.concatenate, zip(*map(bounds, parts_of(space)), strict=True))
+        return low, high
     if isinstance(space, spaces.Box):
         return space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
     sizes, starts = choices(space)
@@ -75,7 +81,8 @@ def centre_and_radius(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
     return (low + high) / 2, np.where(high > low, (high - low) / 2, 1.0)
 
 
-def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
+def check_spaces(observation_space: spaces.Space, action_space: spaces.Space, composite: bool = False) -> None:
+    """:param composite: Whether an action may be a Dict or a Tuple."""
     parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
     if not all(isinstance(part, SIMPLE_SPACES) for part in parts):
         way_out = "FlattenObservation" if observation_space.is_np_flattenable else "TransformObservation, to give a Box"
@@ -83,12 +90,13 @@ def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) ->
             f"Observations in {observation_space} are not supported. "
             f"Wrap the environment in gymnasium.wrappers.{way_out}."
         )
-    if not isinstance(action_space, SIMPLE_SPACES):
+    parts = (parts_of(action_space) if composite else []) or [action_space]
+    if not all(isinstance(part, SIMPLE_SPACES) for part in parts):
         raise ValueError(
             f"Actions in {action_space} are not supported. Wrap the environment in gymnasium.wrappers.TransformAction, "
-            "so that it takes Box, Discrete, MultiDiscrete or MultiBinary actions."
+            f"so that it takes Box, Discrete, MultiDiscrete or MultiBinary actions{_OR_SEVERAL * composite}."
         )
-    if isinstance(action_space, spaces.Box) and not action_space.is_bounded():
+    if any(isinstance(part, spaces.Box) and not part.is_bounded() for part in parts):
         raise ValueError(
             f"The action space {action_space} has no finite bounds, so actions cannot be drawn from it. "
             "Declare finite bounds (remove ClipAction, which hides them)."

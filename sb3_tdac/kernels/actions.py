@@ -1,35 +1,29 @@
 """
 ``core.actions.heads`` on arrays: choosing actions, and the gradient of ``log pi + bonus * entropy`` with respect to
-the actor's outputs. A ``mask`` has a flag for each output; an empty one allows everything.
+the actor's outputs. ``head`` is ``ActionHead.components``. An empty ``mask`` allows everything.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from sb3_tdac.core.actions.heads import MIN_STD
 from sb3_tdac.kernels.truncated_normal import moments, quantile
 from tdac_envs.compiler.jit import helper
 
 
 @helper
 def choose(head: ndarray, outputs: ndarray, mask: ndarray, uniform: ndarray, action: ndarray) -> bool:
-    """
-    Fill in the action that uniform draws stand for, or with no draws the most likely one. False if it is not finite.
-
-    :param head: ``ActionHead.components``.
-    """
-    start = 0
+    """Fill in the action that uniform draws stand for, or with no draws the most likely. False if it is not finite."""
     for i in range(len(head)):
         part, share = head[i], uniform[i] if len(uniform) else -1.0
         if part.n_values:
-            action[i] = part.low + _category(outputs[start : start + part.n_values], mask[start:], share)
-            start += part.n_values
+            action[i] = part.low + _category(outputs[part.at : part.at + part.n_values], mask[part.mask_at :], share)
         else:
-            mean = unit = np.float64(outputs[i])
+            mean = unit = outputs[part.at] + part.mean_offset
             if share >= 0:
-                std = _spread(head, outputs, i)[0]
+                std = spread(part, outputs)[0]
                 unit = mean + std * quantile((-1 - mean) / std, (1 - mean) / std, share)
             value = part.centre + part.radius * unit
             value = np.rint(value) if part.is_whole else np.float32(value) if part.is_single else value
@@ -41,19 +35,39 @@ def choose(head: ndarray, outputs: ndarray, mask: ndarray, uniform: ndarray, act
 
 @helper
 def score(head: ndarray, outputs: ndarray, mask: ndarray, action: ndarray, bonus: float, out: ndarray) -> None:
-    start = 0
     for i in range(len(head)):
         part = head[i]
         if part.n_values:
-            logits = outputs[start : start + part.n_values]
-            _categorical_score(logits, mask[start:], int(action[i] - part.low), bonus, out[start:])
-            start += part.n_values
+            logits = outputs[part.at : part.at + part.n_values]
+            _categorical_score(logits, mask[part.mask_at :], int(action[i] - part.low), bonus, out[part.at :])
         else:
-            std, slope = _spread(head, outputs, i)
+            std, slope = spread(part, outputs)
             unit, margin = (action[i] - part.centre) / part.radius, part.is_whole / (2 * part.radius)
-            out[i], by_std = _gaussian_score(np.float64(outputs[i]), std, unit, margin, bonus)
+            out[part.at], by_std = _gaussian_score(outputs[part.at] + part.mean_offset, std, unit, margin, bonus)
             if part.std == 0:
-                out[len(head) + i] = by_std * slope
+                out[part.spread_at] = by_std * slope
+
+
+@helper
+def log_odds(head: ndarray, outputs: ndarray, mask: ndarray, action: ndarray) -> float:
+    """The least, over the discrete components, of the log of the chosen value's probability over the likeliest's."""
+    least = 0.0
+    for i in range(len(head)):
+        part = head[i]
+        if part.n_values:
+            logits = outputs[part.at : part.at + part.n_values]
+            least = min(least, logits[int(action[i] - part.low)] - logits[_largest(logits, mask[part.mask_at :])])
+    return least
+
+
+@helper
+def spread(part: Any, outputs: ndarray) -> tuple[float, float]:
+    """A Box component's standard deviation, and its derivative with respect to its output."""
+    if part.std:
+        return part.std, 0.0
+    x = outputs[part.spread_at] + part.std_offset
+    small = math.exp(-abs(x))
+    return max(x, 0.0) + math.log1p(small) + part.min_std, (1.0 if x > 0 else small) / (1 + small)
 
 
 @helper
@@ -97,16 +111,6 @@ def _categorical_score(logits: ndarray, mask: ndarray, chosen: int, bonus: float
         total, mean = total + weight, mean + weight * (logits[i] - top)
     for i in range(len(logits)):
         out[i] = (i == chosen) - out[i] / total * (1 + bonus * (logits[i] - top - mean / total))
-
-
-@helper
-def _spread(head: ndarray, outputs: ndarray, i: int) -> tuple[float, float]:
-    """The standard deviation, and its derivative with respect to its output."""
-    if head[i].std:
-        return head[i].std, 0.0
-    x = outputs[len(head) + i] + head[i].std_offset
-    small = math.exp(-abs(x))
-    return max(x, 0.0) + math.log1p(small) + MIN_STD, (1.0 if x > 0 else small) / (1 + small)
 
 
 @helper

@@ -3,17 +3,17 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 from numpy import ndarray
 
 from sb3_tdac.core.checks import LARGEST, LARGEST_SINGLE
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED
+from tdac_envs.compiler.internals import types
 from tdac_envs.compiler.jit import Kernel, helper
 from tdac_envs.compiler.pointers import Pointer, PointerType, call, code, like
 from tdac_envs.compiler.simulator import advance, fill_mask, restart
 
 # Why the loop returned.
-FINISHED, DIVERGED, BAD_MASK, BAD_REWARD, BAD_OBSERVATION = range(5)
+FINISHED, DIVERGED, BAD_MASK, BAD_REWARD, BAD_OBSERVATION, BAD_INFO = range(6)
 # Entries of `Loop.position`: the steps that are complete, those that the simulators have taken, and the last stream.
 COMPLETE, TAKEN, STREAM = range(3)
 
@@ -46,7 +46,9 @@ class Loop(NamedTuple):
     :param simulators: The address of each stream's pinned ``Simulator``, whose type ``template`` gives.
     :param mask_sizes: How many of a mask's flags belong to each component of an action.
     :param clocks: For each stream, the steps left in this episode and the steps in a whole one.
+    :param info_places: Where each of the exchange's infos is among a simulator's, and ``info_floors`` its least value.
     :param rewards: Filled in for each step and stream, as is ``endings``.
+    :param info_totals: The sum of each of the simulators' named numbers.
     """
 
     act: Any
@@ -58,6 +60,9 @@ class Loop(NamedTuple):
     columns: ndarray
     mask_sizes: ndarray
     clocks: ndarray
+    info_places: ndarray
+    info_floors: ndarray
+    info_totals: ndarray
     rewards: ndarray
     endings: ndarray
     position: ndarray
@@ -97,6 +102,12 @@ def _take_step(loop: Loop, step: int, stream: int) -> int:
     if not abs(reward) <= LARGEST_SINGLE:
         return BAD_REWARD
     exchange.rewards[stream] = exchange.raw_rewards[stream] = np.float32(reward)  # as SB3's vectors round it
+    for i in range(len(loop.info_places)):
+        exchange.infos[stream, i] = number = simulator.info[loop.info_places[i]]
+        if not loop.info_floors[i] <= number <= LARGEST_SINGLE:
+            return BAD_INFO
+    for i in range(len(loop.info_totals)):
+        loop.info_totals[i] += simulator.info[i]
     clock[0] -= 1
     ending = TERMINATED if terminated else TRUNCATED if clock[0] <= 0 else CONTINUED
     loop.endings[step, stream] = exchange.endings[stream] = ending

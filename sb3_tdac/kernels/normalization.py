@@ -8,6 +8,7 @@ from sb3_tdac.core.normalization import (
     BINARY,
     DEVIATION_CLIP,
     FLOOR,
+    FORGETTING,
     MEAN,
     MODE,
     OBSERVATION_CLIP,
@@ -34,11 +35,11 @@ def normalize(stats: ndarray, counts: ndarray, vector: ndarray, out: ndarray) ->
 
 
 @helper
-def observe(stats: ndarray, counts: ndarray, vector: ndarray) -> None:
+def observe(stats: ndarray, counts: ndarray, vector: ndarray, forgetting: float = FORGETTING) -> None:
     if stats.shape[1] == 0:
         return
     counts[OBSERVATIONS] += 1
-    weight = sample_weight(counts[OBSERVATIONS])
+    weight = sample_weight(counts[OBSERVATIONS], forgetting)
     for j in range(len(vector)):
         x, variance = vector[j], stats[VARIANCE, j]
         limit = DEVIATION_CLIP * math.sqrt(max(variance, FLOOR)) if variance > 0 else math.inf

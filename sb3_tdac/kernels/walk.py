@@ -2,10 +2,10 @@
 
 from numpy import ndarray
 
-from tdac_envs.compiler.jit import Kernel, helper
+from tdac_envs.compiler.jit import Portable, helper
 
 
-@Kernel
+@Portable
 def walk(starts: ndarray, policy: ndarray, moves: ndarray, restarts: ndarray, uniform: ndarray, path: ndarray) -> None:
     """Fill ``path`` with rows ``(s, a, s')``. The first three tables are cumulative probabilities."""
     for t in range(len(path)):

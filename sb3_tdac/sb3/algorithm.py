@@ -1,5 +1,6 @@
 """The SB3 plumbing that both learners share: the loop over an environment, its callbacks and its logs."""
 
+import math
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
 
 from sb3_tdac.core.errors import DivergenceError, check_count
+from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.schedules import ByUpdate, rate_at, rates_at
 from sb3_tdac.core.spaces import Batch
@@ -20,7 +22,11 @@ from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.sb3.cadence import Progress, members, next_due, skip
 from sb3_tdac.sb3.compiled_loop import CompiledLoop, Stretch, loop_obstacle
 from sb3_tdac.sb3.configuration import ConfiguredAlgorithm
+from sb3_tdac.sb3.evaluations import guarding_evaluations
+from sb3_tdac.sb3.masks import warn_if_misnamed
+from sb3_tdac.sb3.meter import Meter
 from sb3_tdac.sb3.step_locals import show_step
+from tdac_envs.compiler.jit import CompileError
 
 ROLLOUT_STEPS = 1000  # between the rollout events of callbacks, when there are no log dumps to mark them
 LONGEST_SILENCE = 0.1  # seconds, so that a progress bar moves on a slow environment
@@ -35,12 +41,13 @@ class Learner(ConfiguredAlgorithm):
     _boundary: Boundary
     _compiled_loop: CompiledLoop | None = None
     _last_loop: str | None = None
+    _goal = Goal()
 
     def __init__(self, policy: Any, env: GymEnv | str | None, learning_rate: Any, **arguments: Any) -> None:
         super().__init__(policy, env, learning_rate, **arguments)
         # The number of updates since the last dump, and their sums for each of the `train/` keys.
         self._train_sums = np.zeros(1 + len(self._train_keys))
-        self._reward_sum, self._reward_count = 0.0, 0
+        self._meter = Meter()
 
     @property
     def active_loop(self) -> str:
@@ -85,7 +92,7 @@ class Learner(ConfiguredAlgorithm):
         self._last_loop = None
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_train_sums"]
+        return [*super()._excluded_save_params(), "_train_sums", "_meter", "_goal"]
 
     def _learn_live(
         self,
@@ -102,7 +109,9 @@ class Learner(ConfiguredAlgorithm):
         total_timesteps = check_count("total_timesteps", total_timesteps, low=0)
         self._bind()
         resets = reset_num_timesteps or self._last_obs is None
-        self._boundary = Boundary(self.env, 0 if reset_num_timesteps else self.num_timesteps)
+        self._boundary = Boundary(self.env, 0 if reset_num_timesteps else self.num_timesteps, goal=self._goal)
+        if resets:
+            warn_if_misnamed(self.env)
         with self._restart_on_error(), self._boundary.naming_the_step():
             total_timesteps, hooks = self._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name)
             self._last_obs = self._boundary.resume(self._last_obs, self._last_episode_starts)
@@ -134,7 +143,8 @@ class Learner(ConfiguredAlgorithm):
         names = {"self": self, "total_timesteps": self._total_timesteps, "tb_log_name": tb_log_name}
         try:
             hooks.on_training_start({**names, "log_interval": log_interval, "timesteps_per_step": stride}, globals())
-            yield hooks
+            with guarding_evaluations(hooks, self):
+                yield hooks
             hooks.on_training_end()
         finally:
             if hasattr(bar, "pbar"):
@@ -154,7 +164,9 @@ class Learner(ConfiguredAlgorithm):
     def _loop_obstacle(self, hooks: BaseCallback | None) -> str | None:
         if hooks is not None and next_due(hooks, self.num_timesteps, self.n_envs) == 0:
             return "a callback needs to see every step"
-        return "there is no environment" if self.env is None else self._agent_obstacle() or loop_obstacle(self.env)
+        if self.env is None:
+            return "there is no environment"
+        return self._agent_obstacle() or loop_obstacle(self.env, self._goal.names)
 
     def _choose_loop(self, hooks: BaseCallback | None) -> None:
         obstacle = self._loop_obstacle(hooks)
@@ -197,7 +209,7 @@ class Learner(ConfiguredAlgorithm):
         assert self.env is not None
         is_new = self.env is not self._boundary.env
         if is_new:
-            self._boundary = Boundary(self.env)
+            self._boundary = Boundary(self.env, goal=self._goal)
             self._bind()
         if is_new or self._last_loop is None or (self._last_loop == "compiled" and self._agent_obstacle()):
             self._choose_loop(hooks)
@@ -219,8 +231,10 @@ class Learner(ConfiguredAlgorithm):
                 self.num_timesteps = boundary.n_steps
             if self._vec_normalize_env is not None:
                 self._last_original_obs = self._vec_normalize_env.get_original_obs()  # type: ignore[assignment]
-            self._reward_sum += sum(self._raw_rewards(steps.rewards).tolist())
-            self._reward_count += self.n_envs
+            self._meter.reward += sum(self._raw_rewards(steps.rewards).tolist())
+            self._meter.n_steps += self.n_envs
+            if steps.infos or boundary.own_names:
+                self._measure_numbers(boundary)
             self._observe(steps, boundary.observations)
         except BaseException:
             self._last_obs = None
@@ -233,6 +247,12 @@ class Learner(ConfiguredAlgorithm):
                 break
         return steps
 
+    def _measure_numbers(self, boundary: Boundary) -> None:
+        names = {*boundary.own_names, *self._goal.names}
+        for info in boundary.infos:
+            self._meter.add_numbers({name: np.asarray(info.get(name, math.nan)).item() for name in names})
+        self._meter.n_endings += sum(boundary.starts.tolist())
+
     def _run_compiled(self, end: int, hooks: BaseCallback | None) -> bool:
         """Run up to ``end``, or to the step before a callback's next. False if that is no step at all."""
         now, stride = self.num_timesteps, self.n_envs
@@ -240,23 +260,34 @@ class Learner(ConfiguredAlgorithm):
         n_steps = min(-((now - end) // stride), int(-((now - due) // stride)) - 1, self._longest_stretch())
         if n_steps < 1:
             return False
-        agent = self._agent()
-        if self._compiled_loop is None or self._compiled_loop.agent is not agent:
-            self._compiled_loop = CompiledLoop(self._boundary, agent)
+        try:
+            agent = self._agent()
+            if self._compiled_loop is None or self._compiled_loop.agent is not agent:
+                self._compiled_loop = CompiledLoop(self._boundary, agent)
+        except CompileError as error:
+            self._fall_back(error)
+            self._last_loop = "python"
+            return False
         loop = self._compiled_loop
-        with self._restart_on_error():
+        loop.begin()
+        try:
             try:
                 loop.run(self._rates_ahead(min(n_steps, loop.longest)))
             finally:
                 self._account_for(loop.settle(), hooks)
             if loop.has_diverged:
                 raise self._diverged()
+        except BaseException:  # Ctrl-C may also come in the middle of the accounts.
+            self.num_timesteps, self._last_obs = now + loop.n_taken * stride, None
+            raise
         return True
 
     def _rates_ahead(self, n_steps: int) -> np.ndarray:
         """A row of step sizes for each of the next steps."""
-        progress = np.maximum(1 - (self.num_timesteps + self.n_envs * np.arange(n_steps)) / self._total_timesteps, 0)
         rates = [(name, getattr(self, name)) for name in self._rate_names]
+        if not any(callable(rate) for _, rate in rates):
+            return np.full((n_steps, len(rates)), [rate or 0.0 for _, rate in rates], np.float64)
+        progress = np.maximum(1 - (self.num_timesteps + self.n_envs * np.arange(n_steps)) / self._total_timesteps, 0)
         return np.stack([rates_at(name, rate or 0, progress, self._n_updates) for name, rate in rates], axis=1)
 
     def _account_for(self, stretch: Stretch, hooks: BaseCallback | None) -> None:
@@ -272,8 +303,11 @@ class Learner(ConfiguredAlgorithm):
                 listener.n_calls -= 1
         self.num_timesteps = self._boundary.n_steps
         self._last_obs, self._last_episode_starts = self._boundary.observations, self._boundary.starts
-        self._reward_sum += float(stretch.rewards.astype(np.float32).sum(dtype=np.float64))
-        self._reward_count += stretch.rewards.size
+        self._meter.reward += float(stretch.rewards.astype(np.float32).sum(dtype=np.float64))
+        self._meter.n_steps += stretch.rewards.size
+        if stretch.numbers:
+            self._meter.add_numbers(stretch.numbers)
+            self._meter.n_endings += int(np.count_nonzero(stretch.endings))
         self._move_progress()
         self._after_stretch(stretch)
         if hooks is not None:
@@ -313,8 +347,7 @@ class Learner(ConfiguredAlgorithm):
             record("rollout/ep_len_mean", safe_mean([episode["l"] for episode in self.ep_info_buffer]))
         if self.ep_success_buffer:
             record("rollout/success_rate", safe_mean(self.ep_success_buffer))
-        if self._reward_count:
-            record("rollout/reward_per_step", self._reward_sum / self._reward_count)
+        self._meter.write(self.logger, self._goal)
         count, *sums = self._train_sums.tolist()
         for key, total in zip(self._train_keys, sums, strict=True) if count else ():
             record(f"train/{key}", total / count)
@@ -325,4 +358,3 @@ class Learner(ConfiguredAlgorithm):
         record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(step=self.num_timesteps)
         self._train_sums[:] = 0
-        self._reward_sum, self._reward_count = 0.0, 0

@@ -9,8 +9,10 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_tdac.core.checks import MaskCheck, Misfit, ObservationCheck, check_flags, check_rewards
+from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import Batch, check_spaces, map_batch
+from sb3_tdac.sb3.masks import mask_reader
 from sb3_tdac.sb3.vec_env import LeanVecEnv, has_attribute
 
 
@@ -18,13 +20,18 @@ class Boundary:
     """
     :param n_steps: The transitions so far, from which error messages count on.
     :param use_masks: False leaves the environment's ``action_masks`` alone.
+    :param goal: Each step's ``info`` must hold the numbers that it names, and the records get them.
+    :ivar own_names: Those of the numbers that a ``CompiledEnv`` reports.
     :ivar observations: Those to act in next: after an episode's end, the next one's first.
     :ivar starts: Whether each of those begins an episode. After a step these are SB3's ``dones``.
     :ivar infos: Those of the last step.
     """
 
-    def __init__(self, env: VecEnv, n_steps: int = 0, use_masks: bool = True) -> None:
-        check_spaces(env.observation_space, env.action_space)
+    def __init__(self, env: VecEnv, n_steps: int = 0, use_masks: bool = True, goal: Goal | None = None) -> None:
+        check_spaces(env.observation_space, env.action_space, composite=True)
+        self.goal = goal or Goal()
+        self.own_names = tuple(env.get_attr("_info_names", 0)[0]) if has_attribute(env, "_info_names") else ()
+        self._names = self.goal.names
         self.env, self.n_steps, self.n_envs = env, n_steps, env.num_envs
         self.observations: Batch = None
         self.starts = np.ones(self.n_envs, bool)
@@ -33,7 +40,8 @@ class Boundary:
         self._is_checked = type(env) is LeanVecEnv  # It must check before it casts, so it has done so already.
         self._streams, self._continued = np.arange(self.n_envs), np.full(self.n_envs, CONTINUED)
         self._masks: np.ndarray | None = None
-        self.has_masks = use_masks and has_attribute(env, "action_masks")
+        self._read_masks: Any = mask_reader(env) if use_masks else None
+        self.has_masks = self._read_masks is not None
         if self.has_masks and not self._check_masks.size:
             warnings.warn(f"action_masks() is not used, since {env.action_space} has no list of actions.", stacklevel=4)
             self.has_masks = False
@@ -52,7 +60,7 @@ class Boundary:
     def masks(self) -> np.ndarray | None:
         """Which actions are allowed now, if the task has masks."""
         if self.has_masks:
-            found = self.env.env_method("action_masks")
+            found = self._read_masks()
             try:
                 self._masks = self._check_masks(found, self.n_envs)
             except Misfit as misfit:
@@ -67,11 +75,14 @@ class Boundary:
             following, endings = observations, self._continued
             if True in dones.tolist():
                 following, endings = self._ends(observations, dones, infos)
+            numbers = self._numbers(infos) if self._names else None
         except Misfit as misfit:
             self.n_steps += self.n_envs
             raise self.error(misfit, self.n_steps) from None
         self.n_steps += self.n_envs
-        steps = Steps(self.observations, actions, rewards, following, endings, self._streams, self.starts, self._masks)
+        steps = Steps(
+            self.observations, actions, rewards, following, endings, self._streams, self.starts, self._masks, numbers
+        )
         self.observations, self.starts, self.infos = observations, dones, infos
         return steps
 
@@ -88,6 +99,9 @@ class Boundary:
             f"At step {step} the environment returned {misfit.fact}, so nothing was learnt or kept from that step. "
             f"{misfit.fix}"
         )
+
+    def _numbers(self, infos: list[dict]) -> dict[str, np.ndarray]:
+        return dict(zip(self._names, np.array(list(map(self.goal.read, infos))).T, strict=True))
 
     def _checked(self, result: Any) -> tuple[Batch, np.ndarray, np.ndarray, list[dict]]:
         if not isinstance(result, tuple | list) or len(result) != 4:

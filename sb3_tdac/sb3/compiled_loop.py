@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_tdac.core.checks import MaskCheck, Misfit, ObservationCheck, check_reward
+from sb3_tdac.core.checks import LARGEST_SINGLE, MaskCheck, Misfit, ObservationCheck, check_reward
 from sb3_tdac.core.record import CONTINUED
 from sb3_tdac.core.spaces import concatenate
 from sb3_tdac.kernels import loop as kernel
@@ -17,42 +17,50 @@ from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.sb3.vec_env import LeanVecEnv
 from sb3_tdac.sb3.wrapping import Wrapping
 from tdac_envs.compiler.pointers import Pointer, pin
-from tdac_envs.vectors import as_element
+from tdac_envs.vectors import as_element, parts_of
 
 LONGEST_STRETCH = 4096  # steps
 STRETCH_SECONDS = 0.05  # Machine code does not see Ctrl-C, so it returns about this often.
+_STEPPING = ("step", "step_async", "step_wait", "reset", "env_method", "action_masks", "_save_obs", "_obs_from_buf")
 
 
 class Stretch(NamedTuple):
     """
     :param rewards: ``[step, stream]``, as is ``endings``. Both are overwritten by the next stretch.
     :param episodes: The last step of each finished episode, and its ``info["episode"]``.
+    :param numbers: The sum of each of the environments' named numbers.
     """
 
     rewards: np.ndarray
     endings: np.ndarray
     episodes: list[tuple[int, dict]]
+    numbers: dict[str, float]
 
 
-def loop_obstacle(env: VecEnv) -> str | None:
-    """What keeps the compiled loop from stepping ``env``, if anything does."""
+def loop_obstacle(env: VecEnv, info_names: tuple[str, ...] = ()) -> str | None:
+    """What keeps the compiled loop from stepping ``env`` and reading these numbers, if anything does."""
     if not isinstance(env, DummyVecEnv) or type(env) not in (DummyVecEnv, LeanVecEnv):
         return f"{type(env).__name__} runs in Python"
+    if patched := [name for name, value in vars(env).items() if callable(value) and name in _STEPPING]:
+        return f"the vector has its own {patched[0]} method"
     wrappings = list(map(Wrapping, env.envs))
     if obstacle := next(filter(None, (wrapping.obstacle() for wrapping in wrappings)), None):
         return obstacle
+    reported = {wrapping.core._info_names for wrapping in wrappings}
+    if len(reported) > 1 or not set(info_names) <= set(*reported):
+        return "not every environment's compiled step reports the numbers that are needed"
     own = env.observation_space, env.action_space
     if any((one.observation_space, one.action_space) != own for one in env.envs):
         return "the environments' spaces differ"
     if len({hasattr(wrapping.core, "action_masks") for wrapping in wrappings}) > 1:
         return "only some of the environments have masks"
-    parts = [*(own[0].values() if isinstance(own[0], spaces.Dict) else own[:1]), own[1]]
+    parts = [*(own[0].values() if isinstance(own[0], spaces.Dict) else own[:1]), *parts_of(own[1])]
     return "a space is of type float16" if any(part.dtype == np.float16 for part in parts) else None
 
 
 class CompiledLoop:
     """
-    Call :meth:`run`, and then :meth:`settle` whatever happened.
+    Call :meth:`begin` and :meth:`run`, and then :meth:`settle` whatever happened.
 
     :ivar longest: The most steps that the next run may take.
     """
@@ -64,7 +72,7 @@ class CompiledLoop:
         self._check, self._check_masks = ObservationCheck(env.observation_space), MaskCheck(env.action_space)
         with self._wrappings[0].core._simulation() as simulator:
             template = Pointer.to(0, simulator.numba_type.target)
-        shape = LONGEST_STRETCH, env.num_envs
+        shape, goal = (LONGEST_STRETCH, env.num_envs), boundary.goal
         self._arrays = Loop(
             *agent[:4],
             template,
@@ -72,6 +80,9 @@ class CompiledLoop:
             columns=agent.encoder.columns(),
             mask_sizes=self._check_masks.sizes if boundary.has_masks else np.zeros(0, np.int64),
             clocks=np.zeros((env.num_envs, 2), np.int64),
+            info_places=np.array([boundary.own_names.index(name) for name in goal.names], np.int64),
+            info_floors=np.array([0 if name == goal.duration else -LARGEST_SINGLE for name in goal.names], np.float64),
+            info_totals=np.zeros(len(boundary.own_names)),
             rewards=np.zeros(shape),
             endings=np.zeros(shape, np.int64),
             position=np.zeros(3, np.int64),
@@ -79,6 +90,14 @@ class CompiledLoop:
         self._loop = pin(self._arrays)
         self._run = kernel.run.entry_point(self._loop, np.zeros((1, 1)))
         self._simulators: list[Any] = []
+
+    @property
+    def n_taken(self) -> int:
+        """The steps of the vector since :meth:`begin`."""
+        return self._arrays.position.item(kernel.TAKEN)
+
+    def begin(self) -> None:
+        self._arrays.position[:] = self._arrays.info_totals[:] = 0
 
     def run(self, rates: np.ndarray) -> None:
         """Take a step of the vector for each row of step sizes."""
@@ -101,7 +120,6 @@ class CompiledLoop:
         """Enter the steps that were taken in the books of the wrappers and of the boundary."""
         arrays, boundary = self._arrays, self.boundary
         n_complete, n_taken, _ = arrays.position.tolist()
-        arrays.position[:] = 0
         boundary.n_steps += n_taken * boundary.n_envs
         rewards, endings = arrays.rewards[:n_complete], arrays.endings[:n_complete]
         episodes = []
@@ -111,7 +129,8 @@ class CompiledLoop:
         if n_complete and n_complete == n_taken:
             boundary.observations = concatenate([self._observation(simulator) for simulator in self._simulators])
             boundary.starts = endings[-1] != CONTINUED
-        return Stretch(rewards, endings, sorted(episodes, key=lambda episode: episode[0]))
+        numbers = dict(zip(boundary.own_names, arrays.info_totals.tolist(), strict=True))
+        return Stretch(rewards, endings, sorted(episodes, key=lambda episode: episode[0]), numbers)
 
     def _observation(self, simulator: Any) -> Any:
         with np.errstate(over="ignore"):
@@ -125,6 +144,7 @@ class CompiledLoop:
             if outcome == kernel.BAD_MASK:
                 self._check_masks(simulator.mask, 1)
             check_reward(self._arrays.rewards[n_complete, stream])
+            self.boundary.goal.read(dict(zip(self.boundary.own_names, simulator.info.tolist(), strict=True)))
             self._observation(simulator)
             raise Misfit(f"the observation {simulator.observation}", "Keep it inside observation_space.")
         except Misfit as misfit:

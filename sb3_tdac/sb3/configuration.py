@@ -22,6 +22,7 @@ from sb3_tdac.core.watch import Watch, has_hooks
 from sb3_tdac.kernels.layout import Unsupported
 from sb3_tdac.sb3.saving import SavingAlgorithm
 from sb3_tdac.sb3.vec_env import check_not_gymnasium_vector, lean_vec_env
+from tdac_envs.compiler.jit import CompileError, unavailable
 
 _TRAINING_MODE_LAYERS = ("BatchNorm", "Dropout")
 
@@ -47,7 +48,9 @@ class ConfiguredAlgorithm(SavingAlgorithm):
 
     _rate_names: ClassVar[tuple[str, ...]]
     _settings: ClassVar[tuple[str, ...]] = ("gamma", "projection_radius", "step_rule", "backend")
-    _transient: ClassVar[tuple[str, ...]] = ("_bound_engine", "_watch", "_is_stale")
+    _transient: ClassVar[tuple[str, ...]] = ("_bound_engine", "_watch", "_is_stale", "_compile_error")
+    _takes_composite_actions: ClassVar[bool] = False
+    _compile_error: str | None = None
     _bound_engine: Any = None
     _watch: Watch
     _is_stale = False
@@ -65,7 +68,7 @@ class ConfiguredAlgorithm(SavingAlgorithm):
         if env is not None:
             env = maybe_make_env(env, arguments["verbose"])
             check_not_gymnasium_vector(env)
-            check_spaces(env.observation_space, env.action_space)
+            check_spaces(env.observation_space, env.action_space, self._takes_composite_actions)
         self._device_is_auto = arguments["device"] == "auto"
         arguments["policy_kwargs"] = dict(arguments["policy_kwargs"] or {})
         super().__init__(policy, env, learning_rate, support_multi_env=True, **arguments)
@@ -96,6 +99,11 @@ class ConfiguredAlgorithm(SavingAlgorithm):
 
     def _flush(self) -> None:
         """Apply any updates that are waiting."""
+
+    def _fall_back(self, error: CompileError) -> None:
+        """Go on without kernels, if ``backend`` allows that."""
+        self._compile_error = str(error)
+        self._bind()
 
     def _on_change(self, name: str, value: Any) -> None:
         if self._bound_engine is None:
@@ -172,6 +180,8 @@ class ConfiguredAlgorithm(SavingAlgorithm):
             try:
                 if policy.optimizer_class is not None:
                     raise Unsupported("policy_kwargs has an optimizer_class", obvious=True)
+                if reason := self._compile_error or unavailable():
+                    raise Unsupported(reason)
                 return self._make_engine(compiled=True)
             except Unsupported as obstacle:
                 self._report(obstacle)

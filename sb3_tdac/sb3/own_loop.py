@@ -1,10 +1,11 @@
 """Learning in a loop that the user drives, such as a plant's own: ``act``, then ``observe``, in turn."""
 
+import copy
 import math
 import time
 from abc import abstractmethod
 from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import configure_logger
 
+from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import (
     LARGEST_SINGLE,
     GivenAction,
@@ -30,10 +32,11 @@ from sb3_tdac.sb3.algorithm import ROLLOUT_STEPS, Learner
 from sb3_tdac.sb3.slips import MESSAGES, Slips, are_equal
 
 _FLAGS = (bool, np.bool_)
+_AGAIN = "Call observe again, or act to skip this step."
 MOST_OVERRIDDEN = 0.95  # the share of a rollout's steps above which the user is told
 
 
-@dataclass(slots=True)
+@dataclass
 class Turn:
     """
     Where the user's loop stands. It is saved with the model.
@@ -42,6 +45,7 @@ class Turn:
     :param may_skip: Whether a call has been refused or the model loaded since that action, so that ``act`` may give
         its step up.
     :param last_reward: That of a termination, whose update waits for the next episode's first observation.
+    :param last_numbers: Those of its ``info``.
     :param episode_return: NaN if some of the episode's steps were not seen.
     :param n_overridden: Since the last log dump.
     """
@@ -52,6 +56,7 @@ class Turn:
     episode_return: float = 0.0
     episode_length: int = 0
     n_overridden: int = 0
+    last_numbers: list[float] = field(default_factory=list)
 
 
 class _Readings(GivenObservation):
@@ -73,7 +78,7 @@ class OwnLoop(Learner):
     _is_logging = False
 
     @abstractmethod
-    def _observe_one(self, reward: float, following: Batch, ending: int) -> None:
+    def _observe_one(self, reward: float, following: Batch, ending: int, numbers: list[float]) -> None:
         """Learn from a lone stream's step. After a termination ``following`` is the next episode's first state."""
 
     @abstractmethod
@@ -111,9 +116,9 @@ class OwnLoop(Learner):
             self._begin_episodes(batch)
         if turn.last_reward is not None:
             reward, turn.last_reward = turn.last_reward, None
-            self._learn_from(turn, reward, batch, TERMINATED)
+            self._learn_from(turn, reward, batch, TERMINATED, turn.last_numbers)
         turn.action, turn.may_skip = self._act(batch, masks), False
-        return turn.action[0].copy()
+        return copy.deepcopy(turn.action[0]) if turn.action.dtype == object else turn.action[0].copy()
 
     def observe(
         self,
@@ -122,6 +127,7 @@ class OwnLoop(Learner):
         terminated: bool = False,
         truncated: bool = False,
         action: Any = None,
+        info: dict[str, Any] | None = None,
     ) -> None:
         """
         Learn from what followed :meth:`act`. After a termination the update waits for the next ``act``.
@@ -132,6 +138,7 @@ class OwnLoop(Learner):
         :param terminated: Whether the task ended, by a failure or at a goal.
         :param truncated: Whether the episode was cut short, for example by a time limit.
         :param action: What was really done. If it is not what ``act`` chose, the actor gets no credit for the step.
+        :param info: The numbers that ``per`` and ``limits`` name.
         """
         turn = self._turn
         if turn is None or turn.action is None:
@@ -139,10 +146,13 @@ class OwnLoop(Learner):
         try:
             reward, batch = check_reward(reward), self._checks[0](next_observation)
             ending = _ending(terminated, truncated)
-            is_overridden = action is not None and (self._checks[1](action) != turn.action[0]).any()
+            is_overridden = action is not None and self._differs(self._checks[1](action), turn.action[0])
         except Misfit as misfit:
-            turn.may_skip = True
-            raise self._refusal("observe", misfit, "Call observe again, or act to skip this step.") from None
+            raise self._refusal("observe", misfit, _AGAIN) from None
+        try:
+            numbers = self._goal.read(info) if self._goal.names else []
+        except Misfit as misfit:
+            raise self._refusal("observe", misfit, f"{misfit.fix} {_AGAIN}") from None
         if self._is_stale or not self._is_logging:
             self._take_over(batch)
             self._refresh()
@@ -152,11 +162,11 @@ class OwnLoop(Learner):
             turn.n_overridden += 1
             self._disown_action()
         turn.action = None
-        self._count(turn, reward, ending)
+        self._count(turn, reward, ending, numbers)
         if ending == TERMINATED:
-            turn.last_reward = reward
+            turn.last_reward, turn.last_numbers = reward, numbers
         else:
-            self._learn_from(turn, reward, batch, ending)
+            self._learn_from(turn, reward, batch, ending, numbers)
 
     @cached_property
     def _checks(self) -> tuple[GivenObservation, GivenAction, MaskCheck]:
@@ -169,13 +179,20 @@ class OwnLoop(Learner):
     def _slips(self) -> Slips:
         return Slips()
 
+    def _differs(self, done: Any, chosen: Any) -> bool:
+        if not isinstance(done, dict | tuple):
+            return (done != chosen).any()
+        return not np.array_equal(*ActionRows(self.action_space).rows([done, chosen]))
+
     def _refusal(self, call: str, misfit: Misfit, fix: str) -> ValueError:
+        if call == "observe" and self._turn is not None:
+            self._turn.may_skip = True
         return ValueError(
             f"At step {self.num_timesteps + 1} {call} got {misfit.fact}, so nothing was learnt from it. {fix}"
         )
 
-    def _learn_from(self, turn: Turn, reward: float, following: Batch, ending: int) -> None:
-        self._observe_one(reward, following, ending)
+    def _learn_from(self, turn: Turn, reward: float, following: Batch, ending: int, numbers: list[float]) -> None:
+        self._observe_one(reward, following, ending, numbers)
         if self.num_timesteps % ROLLOUT_STEPS == 0:
             self._review_overrides(turn)
             self._after_rollout()
@@ -192,10 +209,13 @@ class OwnLoop(Learner):
                 "only when something else has taken control; to learn from another controller, use imitate.",
             )
 
-    def _count(self, turn: Turn, reward: float, ending: int) -> None:
+    def _count(self, turn: Turn, reward: float, ending: int, numbers: list[float]) -> None:
         self.num_timesteps += 1
-        self._reward_sum += reward
-        self._reward_count += 1
+        self._meter.reward += reward
+        self._meter.n_steps += 1
+        if numbers:
+            self._meter.add_numbers(dict(zip(self._goal.names, numbers, strict=True)))
+            self._meter.n_endings += ending != CONTINUED
         turn.episode_return += reward
         turn.episode_length += 1
         if ending != CONTINUED:
@@ -260,7 +280,7 @@ class OwnLoop(Learner):
             self.n_envs = 1 if self._turn else self.n_envs
 
     def _data_to_save(self) -> dict[str, Any]:
-        return {**super()._data_to_save(), "_turn": self._turn and asdict(self._turn)}
+        return {**super()._data_to_save(), "_turn": self._turn and dict(vars(self._turn))}
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
         turn = data.pop("_turn", None)

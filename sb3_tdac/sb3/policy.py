@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_tdac.core.actions.heads import ActionDistribution
+from sb3_tdac.core.actions.distributions import ActionDistribution
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.files import atomic_write
 from sb3_tdac.core.networks import Network

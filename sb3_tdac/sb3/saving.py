@@ -1,5 +1,6 @@
 """Saving and loading models, in SB3's zip format with a version of our own."""
 
+import copy
 import inspect
 import io
 import json
@@ -22,8 +23,9 @@ from sb3_tdac.core.files import atomic_write, check_format
 from sb3_tdac.core.randomness import make_streams
 from sb3_tdac.sb3.legacy import released_module_names
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _HEADER = "sb3_tdac"
+_DROPPED = ("_reward_sum", "_reward_count")  # Formats 1 and 2 kept these sums for the next log dump.
 
 
 class SavingAlgorithm(BaseAlgorithm):
@@ -43,6 +45,8 @@ class SavingAlgorithm(BaseAlgorithm):
         aliases = {policy_class: alias for alias, policy_class in self.policy_aliases.items()}
         return {
             **self.__dict__,
+            # Another thread may be adding to these.
+            **{name: copy.copy(getattr(self, name)) for name in ("ep_info_buffer", "ep_success_buffer")},
             "policy_class": aliases.get(self.policy_class, self.policy_class),
             "_streams": {name: stream.bit_generator.state for name, stream in self._streams.items()},
         }
@@ -144,7 +148,7 @@ class SavingAlgorithm(BaseAlgorithm):
         self._streams = make_streams(0)
         for name, state in data.pop("_streams", {}).items():
             self._streams[name].bit_generator.state = state
-        self.__dict__.update(data)
+        self.__dict__.update({name: value for name, value in data.items() if name not in _DROPPED})
         for name in ("ep_info_buffer", "ep_success_buffer"):
             if getattr(self, name) is not None:
                 setattr(self, name, deque(getattr(self, name), self._stats_window_size))

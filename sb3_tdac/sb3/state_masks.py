@@ -8,6 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_tdac.core.checks import MaskCheck
+from sb3_tdac.sb3.masks import mask_reader
 from sb3_tdac.sb3.vec_env import has_attribute
 from sb3_tdac.sb3.wrapping import Wrapping
 from tdac_envs import FiniteMDPEnv
@@ -21,8 +22,10 @@ class UnknownMasks(ValueError):
 
 def state_masks(env: VecEnv) -> np.ndarray | None:
     """``[state, action]`` flags, or ``None`` if the environment has no masks. A terminal state allows everything."""
-    if not has_attribute(env, "action_masks"):
+    if mask_reader(env) is None:
         return None
+    if not has_attribute(env.unwrapped, "action_masks"):
+        raise UnknownMasks("the action masks of a vector's wrapper cannot be listed")
     if not isinstance(env.unwrapped, DummyVecEnv):
         raise UnknownMasks("the action masks of environments in other processes cannot be listed")
     first, *others = map(_read, env.unwrapped.envs)

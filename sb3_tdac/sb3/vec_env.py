@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_tdac.core.checks import Misfit, ObservationCheck, check_flags, check_reward
@@ -70,7 +70,7 @@ class LeanVecEnv(DummyVecEnv):
     """
 
     def __init__(self, env: gym.Env) -> None:
-        check_spaces(env.observation_space, env.action_space)
+        check_spaces(env.observation_space, env.action_space, composite=True)
         super().__init__([lambda: env])
         self._check = ObservationCheck(env.observation_space)
 
@@ -121,8 +121,14 @@ def check_not_gymnasium_vector(env: Any) -> None:
 
 def has_attribute(env: VecEnv, name: str) -> bool:
     """A hand-written ``VecEnv`` need not implement ``get_attr``."""
+    layers = [env]
+    while isinstance(layers[-1], VecEnvWrapper):
+        layers.append(layers[-1].venv)
     try:
-        if type(env.unwrapped).has_attr is VecEnv.has_attr:  # which takes a stub's None for an attribute
+        # SB3's own `has_attr` takes a stub's None for an attribute, and looks past a wrapper's `get_attr`.
+        if all(
+            getattr(layer.has_attr, "__func__", None) in (VecEnv.has_attr, VecEnvWrapper.has_attr) for layer in layers
+        ):
             return any(value is not None for value in env.get_attr(name) or ())
         return env.has_attr(name)
     except (AttributeError, NotImplementedError):

@@ -1,16 +1,20 @@
 """The defaults that depend on the task: the networks' width, the rates and the entropy's weight."""
 
+import math
 from typing import Any
 
 from gymnasium import spaces
 
+from sb3_tdac.stac.rules import ETA_RATE
+from tdac_envs.vectors import parts_of
+
 FEW_INPUTS, NARROW, WIDE = 8, 32, 64
 # The actor's, the critic's and eta's, for networks up to the wide default. Wider networks take smaller steps.
-FIRST_RATES = {"learning_rate": 1e-4, "critic_learning_rate": 5e-4, "average_reward_learning_rate": 1e-3}
+FIRST_RATES = {"learning_rate": 1e-4, "critic_learning_rate": 5e-4, "average_reward_learning_rate": ETA_RATE}
 # Other step rules, and a user's optimizer, have units of their own. These rates stay constant.
 PLAIN_RATES = {"learning_rate": 2e-5, "critic_learning_rate": 2.5e-4, "average_reward_learning_rate": 1e-3}
 # A Gaussian that is pressed against a bound learns next to nothing, and the entropy term draws it back. Noise in many
-# components adds up, so those of a Box share one weight, down to a least one each.
+# components adds up, so they share one weight; for a Box, down to a least one each.
 BOX_ENTROPY, LEAST_BOX_ENTROPY, DISCRETE_ENTROPY = 0.18, 0.06, 0.12
 
 
@@ -31,9 +35,11 @@ def default_width(observation_space: spaces.Space) -> int:
 
 
 def default_entropy(action_space: spaces.Space) -> float:
-    if not isinstance(action_space, spaces.Box):
-        return DISCRETE_ENTROPY
-    return max(BOX_ENTROPY / spaces.flatdim(action_space), LEAST_BOX_ENTROPY)
+    parts = parts_of(action_space)
+    n_components = sum(math.prod(part.shape or ()) for part in parts)
+    if any(isinstance(part, spaces.Box) for part in parts):
+        return max(BOX_ENTROPY / n_components, LEAST_BOX_ENTROPY)
+    return DISCRETE_ENTROPY / n_components
 
 
 def automatic_rate(name: str, widest: int, is_rms: bool) -> float:

@@ -1,21 +1,21 @@
 """What STAC's two backends share. An engine owns the weights, traces and statistics, and knows nothing of SB3."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from gymnasium import spaces
-from torch import nn
-from torch.nn.utils import parameters_to_vector
+from torch import Tensor, nn
 
-from sb3_tdac.core.actions.heads import ActionHead
+from sb3_tdac.core.actions.heads import Head
+from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.normalization import Normalizer
 from sb3_tdac.core.record import TERMINATED, Exchange, Steps
 from sb3_tdac.core.spaces import Batch
-from sb3_tdac.core.state import LearnerState
-from sb3_tdac.stac.settings import ESTIMATES, HEALTH, SETTINGS, STREAM, Book
+from sb3_tdac.stac.book import ESTIMATES, SETTINGS, TALLY, Book
+
+_ARRAYS = ("references", "reference_values", "prices", "aims", "totals", "spread_totals", "mean_paces")
 
 
 class Parts(NamedTuple):
@@ -25,37 +25,26 @@ class Parts(NamedTuple):
     critic: nn.Module
     normalizer: Normalizer
     encoder: Encoder
-    head: ActionHead
+    head: Head
     action_space: spaces.Space
 
-    @property
-    def n_flags(self) -> int:
-        """The length of a mask."""
-        return 0 if self.head.is_box else self.head.n_outputs
 
+class Workshop(NamedTuple):
+    """
+    What an engine works on besides the policy. ``Book`` explains most of it.
 
-def new_state(parts: Parts, n_streams: int) -> LearnerState:
-    """What has been learnt, besides the policy."""
-    actor, critic = (parameters_to_vector(network.parameters()).detach() for network in parts[:2])
-    shapes = {"estimates": [len(ESTIMATES.names or ())], "health": [len(HEALTH.names or ())]}
-    shapes |= {"extremes": [2, parts.normalizer.observation_stats.shape[1]], "farthest": [parts.encoder.size]}
-    shapes |= {"actor_average": [len(actor)], "actor_latest": [len(actor)]}
-    return LearnerState(
-        {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()},
-        ("actor_traces", "critic_traces"),
-        critic_centre=critic,
-        actor_squares=torch.zeros_like(actor),
-        critic_squares=torch.zeros_like(critic),
-        actor_traces=actor.new_zeros(n_streams, len(actor)),
-        critic_traces=critic.new_zeros(n_streams, len(critic)),
-    )
+    :param tensors: Those of the model's ``State``.
+    :param info_names: Those of the model's ``Goal``.
+    :param paces_means: Whether a narrow Gaussian's mean is to take smaller steps.
+    """
 
-
-def new_decisions(parts: Parts, n_streams: int) -> dict[str, np.ndarray]:
-    """The fields of a :class:`Book` that hold the actions under way. With them a run resumes in the middle of one."""
-    widths = {"observations": parts.encoder.size, "masks": parts.n_flags}
-    widths |= dict.fromkeys(("actions", "noise"), parts.head.n_components)
-    return {"streams": np.zeros(n_streams, STREAM)} | {name: np.zeros((n_streams, n)) for name, n in widths.items()}
+    tensors: dict[str, Tensor]
+    decisions: dict[str, np.ndarray]
+    rng: np.random.Generator
+    clock: np.ndarray
+    sums: np.ndarray
+    info_names: tuple[str, ...]
+    paces_means: bool
 
 
 class Engine(ABC):
@@ -63,34 +52,32 @@ class Engine(ABC):
     A driver in Python calls :meth:`act` and :meth:`update` in turn, and sets ``exchange.rates``. The compiled loop
     fills in the exchange itself.
 
-    :param clock: The count of updates, as :class:`Book` has it; so with ``sums``.
+    :ivar actor_vector: The actor's weights are views of it.
     """
 
     backend: str
+    actor_vector: Tensor
+    is_prepared = True
 
-    def __init__(
-        self,
-        parts: Parts,
-        state: LearnerState,
-        decisions: dict[str, np.ndarray],
-        rng: np.random.Generator,
-        clock: np.ndarray,
-        sums: np.ndarray,
-    ) -> None:
-        self.parts, self.tensors = parts, dict(state.named_buffers())
-        n_streams = len(decisions["streams"])
-        self.exchange = Exchange.zeros(n_streams, parts.encoder.size, parts.n_flags, parts.head.n_components, n_rates=3)
-        decisions["streams"]["is_fresh"] = 0
-        exact = decisions | {name: self.tensors[name].numpy() for name in ("extremes", "farthest", "actor_average")}
-        for name, record in (("estimates", ESTIMATES), ("health", HEALTH)):
-            exact[name] = self.tensors[name].numpy().view(record)[0]
+    def __init__(self, parts: Parts, workshop: Workshop) -> None:
+        self.parts, self.tensors, self.info_names = parts, workshop.tensors, workshop.info_names
+        head, n_streams = parts.head, len(workshop.decisions["streams"])
+        sizes = parts.encoder.size, head.n_flags, head.n_components
+        self.exchange = Exchange.zeros(n_streams, *sizes, n_rates=3, n_infos=len(self.info_names))
+        self.components = head.components(parts.action_space)
+        workshop.decisions["streams"]["is_fresh"] = False
+        arrays: dict[str, Any] = workshop.decisions | {name: self.tensors[name].numpy() for name in _ARRAYS}
+        arrays["estimates"] = self.tensors["learnt"].numpy().view(ESTIMATES)[0]
+        arrays["tally"] = self.tensors["tally"].numpy().view(TALLY)[0]
+        arrays["mean_places"] = _mean_places(parts.actor, self.components, workshop.paces_means)
         with parts.normalizer.host_arrays() as (observation_stats, reward_stats, counts):
-            statistics = {"observation_stats": observation_stats, "reward_stats": reward_stats, "counts": counts}
-        settings = np.zeros(1, SETTINGS)[0]
-        self.book = Book(self.exchange, settings, **exact, **statistics, clock=clock, sums=sums, rng=rng)
+            arrays |= {"observation_stats": observation_stats, "reward_stats": reward_stats, "counts": counts}
+        arrays |= {"clock": workshop.clock, "sums": workshop.sums, "rng": workshop.rng}
+        self.book = Book(self.exchange, np.zeros(1, SETTINGS)[0], **arrays)
         self._encode = None if parts.encoder.is_identity else parts.encoder
-        self._actions = self.exchange.actions.reshape(n_streams, *parts.head.shape)
-        self._dtype, self._is_masked = parts.action_space.dtype, False
+        shape = parts.action_space.shape or ()
+        self._rows, self._dtype, self._is_masked = ActionRows(parts.action_space), parts.action_space.dtype, False
+        self._actions = self.exchange.actions.reshape(n_streams, *((-1,) if self._dtype is None else shape))
 
     @abstractmethod
     def choose(self) -> bool:
@@ -100,12 +87,18 @@ class Engine(ABC):
     def learn(self) -> bool:
         """Learn from the exchange's step; False, with the weights untouched, if that would diverge."""
 
+    def prepare(self) -> None:
+        """Compile whatever is needed, or raise ``CompileError``."""
+        self.is_prepared = True
+
     def act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray | None:
         """An action for each stream, of the space's shape and dtype; ``None`` if the actor has overflowed."""
         self.exchange.observations[...] = self._encode(observations) if self._encode else observations
         if masks is not None or self._is_masked:
             self.exchange.masks[...], self._is_masked = True if masks is None else masks, masks is not None
-        return self._actions.astype(self._dtype) if self.choose() else None
+        if not self.choose():
+            return None
+        return self._rows.actions(self._actions) if self._dtype is None else self._actions.astype(self._dtype)
 
     def update(self, steps: Steps, restarts: Batch, raw_rewards: np.ndarray) -> bool:
         """
@@ -117,27 +110,46 @@ class Engine(ABC):
         exchange.next_observations[...] = encode(steps.next_observations) if encode else steps.next_observations
         exchange.rewards[...], exchange.raw_rewards[...] = steps.rewards, raw_rewards
         exchange.endings[...] = steps.endings
+        for column, name in enumerate(self.info_names):
+            exchange.infos[:, column] = steps.infos[name]  # type: ignore[index]
         if TERMINATED in steps.endings.tolist():
             exchange.observations[...] = self.parts.encoder(restarts)
         return self.learn()
 
-    def update_one(self, reward: float, following: Batch, ending: int) -> bool:
+    def update_one(self, reward: float, following: Batch, ending: int, numbers: list[float]) -> bool:
         """:meth:`update` for a lone stream. After a termination ``following`` is the next episode's first state."""
         exchange = self.exchange
         exchange.next_observations[...] = self._encode(following) if self._encode else following
         exchange.rewards[0] = exchange.raw_rewards[0] = float(np.float32(reward))  # as SB3's vectors round it
         exchange.endings[0] = ending
+        if numbers:
+            exchange.infos[0] = numbers
         if ending == TERMINATED:
             exchange.observations[...] = exchange.next_observations
         return self.learn()
 
     def disown(self) -> None:
         """Something else was done than a lone stream's present action, so the actor is to learn nothing from it."""
-        self.book.streams[0].is_overridden = 1
+        self.book.streams[0].is_overridden = True
+
+    def clear_traces(self) -> None:
+        for name in ("actor_traces", "critic_traces"):
+            self.tensors[name].zero_()
 
     def interrupt(self) -> None:
         """Forget the steps before now, since what follows does not follow from them."""
-        for name in ("actor_traces", "critic_traces"):
-            self.tensors[name].zero_()
+        self.clear_traces()
         self.book.streams[:] = 0
-        self.book.health.has_ended = 1
+        self.book.tally.n_endings += 1
+
+
+def _mean_places(actor: nn.Module, components: np.ndarray, is_wanted: bool) -> np.ndarray:
+    """``Book.mean_places``. Those of a discrete component are not used."""
+    last = [*actor.modules()][-1]
+    is_possible = type(last) is nn.Linear and last.bias is not None
+    if not (is_wanted and is_possible and ((components["n_values"] == 0) & (components["std"] == 0)).any()):
+        return np.zeros((len(components), 0), np.int64)
+    assert isinstance(last, nn.Linear)
+    biases = sum(weights.numel() for weights in actor.parameters()) - last.out_features
+    rows = biases - last.weight.numel() + components["at"] * last.in_features
+    return np.column_stack([rows[:, None] + np.arange(last.in_features), biases + components["at"]])

@@ -16,11 +16,13 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeI
 from stable_baselines3.common.vec_env import unwrap_vec_wrapper as find_wrapper
 from torch import Tensor, nn
 
-from sb3_tdac.core.checks import LARGEST
+from sb3_tdac.core.actions.heads import by_part
+from sb3_tdac.core.actions.rows import ActionRows
+from sb3_tdac.core.checks import LARGEST, MaskCheck
 from sb3_tdac.core.files import atomic_write
 from sb3_tdac.core.spaces import bounds
 from sb3_tdac.fixed.statistics import Statistics, copy_statistics, normalise
-from sb3_tdac.sb3.vec_env import has_attribute
+from sb3_tdac.sb3.masks import has_masks
 from sb3_tdac.stac.engine import Parts
 from sb3_tdac.stac.policies import MlpPolicy
 
@@ -34,7 +36,7 @@ def describe_inputs(env: VecEnv) -> dict[str, Any]:
     transposer, normalizer = find_wrapper(env, VecTransposeImage), unwrap_vec_normalize(env)
     inside = _by_key(transposer.venv.observation_space) if transposer and not transposer.skip else {}
     return {
-        "masks": has_attribute(env, "action_masks") and not isinstance(env.action_space, spaces.Box),
+        "masks": has_masks(env),
         "channels_last": [key for key, part in inside.items() if is_image_space(part)],
         "vec_normalize": normalizer is not None and normalizer.norm_obs,
     }
@@ -55,6 +57,7 @@ def export_policy(
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise ImportError(f"Exporting needs {error.name}. Install sb3-tdac's extra 'onnx'.") from error
+    policy = _frozen(policy)
     statistics = _statistics(policy.observation_space, wrapper, inputs.get("vec_normalize", False))
     graph = Deployed(policy.parts(), inputs.get("masks", False), inputs.get("channels_last", []), statistics)
     examples, expected = _trial(policy, graph, statistics)
@@ -62,13 +65,23 @@ def export_policy(
     model.metadata_props.add(key="action_repeat", value=json.dumps(int(action_repeat)))
     content = model.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    _check_agreement(session.run(None, examples)[0], expected, policy.action_space)
+    _check_agreement(session.run(None, examples), expected, policy.action_space)
     with atomic_write(path) as file:
         file.write(content)
 
 
+def _frozen(policy: MlpPolicy) -> MlpPolicy:
+    """A copy, since another thread may go on learning. A user's subclass may hold things that cannot be copied."""
+    frozen = copy.copy(policy)
+    frozen._modules = {
+        **policy._modules,
+        **copy.deepcopy({name: policy._modules[name] for name in ("actor", "normalizer")}),
+    }
+    return frozen
+
+
 class Deployed(nn.Module):
-    """Takes a batch of each part of the observation, and then the masks if there are any."""
+    """Takes a batch of each part of the observation, then any masks. Gives one of each part of the action."""
 
     def __init__(self, parts: Parts, has_masks: bool, channels_last: list[Any], statistics: Statistics) -> None:
         super().__init__()
@@ -76,16 +89,27 @@ class Deployed(nn.Module):
         self.actor, self.normalizer = copy.deepcopy(parts.actor).cpu().float(), copy.deepcopy(parts.normalizer).cpu()
         self.encoder, self.head, self.spaces = parts.encoder, parts.head, _by_key(parts.encoder.space)
         self.has_masks, self.channels_last, self.statistics = has_masks, channels_last, statistics
-        self.action_dtype = torch.from_numpy(np.zeros(0, parts.action_space.dtype)).dtype
+        self.layout, self.mask_sizes = ActionRows(parts.action_space), MaskCheck(parts.action_space).sizes.tolist()
+        self.action_dtypes = [torch.from_numpy(np.zeros(0, part.dtype)).dtype for part in self.layout.parts]
         self.eval()
 
-    def forward(self, inputs: list[Tensor]) -> Tensor:
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         raw = {key: tensor.double() for key, tensor in zip(self.spaces, inputs, strict=False)}
         masks = inputs[-1] if self.has_masks else None
         seen = {key: self._as_seen(key, tensor) for key, tensor in raw.items()}
         vectors = self.normalizer(self.encoder.tensor(seen.get(None, seen)))
-        actions = self.head(self.actor(self.encoder.split(vectors.float())), masks).mode().to(self.action_dtype)
-        return actions.index_select(0, torch.arange(actions.shape[0]) + self._count_faults(raw, masks))
+        parts = by_part(self.head, self.actor(self.encoder.split(vectors.float())), masks)
+        modes = [
+            head(own, flags).mode().to(dtype)
+            for (head, own, flags), dtype in zip(parts, self.action_dtypes, strict=True)
+        ]
+        rows = torch.arange(vectors.shape[0]) + self._count_faults(raw, masks)
+        return tuple(mode.index_select(0, rows) for mode in modes)
+
+    def output_names(self) -> list[str]:
+        space = self.layout.space
+        keys = list(space) if isinstance(space, spaces.Dict) else range(len(self.layout.parts))
+        return [f"actions.{key}" for key in keys] if self.layout.is_composite else ["actions"]
 
     def _as_seen(self, key: Any, batch: Tensor) -> Tensor:
         """What SB3's wrappers did to this part in training."""
@@ -96,7 +120,7 @@ class Deployed(nn.Module):
         return ((batch - mean) / std).clamp(-clip, clip).float()
 
     def _count_faults(self, raw: dict[Any, Tensor], masks: Tensor | None) -> Tensor:
-        faults = [] if masks is None else [part.long().sum(1) == 0 for part in masks.split(self.head.sizes, 1)]
+        faults = [] if masks is None else [part.long().sum(1) == 0 for part in masks.split(self.mask_sizes, 1)]
         for key, space in self.spaces.items():
             limits = (-LARGEST, LARGEST) if isinstance(space, spaces.Box) else bounds(space)
             low, high = (torch.tensor(limit, dtype=torch.float64) for limit in limits)
@@ -140,7 +164,7 @@ def _trial(policy: MlpPolicy, graph: Deployed, statistics: Statistics) -> tuple[
         named[name] = np.ascontiguousarray(np.moveaxis(raw[key], 1, -1)) if key in graph.channels_last else raw[key]
     masks = None
     if graph.has_masks:
-        parts = [rng.random((N_TRIALS, size)) for size in graph.head.sizes]
+        parts = [rng.random((N_TRIALS, size)) for size in graph.mask_sizes]
         masks = np.hstack([part >= part.mean(axis=1, keepdims=True) for part in parts])
         named[_unused("action_masks", named)] = masks
     seen = normalise(raw.get(None, raw), statistics, policy.observation_space)
@@ -160,15 +184,17 @@ def _trace(graph: Deployed, examples: dict[str, np.ndarray]) -> Any:
             graph,
             ([torch.from_numpy(example) for example in examples.values()],),
             input_names=list(examples),
-            output_names=[_unused("actions", examples)],
+            output_names=[_unused(name, examples) for name in graph.output_names()],
             dynamic_shapes=([{0: "batch"} for _ in examples],),
             dynamo=True,
             verbose=False,
         )
     model = program.model_proto  # type: ignore[union-attr]
+    outputs = {output.name for output in model.graph.output}
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
-    model.graph.node[-1].name = REFUSAL
+    for index, node in enumerate(node for node in model.graph.node if node.output[0] in outputs):
+        node.name = REFUSAL + " " * index
     return model
 
 
@@ -176,10 +202,10 @@ def _is_not_about_torchvision(record: logging.LogRecord) -> bool:
     return "torchvision" not in record.getMessage()
 
 
-def _check_agreement(actions: np.ndarray, expected: np.ndarray, space: spaces.Space) -> None:
+def _check_agreement(outputs: list[np.ndarray], expected: np.ndarray, space: spaces.Space) -> None:
     """Rounding can tip a near tie between two discrete actions, so a few rows may differ."""
     low, high = bounds(space)
-    gaps = np.abs(actions.astype(np.float64) - expected).reshape(N_TRIALS, -1)
+    gaps = np.abs(np.hstack([part.reshape(N_TRIALS, -1) for part in outputs]) - ActionRows(space).rows(expected))
     if (n_wrong := np.sum(~(gaps <= 1e-3 * (high - low)).all(axis=1))) > N_TRIALS // 20:
         raise ValueError(
             f"The exported policy disagrees with predict on {n_wrong} of {N_TRIALS} observations, so no file was "

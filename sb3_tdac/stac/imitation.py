@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sb3_tdac.core.actions.heads import MIN_STD, ActionHead
-from sb3_tdac.core.normalization import OBSERVATIONS
+from sb3_tdac.core.actions.heads import MIN_STD, ActionHead, Head, by_part
+from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.record import TERMINATED, Steps
 from sb3_tdac.core.spaces import take
 from sb3_tdac.stac.engine import Engine, Parts
-from sb3_tdac.stac.health import start_from_teacher
-from sb3_tdac.stac.rules import EVENTS_NEEDED
+from sb3_tdac.stac.review import Reviewer
 
 FEWEST_ROWS = 50
 CRITIC_UPDATES, MOST_PASSES = 60_000, 10
@@ -24,16 +23,8 @@ HELD_OUT, MOST_HELD_OUT = 0.1, 5000  # the share of the rows on which the match 
 
 SPREAD = 0.125  # of the teacher's own standard deviation, for continuous actions
 WHOLE_SPREAD = 0.3  # the least for whole numbers, so that the neighbours are still tried
-DOUBT = 0.01  # the probability that is left for the other values of a discrete action
+DOUBT = 0.01  # the probability that is left for other values of an action's discrete components, all together
 POOR_MATCH = 0.8
-
-# A policy that starts out good needs its statistics to stay put, and small steps.
-SETTLED_COUNT, SETTLED_AGE = 1_000_000, 1_000_000
-# Each step also shakes the actions, whatever their scale. Below this spread the actor's steps shrink in proportion.
-FULL_PACE_SPREAD = 0.1
-# What that shaking costs grows with the TD errors. If they exceed this many times the teacher's reward per step, as
-# where a set point jumps, the steps shrink in proportion again, down to a least share.
-FULL_PACE_ERROR, LEAST_SHARE = 4.0, 0.2
 
 
 class Match(NamedTuple):
@@ -50,48 +41,40 @@ class Match(NamedTuple):
         return f"The policy {what.format(self.share)} the teacher's actions, on steps that it was not fitted to."
 
 
-def imitate(engine: Engine, lessons: Steps, rng: np.random.Generator, advance: Callable[[int], Any]) -> Match | None:
+def imitate(
+    reviewer: Reviewer, lessons: Steps, rng: np.random.Generator, advance: Callable[[int], Any]
+) -> Match | None:
     """
     The critic goes first, since its steps set the normaliser. Returns ``None`` if it has diverged.
 
-    :param engine: Has one stream.
+    :param reviewer: Its engine has one stream.
     :param advance: Is told of progress, up to :func:`amount_of_work`.
     """
+    engine = reviewer.engine
     engine.interrupt()
-    engine.book.sums[:] = 0
+    engine.book.prices[:] = 0
     if not _replay(engine, lessons, advance):
         return None
     engine.interrupt()
-    counts = engine.parts.normalizer.counts
-    counts[OBSERVATIONS] = max(counts[OBSERVATIONS].item(), SETTLED_COUNT)
-    start_from_teacher(engine.book.health, SETTLED_AGE)
-    engine.book.estimates.events = EVENTS_NEEDED  # A teacher needs no search.
+    reviewer.start_from_teacher()
     pupil = _Pupil(engine.parts, lessons)
-    if engine.parts.head.is_box:
-        share = min(pupil.least_spread / FULL_PACE_SPREAD, 1) * _calm(engine.book.sums, lessons.rewards)
-        engine.book.health.caution = 1 - share
+    reviewer.set_mean_paces(pupil.spread_outputs)
     return _clone(pupil, rng, advance)
 
 
-def doubts(match: Match, head: ActionHead) -> Iterator[str]:
+def doubts(match: Match, head: Head) -> Iterator[str]:
     """Reasons why learning may not start at the teacher's level."""
     if match.share < POOR_MATCH:
         yield (
             f"{match} So it may do much worse than the teacher. If the teacher is not random, give the policy all that "
             "the teacher knows (such as a PID's integral) in the observation, more steps, or a wider net_arch."
         )
-    if head.is_box and not head.learn_std and head.std > SPREAD:
+    if any(part.is_box and not part.learn_std and part.std > SPREAD for part in head.parts):
         yield "learn_std is False, so the policy keeps its wide spread as it learns. Lower log_std_init, or learn it."
 
 
 def amount_of_work(n_rows: int) -> int:
     return _n_replayed(n_rows) + FIT_WORK * FIT_STEPS
-
-
-def _calm(sums: np.ndarray, rewards: np.ndarray) -> float:
-    """:param sums: The number of the critic's updates, and the sum of their squared TD errors."""
-    allowed, error = FULL_PACE_ERROR * float(np.abs(rewards).mean()), math.sqrt(sums[1] / sums[0])
-    return max(allowed / error, LEAST_SHARE) if error > allowed else 1.0
 
 
 def _n_replayed(n_rows: int) -> int:
@@ -100,7 +83,7 @@ def _n_replayed(n_rows: int) -> int:
 
 def _replay(engine: Engine, lessons: Steps, advance: Callable[[int], Any]) -> bool:
     """Learn from the steps as if each of our actions had been overridden; False if the critic has diverged."""
-    n_rows = len(lessons.rewards)
+    n_rows, infos = len(lessons.rewards), lessons.infos or {}
     for count in range(_n_replayed(n_rows)):
         row, after = count % n_rows, (count + 1) % n_rows
         if engine.act(take(lessons.observations, slice(row, row + 1)), None) is None:
@@ -108,7 +91,8 @@ def _replay(engine: Engine, lessons: Steps, advance: Callable[[int], Any]) -> bo
         engine.disown()
         ending = lessons.endings[row]
         source, at = (lessons.observations, after) if ending == TERMINATED else (lessons.next_observations, row)
-        if not engine.update_one(lessons.rewards[row], take(source, slice(at, at + 1)), ending):
+        numbers = [infos[name][row] for name in engine.info_names]
+        if not engine.update_one(lessons.rewards[row], take(source, slice(at, at + 1)), ending, numbers):
             return False
         if count % 1000 == 999:
             advance(1000)
@@ -134,40 +118,48 @@ def _clone(pupil: "_Pupil", rng: np.random.Generator, advance: Callable[[int], A
 
 
 class _Pupil:
+    """:ivar spread_outputs: For each component of a Box, the output that gives the spread to start from."""
+
     def __init__(self, parts: Parts, lessons: Steps) -> None:
         self.parts, self.lessons, self.like = parts, lessons, next(parts.actor.parameters())
-        head, self.actions = parts.head, lessons.actions.reshape(len(lessons.actions), -1).astype(np.float64)
-        if head.is_box:
-            units = (self.actions - head.centre) / head.radius
-            size = np.maximum(units.std(0), 2 * MIN_STD / SPREAD)
-            spread = np.maximum(SPREAD * size, head.is_whole * WHOLE_SPREAD / head.radius)
-            self.size, self.units = size * head.radius, self._tensor(units).to(self.like)
-            self.least_spread = float(spread.min())
-            self.weights = self._tensor(1 / size).to(self.like)
-            self.spread_output = self._tensor(np.log(np.expm1(spread - MIN_STD)) - head.std_offset).to(self.like)
+        self.actions, table = (
+            ActionRows(parts.action_space).rows(lessons.actions),
+            parts.head.components(parts.action_space),
+        )
+        self.is_box = is_box = table["n_values"] == 0
+        self.doubt = DOUBT / max(np.sum(~is_box), 1)
+        radius, least = np.where(is_box, table["radius"], 1), np.where(is_box, table["min_std"], MIN_STD)
+        units = (self.actions - table["centre"]) / radius - table["mean_offset"]
+        size = np.maximum(units.std(0), 2 * least / SPREAD)
+        spread = np.maximum(SPREAD * size, table["is_whole"] * WHOLE_SPREAD / radius)
+        self.size, self.spread_outputs = size * radius, np.log(np.expm1(spread - least)) - table["std_offset"]
+        targets = np.where(is_box, units, self.actions - table["low"])
+        self._columns = [self._tensor(array).to(self.like) for array in (targets, 1 / size, self.spread_outputs)]
 
     def loss(self, rows: np.ndarray) -> Tensor:
-        head, outputs = self.parts.head, self._outputs(rows)
-        if head.is_box:
-            means, spreads = outputs[:, : head.n_components], outputs[:, head.n_components :]
-            loss = ((means - self.units[rows]) * self.weights).square().mean()
-            return loss + 0.01 * (spreads - self.spread_output).square().mean() if head.learn_std else loss
-        masks = None if self.lessons.masks is None else self._tensor(self.lessons.masks[rows])
-        allowed = (torch.ones_like(outputs, dtype=torch.bool) if masks is None else masks).split(head.sizes, 1)
-        chosen = self._tensor(self.actions[rows] - head.starts).long().split(1, 1)
-        losses = []
-        for logits, flags, index in zip(outputs.split(head.sizes, 1), allowed, chosen, strict=True):
-            logs = logits.masked_fill(~flags, -math.inf).log_softmax(1).masked_fill(~flags, 0)
-            losses.append(-(1 - DOUBT) * logs.gather(1, index).mean() - DOUBT * (logs.sum(1) / flags.sum(1)).mean())
-        return torch.stack(losses).mean()
+        """The mean over the action's components."""
+        head, (targets, *constants) = self.parts.head, self._columns
+        widths = [part.n_components for part in head.parts]
+        columns = zip(*(tensor.split(widths, -1) for tensor in (targets[rows], *constants)), strict=True)
+        total: Any = 0
+        for (part, outputs, flags), own in zip(
+            by_part(head, self._outputs(rows), self._masks(rows)), columns, strict=True
+        ):
+            total += (
+                _box_loss(part, outputs, *own)
+                if part.is_box
+                else _choice_loss(part, outputs, flags, own[0], self.doubt)
+            )
+        return total / head.n_components
 
     def match(self, rows: np.ndarray) -> Match:
-        masks = None if self.lessons.masks is None else self._tensor(self.lessons.masks[rows])
-        chosen = self.parts.head(self._outputs(rows), masks).mode().reshape(len(rows), -1).cpu().numpy()
+        chosen = self.parts.head(self._outputs(rows), self._masks(rows)).mode().reshape(len(rows), -1).cpu().numpy()
         errors = chosen - self.actions[rows]
-        if self.parts.head.is_box:
-            return Match(max(1 - float(np.square(errors / self.size).mean(0).max()), 0.0), is_discrete=False)
-        return Match(float((errors == 0).mean(0).min()), is_discrete=True)
+        shares = np.where(self.is_box, 1 - np.square(errors / self.size).mean(0), (errors == 0).mean(0))
+        return Match(max(float(shares.min()), 0.0), is_discrete=not self.is_box[shares.argmin()])
+
+    def _masks(self, rows: np.ndarray) -> Tensor | None:
+        return None if self.lessons.masks is None else self._tensor(self.lessons.masks[rows])
 
     def _outputs(self, rows: np.ndarray) -> Tensor:
         parts = self.parts
@@ -176,3 +168,18 @@ class _Pupil:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.like.device)
+
+
+def _box_loss(head: ActionHead, outputs: Tensor, targets: Tensor, weights: Tensor, spread_outputs: Tensor) -> Tensor:
+    means, spreads = outputs[:, : head.n_components], outputs[:, head.n_components :]
+    loss = ((means - targets) * weights).square().mean(0).sum()
+    return loss + 0.01 * (spreads - spread_outputs).square().mean(0).sum() if head.learn_std else loss
+
+
+def _choice_loss(head: ActionHead, outputs: Tensor, masks: Tensor | None, targets: Tensor, doubt: float) -> Tensor:
+    allowed = (torch.ones_like(outputs, dtype=torch.bool) if masks is None else masks).split(head.sizes, 1)
+    losses = []
+    for logits, flags, index in zip(outputs.split(head.sizes, 1), allowed, targets.long().split(1, 1), strict=True):
+        logs = logits.masked_fill(~flags, -math.inf).log_softmax(1).masked_fill(~flags, 0)
+        losses.append(-(1 - doubt) * logs.gather(1, index).mean() - doubt * (logs.sum(1) / flags.sum(1)).mean())
+    return torch.stack(losses).sum()

@@ -9,54 +9,75 @@ from numpy import ndarray
 
 from sb3_tdac.core.record import CONTINUED
 from sb3_tdac.core.step_rules import is_safe
-from sb3_tdac.kernels.actions import choose, score
+from sb3_tdac.kernels.actions import choose, log_odds, score
 from sb3_tdac.kernels.lanes import WIDTH
 from sb3_tdac.kernels.layout import ADJOINT, OUTPUT, CompiledNetwork, TracedNetwork
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.kernels.network import add_gradient, backward, forward, square
 from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import apply_step, project, trace_and_step
-from sb3_tdac.stac.averaging import newest_share
-from sb3_tdac.stac.engine import Engine
-from sb3_tdac.stac.health import anchor, entropy_weight, rate
-from sb3_tdac.stac.rules import begin_action, copy, enter_step, finish_update, td_error, trace_decay
-from sb3_tdac.stac.settings import ACTOR_RATE, CRITIC_RATE, Book
-from sb3_tdac.stac.wild_start import review_observation
+from sb3_tdac.stac.book import ACTOR_RATE, CRITIC_RATE, Book
+from sb3_tdac.stac.engine import Engine, Parts, Workshop
+from sb3_tdac.stac.rules import (
+    anchor,
+    begin_action,
+    copy,
+    enter_step,
+    finish_update,
+    note_reference,
+    stale_reference,
+    td_error,
+)
 from tdac_envs.compiler.jit import Kernel, helper
 from tdac_envs.compiler.pointers import pin
 
+_FIRST: Any = np.int64(0)  # A plain 0 would have its own copy of each helper compiled.
 DIRECTION, TRACE = range(2)  # entries of `TracedNetwork.norms`
 
 
 class Groups(NamedTuple):
-    """What the kernels take: a pinned :class:`Book`, two pinned networks, and ``ActionHead.components``."""
+    """
+    What the kernels take: a pinned :class:`Book`, two pinned networks, and ``ActionHead.components``.
+
+    :param means_before: Room for the weights at ``Book.mean_places``.
+    """
 
     book: Any
     actor: Any
     critic: Any
     head: ndarray
     critic_centre: ndarray
+    means_before: ndarray
 
 
 class CompiledEngine(Engine):
-    """Holds views of the model's tensors. Nothing is compiled until it first acts."""
+    """Holds views of the model's tensors. Nothing is compiled before :meth:`prepare`."""
 
     backend = "compiled"
+    is_prepared = False
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._networks = self._traced("actor", self.parts.head.n_outputs), self._traced("critic", 1)
+    def __init__(self, parts: Parts, workshop: Workshop) -> None:
+        super().__init__(parts, workshop)
+        n_streams = len(self.book.streams)
+        actor = CompiledNetwork(parts.actor, n_streams, (parts.encoder.size, parts.head.n_outputs))
+        critic = CompiledNetwork(parts.critic, n_streams, (parts.encoder.size, 1))
+        self.actor_vector = actor.flat.vector
+        self._networks = self._traced("actor", actor), self._traced("critic", critic)
+
+    def prepare(self) -> None:
+        kernels = [partial(kernel.entry_point(self._groups), self._groups) for kernel in (_act, _update)]
+        self.choose, self.learn, self.is_prepared = *kernels, True  # type: ignore[method-assign]
 
     def choose(self) -> bool:
-        self.choose = partial(_act.entry_point(self._groups), self._groups)  # type: ignore[method-assign]
+        self.prepare()
         return self.choose()
 
     def learn(self) -> bool:
-        self.learn = partial(_update.entry_point(self._groups), self._groups)  # type: ignore[method-assign]
+        self.prepare()
         return self.learn()
 
-    def interrupt(self) -> None:
-        super().interrupt()
+    def clear_traces(self) -> None:
+        super().clear_traces()
         for network in self._networks:
             network.norms[:] = 0
 
@@ -67,15 +88,12 @@ class CompiledEngine(Engine):
 
     @cached_property
     def _groups(self) -> Any:
-        book = pin(self.book._replace(exchange=pin(self.exchange)))
-        head = self.parts.head.components(self.parts.action_space)
-        return pin(
-            Groups(book, pin(self._networks[0]), pin(self._networks[1]), head, self.tensors["critic_centre"].numpy())
-        )
+        book, centre = pin(self.book._replace(exchange=pin(self.exchange))), self.tensors["critic_centre"].numpy()
+        before = np.zeros(self.book.mean_places.shape, centre.dtype)
+        return pin(Groups(book, pin(self._networks[0]), pin(self._networks[1]), self.components, centre, before))
 
-    def _traced(self, name: str, n_outputs: int) -> TracedNetwork:
+    def _traced(self, name: str, network: CompiledNetwork) -> TracedNetwork:
         traces, squares = self.tensors[f"{name}_traces"].numpy(), self.tensors[f"{name}_squares"].numpy()
-        network = CompiledNetwork(getattr(self.parts, name), len(traces), (self.parts.encoder.size, n_outputs))
         scratch = np.zeros(len(squares) + 2 * WIDTH, squares.dtype)
         norms = np.array([0, np.sqrt(np.square(traces[0], dtype=np.float64).sum())])
         return TracedNetwork(network.layers, network.weights, network.work, traces, squares, scratch, norms)
@@ -87,10 +105,12 @@ def _act(groups: Groups) -> bool:
     for index in range(len(book.streams)):
         if begin_action(book, index):
             _run(book, actor, index, book.observations[index])
-            outputs = actor.work[index, -1, OUTPUT]
-            if not choose(groups.head, outputs, book.masks[index], book.noise[index], book.actions[index]):
+            stream, outputs = book.streams[index], actor.work[index, -1, OUTPUT]
+            mask, action = book.masks[index], book.actions[index]
+            if not choose(groups.head, outputs, mask, book.noise[index, : len(action) * _explores(book)], action):
                 return False
-            book.streams[index].is_fresh = 1
+            stream.is_long_shot = log_odds(groups.head, outputs, mask, action) < book.settings.long_shot_log_odds
+            stream.is_fresh = True
         copy(book.actions[index], book.exchange.actions[index])
     return True
 
@@ -101,37 +121,55 @@ def _update(groups: Groups) -> bool:
     n_due = enter_step(book)
     if n_due == 0:
         return True
+    slot = stale_reference(book)
+    if slot >= 0:
+        book.reference_values[slot] = _run(book, critic, _FIRST, book.references[slot])
     actor_norm = critic_norm = 0.0
     for index in range(len(book.streams)):
         if book.streams[index].is_due:
-            actor_norm, critic_norm = _differentiate(groups, index)
-    actor_rate, critic_rate = rate(book, ACTOR_RATE), rate(book, CRITIC_RATE)
-    offset = anchor(book)
-    moves_actor = not book.streams[0].is_overridden  # which only a lone stream can be
+            actor_norm, critic_norm = _differentiate(groups, index, n_due)
+    actor_rate = book.exchange.rates[ACTOR_RATE] * book.settings.actor_pace
+    critic_rate, offset = book.exchange.rates[CRITIC_RATE] * book.settings.critic_pace, anchor(book)
     is_actor_safe = is_safe(_prepare(book, actor, 0.0, actor_norm), actor_rate)
     if not (is_actor_safe and is_safe(_prepare(book, critic, offset, critic_norm), critic_rate)):
         return False
-    if moves_actor:
-        _move(book, actor, 0.0, actor_rate, book.clock[0] - int(book.estimates.n_overridden))
-    else:
-        _clear(actor, 0)
-        actor.norms[DIRECTION] = 0
+    _move_actor(groups, actor_rate)
     _move(book, critic, offset, critic_rate, book.clock[0])
     project(critic.weights, groups.critic_centre, book.settings.radius)
     for index in range(len(book.streams)):
         stream = book.streams[index]
-        stream.is_fresh = 0
+        stream.is_fresh = False
         if stream.is_due:
             if stream.ending != CONTINUED:
                 _clear(actor, index)
                 _clear(critic, index)
-            review_observation(book, book.exchange.next_observations[index])
-            observe(book.observation_stats, book.counts, book.exchange.next_observations[index])
+            following = book.exchange.next_observations[index]
+            observe(book.observation_stats, book.counts, following, book.settings.forgetting)
     finish_update(book, n_due, critic.norms[DIRECTION], actor.norms[DIRECTION])
-    share, average, weights = newest_share(book), book.actor_average, actor.weights
-    for i in range(len(average) if share > 0 else 0):
-        average[i] += share * (weights[i] - average[i])
     return True
+
+
+@helper
+def _explores(book: Book) -> int:
+    return 0 if book.settings.is_on_trial else 1
+
+
+@helper
+def _move_actor(groups: Groups, rate: float) -> None:
+    book, actor = groups.book, groups.actor
+    if book.streams[0].is_overridden:  # which only a lone stream can be
+        _clear(actor, _FIRST)
+        actor.norms[DIRECTION] = 0
+        return
+    weights, places, before = actor.weights, book.mean_places, groups.means_before
+    for i in range(len(places)):
+        for j in range(places.shape[1] * (book.mean_paces[i] < 1)):
+            before[i, j] = weights[places[i, j]]
+    _move(book, actor, 0.0, rate, book.clock[0] - int(book.estimates.n_overridden))
+    for i in range(len(places)):
+        pace = before.dtype.type(book.mean_paces[i])
+        for j in range(places.shape[1] * (book.mean_paces[i] < 1)):
+            weights[places[i, j]] = before[i, j] + pace * (weights[places[i, j]] - before[i, j])
 
 
 @helper
@@ -144,17 +182,21 @@ def _run(book: Book, network: TracedNetwork, index: int, observation: ndarray) -
 
 
 @helper
-def _differentiate(groups: Groups, index: int) -> tuple[float, float]:
+def _differentiate(groups: Groups, index: int, n_due: int) -> tuple[float, float]:
     """Find a stream's TD error and run both backward passes. Returns the norms of the two gradients."""
     book, actor, critic = groups.book, groups.actor, groups.critic
     stream, work = book.streams[index], actor.work[index]
     next_value = _run(book, critic, index, book.exchange.next_observations[index])
-    error = td_error(book, stream, _run(book, critic, index, book.observations[index]), next_value)
+    value = _run(book, critic, index, book.observations[index])
+    error = td_error(book, stream, value, next_value)
+    note_reference(book, book.observations[index], value)
     critic.work[index, -1, ADJOINT, 0] = 1
     critic_sq = backward(critic.layers, critic.weights, critic.work[index])
     if not stream.is_fresh:
         _run(book, actor, index, book.observations[index])
-    bonus = entropy_weight(book) * np.sign(error)
+    for i in range(len(groups.head) * (book.mean_places.shape[1] > 0)):
+        book.spread_totals[i] += work[-1, OUTPUT, groups.head[i].spread_at * (groups.head[i].n_values == 0)] / n_due
+    bonus = book.settings.ent_coef * np.sign(error)
     score(groups.head, work[-1, OUTPUT], book.masks[index], book.actions[index], bonus, work[-1, ADJOINT])
     return math.sqrt(backward(actor.layers, actor.weights, work)), math.sqrt(critic_sq)
 
@@ -165,7 +207,7 @@ def _prepare(book: Book, network: TracedNetwork, offset: float, gradient_norm: f
     The norm of the direction ``mean((delta - offset) z)``, with the weights untouched. Several streams leave that
     direction in the scratch vector. A lone one returns a bound, and leaves its trace for the walk in :func:`_move`.
     """
-    decay, n_streams, scratch = trace_decay(book.settings), len(book.streams), network.scratch
+    decay, n_streams, scratch = book.settings.trace_decay, len(book.streams), network.scratch
     if n_streams == 1:
         return abs(book.streams[0].td_error - offset) * (decay * network.norms[TRACE] + gradient_norm)
     for i in range(len(scratch)):
@@ -185,13 +227,13 @@ def _prepare(book: Book, network: TracedNetwork, offset: float, gradient_norm: f
 
 @helper
 def _move(book: Book, network: TracedNetwork, offset: float, size: float, n_updates: int) -> None:
-    rule, error = int(book.settings.rule), book.streams[0].td_error - offset
+    rule, error = book.settings.rule, book.streams[0].td_error - offset
     if len(book.streams) > 1:
         apply_step(
             rule, network.weights, network.squares, network.scratch[: len(network.squares)], 1.0, size, n_updates
         )
         return
-    norm = math.sqrt(trace_and_step(network, trace_decay(book.settings), rule, error, size, n_updates))
+    norm = math.sqrt(trace_and_step(network, book.settings.trace_decay, rule, error, size, n_updates))
     network.norms[DIRECTION], network.norms[TRACE] = abs(error) * norm, norm
 
 

@@ -8,20 +8,25 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import GivenAction, Misfit
+from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.record import CONTINUED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import Batch, batch_size, bounds, choices, map_batch, take
 from sb3_tdac.fixed.policy import BoundPolicy, FixedPolicy
 from sb3_tdac.logs.history import history_of
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.sb3.boundary import Boundary
+from sb3_tdac.sb3.scoring import takes_masks
 
 CHUNK = 256  # steps that are joined at a time, and counted on the progress bar
 
 
-def watch(teacher: Any, env: VecEnv, n_steps: int, rng: np.random.Generator, advance: Callable[[int], Any]) -> Steps:
+def watch(
+    teacher: Any, env: VecEnv, goal: Goal, n_steps: int, rng: np.random.Generator, advance: Callable[[int], Any]
+) -> Steps:
     """Reset ``env``, and let the teacher run it."""
-    choose, boundary = _as_chooser(teacher, env, rng), Boundary(env)
+    choose, boundary = _as_chooser(teacher, env, rng), Boundary(env, goal=goal)
     boundary.reset()
     chunks = []
     while boundary.n_steps < n_steps:
@@ -41,8 +46,21 @@ def watch(teacher: Any, env: VecEnv, n_steps: int, rng: np.random.Generator, adv
     return _cut_at_starts(steps.take(np.argsort(steps.streams, kind="stable")))
 
 
-def read(log: Transitions, observation_space: spaces.Space, action_space: spaces.Space) -> Steps:
+def read(log: Transitions, observation_space: spaces.Space, action_space: spaces.Space, goal: Goal) -> Steps:
     steps = history_of(log, observation_space, action_space).steps
+    columns = steps.infos or {}
+    if missing := [name for name in goal.names if name not in columns]:
+        raise ValueError(
+            f"The log has no number called {missing[0]!r}, which per or limits names, so nothing was learnt. Give it "
+            f"that column, with Transitions(..., infos={{{missing[0]!r}: ...}})."
+        )
+    for row in range(len(steps.rewards) * bool(goal.names)):
+        try:
+            goal.read({name: columns[name][row] for name in goal.names})
+        except Misfit as misfit:
+            raise ValueError(
+                f"Step {row + 1} of the log has {misfit.fact}, so nothing was learnt. {misfit.fix}"
+            ) from None
     return steps._replace(actions=steps.actions.astype(action_space.dtype))
 
 
@@ -53,8 +71,8 @@ def _cut_at_starts(steps: Steps) -> Steps:
 
 
 def _as_chooser(teacher: Any, env: VecEnv, rng: np.random.Generator) -> Callable[[Batch, Any], np.ndarray]:
-    space = env.action_space
-    if isinstance(teacher, BaseAlgorithm | FixedPolicy):
+    space, layout = env.action_space, ActionRows(env.action_space)
+    if isinstance(teacher, BaseAlgorithm | FixedPolicy) and not layout.is_composite:
         fixed = teacher if isinstance(teacher, FixedPolicy) else FixedPolicy(teacher, deterministic=True)
         policy = BoundPolicy(fixed, env.observation_space, space, None)
         return lambda observations, masks: policy.act(observations, rng, masks)
@@ -63,21 +81,34 @@ def _as_chooser(teacher: Any, env: VecEnv, rng: np.random.Generator) -> Callable
             f"The teacher is a {type(teacher).__name__}, which chooses no actions. Pass a function from one "
             "observation to one action, a trained model, or Transitions."
         )
-    function = (lambda one: teacher.predict(one, deterministic=True)[0]) if hasattr(teacher, "predict") else teacher
-    check, (low, high) = GivenAction(space), (side.reshape(space.shape or ()) for side in bounds(space))
+    check, (low, high), wants_masks = (
+        GivenAction(space),
+        bounds(space),
+        hasattr(teacher, "predict") and takes_masks(teacher),
+    )
+
+    def ask(observation: Any, mask: np.ndarray | None) -> Any:
+        if not hasattr(teacher, "predict"):
+            return teacher(observation)
+        return teacher.predict(observation, deterministic=True, **({"action_masks": mask} if wants_masks else {}))[0]
 
     def choose(observations: Batch, masks: np.ndarray | None) -> np.ndarray:
         own = map_batch(np.array, observations)  # A controller may change its argument.
-        actions = np.array([check(function(take(own, row))) for row in range(batch_size(own))])
+        answers = [ask(take(own, row), None if masks is None else masks[row]) for row in range(batch_size(own))]
+        rows = layout.rows(list(map(check, answers))).clip(low, high)
         if masks is not None:
-            _check_allowed(actions, masks, space)
-        return actions.clip(low, high).astype(space.dtype)
+            _check_allowed(rows, masks, layout)
+        return layout.actions(rows)
 
     return choose
 
 
-def _check_allowed(actions: np.ndarray, masks: np.ndarray, space: spaces.Space) -> None:
-    sizes, starts = choices(space)
-    places = actions.reshape(len(masks), -1) - starts + np.cumsum(sizes) - sizes
-    if not (allowed := np.take_along_axis(masks, places, 1).all(1)).all():
-        raise Misfit(f"the action {actions[~allowed][0]}, which the mask forbids", "Make it choose an allowed one.")
+def _check_allowed(rows: np.ndarray, masks: np.ndarray, layout: ActionRows) -> None:
+    pairs = [
+        pair for pair in zip(layout.parts, layout.columns(rows), strict=True) if not isinstance(pair[0], spaces.Box)
+    ]
+    indices = np.hstack([values.reshape(len(rows), -1) - choices(part)[1] for part, values in pairs])
+    sizes = np.concatenate([choices(part)[0] for part, _ in pairs])
+    if not (allowed := np.take_along_axis(masks, indices + np.cumsum(sizes) - sizes, 1).all(1)).all():
+        action = layout.actions(rows[~allowed])[0]
+        raise Misfit(f"the action {action}, which the mask forbids", "Make it choose an allowed one.")

@@ -11,7 +11,9 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
-from sb3_tdac.core.actions.heads import ActionDistribution, ActionHead
+from sb3_tdac.core.actions.distributions import ActionDistribution
+from sb3_tdac.core.actions.heads import make_head
+from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import MaskCheck, Misfit, ObservationCheck
 from sb3_tdac.core.errors import DivergenceError, check_choice, check_range
 from sb3_tdac.core.networks import Network, equation_5, hidden_sizes, mlp
@@ -37,7 +39,8 @@ class MlpPolicy(ActingPolicy):
     :param activation_fn: The hidden layers' activation.
     :param layer_norm: Whether LayerNorm, without parameters, comes before each activation of an ordinary network.
     :param network: ``"mlp"``, or ``"equation_5"`` for the paper's network with its fixed output layer.
-    :param log_std_init: Log of the Gaussian's first spread, as a share of half the action range.
+    :param log_std_init: Log of the Gaussian's first spread, as a share of half the action range. If it is not given,
+        STAC starts a wide range that holds 0 near 0.
     :param learn_std: False keeps the spread at that value.
     :param ortho_init: Whether to draw orthogonal weights, with A2C's gains.
     :param share_features_extractor: Only False is possible.
@@ -63,6 +66,7 @@ class MlpPolicy(ActingPolicy):
         learn_std: bool = True,
         ortho_init: bool = False,
         share_features_extractor: bool = False,
+        _first_radius: float = math.inf,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_space, action_space, **kwargs)
@@ -77,7 +81,9 @@ class MlpPolicy(ActingPolicy):
         self.net_arch, self.activation_fn = net_arch, activation_fn
         self._arguments.update(net_arch=net_arch, activation_fn=activation_fn, layer_norm=layer_norm, network=network)
         self._arguments.update(log_std_init=log_std_init, learn_std=learn_std, ortho_init=ortho_init)
-        self._head = ActionHead(action_space, math.exp(check_range("log_std_init", log_std_init, -20, 5)), learn_std)
+        self._arguments.update({"_first_radius": _first_radius} if _first_radius < math.inf else {})
+        std = math.exp(check_range("log_std_init", log_std_init, -20, 5))
+        self._head = make_head(action_space, std, learn_std, _first_radius)
         self.generator = np.random.default_rng()
 
         def build(key: str, n_outputs: int, ortho_gain: float, shape: dict[str, float]) -> Network:
@@ -93,6 +99,8 @@ class MlpPolicy(ActingPolicy):
 
         self.actor = build("pi", self._head.n_outputs, 0.01, ACTOR)
         self.critic = build("vf", 1, 1.0, CRITIC)
+        if _first_radius < math.inf:
+            self._narrow_means()
         self.to(self._arguments["dtype"])
 
     @property
@@ -155,8 +163,12 @@ class MlpPolicy(ActingPolicy):
         encoded, head = self.encoder(batch), self._head
         masks = None if action_masks is None else self._checked_masks(action_masks, len(encoded))
         uniform = None if deterministic else self.generator.random((len(encoded), head.n_components))
-        actions = self._choose_rows(encoded, masks, uniform).astype(self.action_space.dtype)
-        return actions.reshape((-1, *head.shape) if is_batch else head.shape), state
+        rows, space = self._choose_rows(encoded, masks, uniform), self.action_space
+        if space.dtype is None:
+            actions = self._rows.actions(rows)
+            return actions if is_batch else actions[0], state
+        shape = space.shape or ()
+        return rows.astype(space.dtype).reshape((-1, *shape) if is_batch else shape), state
 
     def parts(self) -> Parts:
         """
@@ -179,6 +191,14 @@ class MlpPolicy(ActingPolicy):
             normalizer.observation_stats[MODE] = UNTOUCHED
         return is_cloned
 
+    def _narrow_means(self) -> None:
+        """The first weights of a mean shrink with the range in which it starts."""
+        table = self._head.components(self.action_space)
+        boxes = table[table["n_values"] == 0]
+        windows = np.concatenate([part.window for part in self._head.parts if part.is_box])
+        last: Any = self.actor.layers[-1]
+        last.weight.data[boxes["at"].tolist()] *= torch.as_tensor(windows[:, None])
+
     def _checksum(self) -> float:
         return sum(weights.detach().double().sum().item() for weights in self.actor.parameters())
 
@@ -188,6 +208,10 @@ class MlpPolicy(ActingPolicy):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release 0.1.0 had another name for the generator."""
         super().__setstate__({"generator": state.get("_generator"), **state})
+
+    @cached_property
+    def _rows(self) -> ActionRows:
+        return ActionRows(self.action_space)
 
     @cached_property
     def _checks(self) -> tuple[ObservationCheck, MaskCheck]:
@@ -215,10 +239,11 @@ class MlpPolicy(ActingPolicy):
 
     def _choose_rows(self, encoded: np.ndarray, masks: np.ndarray | None, uniform: np.ndarray | None) -> np.ndarray:
         if self.uses_kernels:
-            if self._predictor is None or not self._predictor.serves(self.actor, self.normalizer):
-                self._predictor = Predictor(self.parts())
-            if len(encoded) <= self._predictor.most_rows:
-                if (actions := self._predictor(encoded, masks, uniform)) is None:
+            predictor = self._predictor
+            if predictor is None or not predictor.serves(self.actor, self.normalizer):
+                predictor = self._predictor = Predictor(self.parts())
+            if len(encoded) <= predictor.most_rows:
+                if (actions := predictor(encoded, masks, uniform)) is None:
                     raise DivergenceError("The actor's outputs are not finite. Load an earlier checkpoint.")
                 return actions
         with torch.no_grad():

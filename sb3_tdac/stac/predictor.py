@@ -1,6 +1,7 @@
 """The actor's forward pass as a kernel, for ``predict``."""
 
-from typing import Any, NamedTuple
+import contextlib
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -12,7 +13,7 @@ from sb3_tdac.kernels.layout import OUTPUT, CompiledNetwork, Unsupported
 from sb3_tdac.kernels.network import forward
 from sb3_tdac.kernels.normalization import normalize
 from sb3_tdac.stac.engine import Parts
-from tdac_envs.compiler.jit import Kernel
+from tdac_envs.compiler.jit import CompileError, Kernel
 from tdac_envs.compiler.pointers import pin
 
 LARGEST_JOB = 50_000_000  # rows times weights; beyond it torch's matrix products are faster
@@ -36,15 +37,12 @@ class Predictor:
 
     def __init__(self, parts: Parts) -> None:
         self.parts, self.most_rows = parts, 0
-        self._kernel: Any = None
-        try:
+        with contextlib.suppress(Unsupported, CompileError):
             network = CompiledNetwork(parts.actor, 1, (parts.encoder.size, parts.head.n_outputs))
-        except Unsupported:
-            pass
-        else:
             stats, _, counts = parts.normalizer.arrays()
             head = parts.head.components(parts.action_space)
-            self._actor = pin(Actor(network.layers, network.weights, network.work[0], head, stats, counts))
+            self.actor = pin(Actor(network.layers, network.weights, network.work[0], head, stats, counts))
+            self._kernel = _predict.entry_point(self.actor, *[np.zeros((1, 1))] * 4)
             self.most_rows = LARGEST_JOB // len(network.weights)
         self.watch = Watch(parts.actor, parts.normalizer)
 
@@ -55,9 +53,11 @@ class Predictor:
         """Rows of actions, which without draws are the most likely ones; ``None`` if the actor has overflowed."""
         nothing, actions = np.empty((len(encoded), 0)), np.empty((len(encoded), self.parts.head.n_components))
         flags = nothing if masks is None else masks.astype(np.float64, "C")
-        arguments = self._actor, encoded, flags, nothing if uniform is None else uniform, actions
-        self._kernel = self._kernel or _predict.entry_point(*arguments)
-        return actions if self._kernel(*arguments) else None
+        return (
+            actions
+            if self._kernel(self.actor, encoded, flags, nothing if uniform is None else uniform, actions)
+            else None
+        )
 
 
 @Kernel

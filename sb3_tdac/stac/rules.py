@@ -1,33 +1,30 @@
 """
 Everything in STAC's update that is not a network. The reference runs these functions, and the kernel compiles them.
 
-With ``d`` the idle steps after a termination, each of which pays ``p``, and ``d = 0`` on any other step::
+With ``t`` a step's duration, ``d`` the idle steps after a termination, each of which pays ``p``, and otherwise 0::
 
-    delta = r - eta + (p - eta) (gamma + ... + gamma^d) + gamma^(1 + d) V(s') - V(s)
-    eta += rate delta,  or  rate (r + d p - (1 + d) eta)
+    delta = r - eta t + (p - eta) (gamma + ... + gamma^d) + gamma^(1 + d) V(s') - V(s)
+    eta += rate delta,  or  rate (r + d p - (t + d) eta)
 
-An action that is held for several steps makes one update, with the discounted sum of their ``r - eta``.
+An action that is held for several steps makes one update, with the discounted sum of their ``r - eta t``.
 """
-
-import math
-from typing import Any
 
 from numpy import ndarray
 
-from sb3_tdac.core.endings import ending_bounds, is_neutral
-from sb3_tdac.core.normalization import SCALE, admit, sample_weight
+from sb3_tdac.core.normalization import MEAN_SQUARE, SCALE, UNIT, sample_weight
 from sb3_tdac.core.record import CONTINUED, TERMINATED
-from sb3_tdac.stac.health import note_action, note_reward, rate, review
-from sb3_tdac.stac.settings import AVERAGE_REWARD_RATE, Book
-from sb3_tdac.stac.wild_start import review_reward
+from sb3_tdac.stac.book import AVERAGE_REWARD_RATE, N_REFERENCES, Book, Estimates, Stream
+from sb3_tdac.stac.surplus import enter_reward
 from tdac_envs.compiler.jit import helper
 
-MEAN_VALUE_RATE = 0.01
-
 # Fresh noise at every step mostly cancels, so it seldom reaches a distant reward. Until enough events have been seen,
-# the noise behind the actions is held for 1, 2, 4, ... 64 updates, for one block each in turn. An event is a
-# termination, or a reward that differs from the first. A task with informative rewards never leaves the first block.
-EVENTS_NEEDED, BLOCK, N_HOLDS = 20, 1024, 7
+# the noise behind the actions is held for 1, 2, 4, ... 64 updates, for one spell each in turn. An event is a
+# termination, or a reward that differs from the first. A task with informative rewards never leaves the first spell.
+EVENTS_NEEDED, SPELL, N_HOLDS = 20, 1024, 7
+
+ETA_RATE = 1e-3  # what "auto" stands for; a multiple of it scales eta's automatic rate
+RECENT = 100  # updates over which an error of eta must persist
+REVALUE_EVERY = 4  # updates, one of the reference states
 
 
 @helper
@@ -36,12 +33,12 @@ def begin_action(book: Book, index: int) -> bool:
     stream, exchange, n_updates = book.streams[index], book.exchange, book.clock[0]
     if stream.n_steps > 0:
         return False
-    stream.gain = stream.duration = stream.reward = stream.elapsed = stream.is_overridden = 0.0
-    stream.discount = 1.0
+    stream.surplus = stream.gap = stream.elapsed = 0.0
+    stream.discount, stream.is_overridden = 1.0, False
     copy(exchange.observations[index], book.observations[index])
     copy(exchange.masks[index], book.masks[index])
-    is_searching = book.settings.search and book.estimates.events < EVENTS_NEEDED
-    is_held = is_searching and n_updates % (1 << (n_updates // BLOCK % N_HOLDS)) > 0
+    is_searching = book.settings.searches and book.estimates.n_events < EVENTS_NEEDED
+    is_held = is_searching and n_updates % (1 << (n_updates // SPELL % N_HOLDS)) > 0
     for i in range(0 if is_held else book.noise.shape[1]):
         book.noise[index, i] = book.rng.random()
     return True
@@ -50,64 +47,83 @@ def begin_action(book: Book, index: int) -> bool:
 @helper
 def enter_step(book: Book) -> int:
     """Add the exchange's step to each stream's action, and return how many actions are now due for an update."""
-    settings, estimates, exchange, n_due = book.settings, book.estimates, book.exchange, 0
+    settings, exchange, n_due = book.settings, book.exchange, 0
     for index in range(len(book.streams)):
         stream, ending = book.streams[index], exchange.endings[index]
-        reward = admit(book.reward_stats, book.counts, exchange.rewards[index])
-        _add(stream, reward, 1.0, 1.0, settings.gamma)
-        note_reward(book.health, reward)
-        if ending == TERMINATED:
-            _terminate(settings, estimates, stream, reward)
-            # It leads on to the next episode's first state. A time limit does not.
+        enter_reward(book, index)
+        if ending == TERMINATED:  # It leads on to the next episode's first state. A time limit does not.
             copy(exchange.observations[index], exchange.next_observations[index])
-        else:
-            _count_ordinary(estimates, reward)
-        _count_event(estimates, exchange.raw_rewards[index], ending, book.clock[0] + index + stream.n_steps == 0)
+        _count_event(book.estimates, exchange.raw_rewards[index], ending, book.clock[0] + index + stream.n_steps == 0)
+        book.tally.n_endings += ending != CONTINUED
         stream.n_steps += 1
-        stream.ending, stream.is_due = ending, ending != CONTINUED or stream.n_steps >= settings.action_repeat
-        n_due += int(stream.is_due)
+        stream.ending = ending
+        if ending != CONTINUED or stream.n_steps >= settings.action_repeat:
+            stream.n_steps, stream.is_due = 0, not settings.is_on_trial
+            n_due += int(stream.is_due)
+    book.tally.n_steps += 1
     return n_due
 
 
 @helper
-def td_error(book: Book, stream: Any, value: float, next_value: float) -> float:
+def td_error(book: Book, stream: Stream, value: float, next_value: float) -> float:
     """In the critic's units. The stream keeps it."""
-    surplus = stream.gain - book.estimates.average_reward * stream.duration
-    stream.value = value
-    stream.td_error = surplus / book.reward_stats[SCALE] + stream.discount * next_value - value
+    stream.td_error = stream.surplus / book.reward_stats[SCALE] + stream.discount * next_value - value
     return stream.td_error
 
 
 @helper
-def trace_decay(settings: Any) -> float:
-    return settings.trace_decay * (
-        settings.gamma if settings.action_repeat == 1 else settings.gamma**settings.action_repeat
-    )
+def note_reference(book: Book, observation: ndarray, value: float) -> None:
+    """Now and then a visited state replaces the oldest reference, so that they span what the statistics do."""
+    estimates = book.estimates
+    if book.settings.anchor == 0 or estimates.memory < estimates.next_reference:
+        return
+    oldest = int(estimates.n_references) % N_REFERENCES
+    for slot in range(oldest, oldest + 1 if estimates.n_references else N_REFERENCES):
+        copy(observation, book.references[slot])
+        book.reference_values[slot] = value
+    estimates.n_references += 1
+    estimates.next_reference = estimates.memory * (1 + 1 / (book.settings.forgetting * N_REFERENCES))
+
+
+@helper
+def stale_reference(book: Book) -> int:
+    """The reference state that the critic is to value anew in this update, or -1."""
+    is_due = book.settings.anchor > 0 and book.estimates.n_references > 0 and book.clock[0] % REVALUE_EVERY == 0
+    return book.clock[0] // REVALUE_EVERY % N_REFERENCES if is_due else -1
+
+
+@helper
+def anchor(book: Book) -> float:
+    """
+    What the critic's error loses. With gamma = 1 nothing else fixes the level of the values, and normalised steps
+    would push it one way for ever. It is read off a few fixed states, so a long bad spell does not move it.
+    """
+    total = 0.0
+    for value in book.reference_values:
+        total += value
+    return book.settings.anchor * total / N_REFERENCES
 
 
 @helper
 def finish_update(book: Book, n_due: int, critic_norm: float, actor_norm: float) -> None:
     """Once the networks have moved: move eta, keep the sums for the logs, and free the streams that were due."""
-    estimates, scale = book.estimates, book.reward_stats[SCALE]
-    eta, error, error_sq, mean_value = estimates.average_reward, 0.0, 0.0, 0.0
+    settings, eta, share = book.settings, book.estimates.average_reward, 1 / len(book.streams)
+    from_rewards = from_values = elapsed = error_sq = 0.0
     for index in range(len(book.streams)):
         stream = book.streams[index]
         if stream.is_due:
-            delta = stream.td_error * scale
-            error += (stream.reward - eta * stream.elapsed if book.settings.eta_from_reward else delta) / len(
-                book.streams
-            )
-            error_sq, mean_value = error_sq + delta * delta / n_due, mean_value + stream.value / n_due
-            estimates.n_overridden += stream.is_overridden
-            note_action(book.health, stream)
-            stream.n_steps = stream.is_due = 0.0
-    estimates.average_reward += _average_reward_rate(book) * error
-    estimates.mean_value += MEAN_VALUE_RATE * (mean_value - estimates.mean_value)
+            delta = stream.td_error * book.reward_stats[SCALE]
+            from_rewards += share * (stream.gap if settings.eta_from_reward else stream.surplus)
+            from_values += share * (0.0 if settings.eta_from_reward else delta - stream.surplus)
+            elapsed, error_sq = elapsed + share * stream.elapsed, error_sq + delta * delta / n_due
+            book.estimates.n_overridden += stream.is_overridden
+            stream.is_due = False
+    has_unit = book.reward_stats[UNIT] == 0 or book.reward_stats[MEAN_SQUARE] > 0
+    _move_eta(book, from_rewards, from_values * has_unit, elapsed)
     for index, value in enumerate((1.0, error_sq, critic_norm, actor_norm, eta)):
         book.sums[index] += value
     book.clock[0] += 1
-    review_reward(book)
-    review(book)
+    book.tally.n_updates += 1
 
 
 @helper
@@ -117,49 +133,30 @@ def copy(source: ndarray, out: ndarray) -> None:
 
 
 @helper
-def _add(stream: Any, pay: float, n_steps: float, duration: float, discount: float) -> None:
-    stream.gain += stream.discount * pay * duration
-    stream.duration += stream.discount * duration
-    stream.discount *= discount
-    stream.reward += pay * n_steps
-    stream.elapsed += n_steps
+def _move_eta(book: Book, from_rewards: float, from_values: float, elapsed: float) -> None:
+    """
+    Eta's error has a part from the rewards and one from the critic's values. An automatic rate spans what the other
+    statistics do, since a quick eta would follow a long queue up and down and hide its cost. It rises with the share of
+    the recent error that is one constant. The values are in a unit that eta itself sets, so they count only slowly.
+    """
+    settings, estimates, rate = book.settings, book.estimates, book.exchange.rates[AVERAGE_REWARD_RATE]
+    estimates.memory += 1
+    weight, error = sample_weight(estimates.memory, settings.forgetting), from_rewards + from_values
+    estimates.duration += weight * (elapsed - estimates.duration)
+    values_rate = rate
+    if settings.eta_is_automatic and estimates.duration > 0:
+        estimates.drift += (error - estimates.drift) / RECENT
+        estimates.drift_square += (error * error - estimates.drift_square) / RECENT
+        constant = estimates.drift**2 / estimates.drift_square if estimates.drift_square > 0 else 0.0
+        share = rate / ETA_RATE * max(weight, settings.persistence * constant * constant)
+        rate, values_rate = share / estimates.duration, min(share, 1 / RECENT) / estimates.duration
+    most = 1 / elapsed if elapsed > 0 else rate  # Any more would overshoot.
+    estimates.average_reward += min(rate, most) * from_rewards + min(values_rate, most) * from_values
 
 
 @helper
-def _terminate(settings: Any, estimates: Any, stream: Any, reward: float) -> None:
-    low, high = ending_bounds(estimates.n_ordinary, estimates.ordinary_mean, estimates.ordinary_variance)
-    estimates.n_terminations += 1
-    estimates.n_fined += reward < low
-    pay = settings.idle_reward
-    if math.isnan(pay):
-        if is_neutral(reward, estimates.average_reward, low, high):
-            return
-        pay = 0.0
-    _add(stream, pay, settings.reset_delay, settings.idle_duration, settings.idle_discount)
-
-
-@helper
-def _count_ordinary(estimates: Any, reward: float) -> None:
-    estimates.n_ordinary += 1
-    weight, deviation = sample_weight(estimates.n_ordinary), reward - estimates.ordinary_mean
-    estimates.ordinary_mean += weight * deviation
-    estimates.ordinary_variance = (1 - weight) * (estimates.ordinary_variance + weight * deviation * deviation)
-
-
-@helper
-def _count_event(estimates: Any, reward: float, ending: int, is_first: bool) -> None:
-    if estimates.events < EVENTS_NEEDED:
-        if is_first and estimates.events == 0:
+def _count_event(estimates: Estimates, reward: float, ending: int, is_first: bool) -> None:
+    if estimates.n_events < EVENTS_NEEDED:
+        if is_first and estimates.n_events == 0:
             estimates.first_reward = reward
-        estimates.events += reward != estimates.first_reward or ending == TERMINATED
-
-
-@helper
-def _average_reward_rate(book: Book) -> float:
-    """
-    A warm start takes eta to the rewards' level before the critic chases the gap. It stays below one over the most
-    steps that an update can span, so that a termination cannot make eta overshoot.
-    """
-    settings, least = book.settings, rate(book, AVERAGE_REWARD_RATE)
-    steps = (book.clock[0] - book.estimates.warm_since + 1) * settings.action_repeat
-    return max(least, settings.warm_start / (steps + settings.reset_delay + 10)) if least > 0 else least
+        estimates.n_events += reward != estimates.first_reward or ending == TERMINATED

@@ -9,34 +9,51 @@ from gymnasium import spaces
 from torch.nn.utils import parameters_to_vector
 
 from sb3_tdac.core.errors import check_choice, check_count, check_flag, check_range
+from sb3_tdac.core.goal import STEP, Goal
 from sb3_tdac.core.networks import hidden_sizes
 from sb3_tdac.core.schedules import rate_at
 from sb3_tdac.core.spaces import channels_first, check_spaces
 from sb3_tdac.sb3.own_loop import OwnLoop
-from sb3_tdac.stac import averaging
+from sb3_tdac.stac.arguments import Arguments
 from sb3_tdac.stac.automatic import AutomaticRate, automatic_rate, default_entropy
-from sb3_tdac.stac.engine import Engine, new_decisions, new_state
+from sb3_tdac.stac.engine import Engine, Workshop
 from sb3_tdac.stac.export import describe_inputs, describe_spaces
 from sb3_tdac.stac.kernel import CompiledEngine
 from sb3_tdac.stac.policies import MlpPolicy, MultiInputPolicy
+from sb3_tdac.stac.publishing import Publisher
 from sb3_tdac.stac.reference import TorchEngine
-from sb3_tdac.stac.settings import ESTIMATES, HEALTH, Arguments
+from sb3_tdac.stac.review import Reviewer
+from sb3_tdac.stac.state import State, new_decisions, restored_decisions
+from sb3_tdac.stac.tuning import Tuning
+from tdac_envs.vectors import parts_of
 
-REWARD_UNIT = 10.0  # one unit of the critic's output, in typical rewards
 SHAPING = ("net_arch", "features_extractor_class", "network")  # policy arguments that rule out the default width
 
 
 class Setup(OwnLoop):
     _rate_names = ("learning_rate", "critic_learning_rate", "average_reward_learning_rate")
     _train_keys = ("td_error_sq", "critic_grad_norm", "actor_grad_norm", "average_reward")
-    _settings = (*OwnLoop._settings, *Arguments._fields)
-    _fixed_settings = (*OwnLoop._fixed_settings, "action_repeat")
-    _added_in: ClassVar[dict[int, dict[str, Any]]] = {2: {"idle_reward": 0.0, "action_repeat": 1, "_width": 64}}
-    _was_read = True  # whether anyone has had the policy since the last step
+    _settings = (*OwnLoop._settings, *Arguments._fields, "limits")
+    _fixed_settings = (*OwnLoop._fixed_settings, "action_repeat", "per")
+    _transient = (*OwnLoop._transient, "_reviewer")
+    _added_in: ClassVar[dict[int, dict[str, Any]]] = {
+        2: {"idle_reward": 0.0, "action_repeat": 1, "_width": 64},
+        3: {"per": STEP, "limits": None, "_first_radius": None},
+    }
+    _takes_composite_actions = True
+    _tuning = Tuning()
+    policy: MlpPolicy = None  # type: ignore[assignment]  # The actor and the critic, once they are built.
+    _state: State
+    _reviewer: Reviewer
     _clock: np.ndarray
     _decisions: dict[str, np.ndarray]
     _inputs: dict[str, Any]
     _width: int
+    _first_radius: float | None
+    _limited: list[str] | None = None  # the names that the state was made for
+    per: str
+    limits: dict[str, float] | None
+    critic_learning_rate: Any
     average_reward_learning_rate: Any
     average_reward_from: str
     reset_delay: float
@@ -49,33 +66,6 @@ class Setup(OwnLoop):
     normalize_rewards: bool
 
     @property  # type: ignore[override]
-    def policy(self) -> MlpPolicy:
-        """The actor and the critic. With an automatic ``learning_rate``, the actor has its recent weights' average."""
-        if "policy" not in vars(self):
-            raise AttributeError("policy")
-        if not self._was_read:
-            self._lend_average()
-        return vars(self)["policy"]
-
-    @policy.setter
-    def policy(self, policy: MlpPolicy) -> None:
-        if not self._was_read:
-            self._lend_average()
-        vars(self)["policy"] = policy
-
-    def _lend_average(self) -> None:
-        self._was_read = True
-        averaging.lend(*self._averaged())
-
-    def _take_back_average(self) -> None:
-        self._was_read = False
-        averaging.take_back(*self._averaged(), isinstance(self.learning_rate, AutomaticRate) and self.learning_rate > 0)
-
-    def _averaged(self) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor, Any]:
-        average, latest, health = map(self._state.get_buffer, ("actor_average", "actor_latest", "health"))
-        return vars(self)["policy"].actor, average, latest, health.numpy().view(HEALTH)[0]
-
-    @property  # type: ignore[override]
     def _n_updates(self) -> int:
         return self._clock.item()
 
@@ -84,8 +74,8 @@ class Setup(OwnLoop):
         self._clock[0] = count
 
     @property
-    def _estimates(self) -> Any:
-        return self._state.estimates.numpy().view(ESTIMATES)[0]
+    def _is_automatic(self) -> bool:
+        return isinstance(self.learning_rate, AutomaticRate)
 
     def _take_spaces(self, observation_space: spaces.Space | None, action_space: spaces.Space | None) -> None:
         if [observation_space is None, action_space is None] != [self.env is not None] * 2:
@@ -96,7 +86,7 @@ class Setup(OwnLoop):
         if observation_space is not None and action_space is not None:
             if not (isinstance(observation_space, spaces.Space) and isinstance(action_space, spaces.Space)):
                 raise ValueError("The spaces are not Gymnasium's, so they cannot be read. Use gymnasium.spaces.")
-            check_spaces(observation_space, action_space)
+            check_spaces(observation_space, action_space, composite=True)
             self.observation_space, self.action_space, self.n_envs = channels_first(observation_space), action_space, 1
             self._inputs = describe_spaces(observation_space)
 
@@ -120,13 +110,15 @@ class Setup(OwnLoop):
         if isinstance(self.ent_coef, str) and self.ent_coef == "auto":
             vars(self)["ent_coef"] = default_entropy(self.action_space)
         super()._check_arguments()
+        self._check_goal()
         check_choice("average_reward_from", self.average_reward_from, ("td_error", "reward"))
         check_range("trace_decay", self.trace_decay, 0, 1)
         check_range("ent_coef (if not 'auto')", self.ent_coef)
         check_flag("search_flat_rewards", self.search_flat_rewards)
         if not isinstance(self.idle_reward, str) or self.idle_reward != "auto":
             check_range("idle_reward (if not 'auto')", self.idle_reward, low=-math.inf)
-        longest = check_count("action_repeat", self.action_repeat) + check_range("reset_delay", self.reset_delay)
+        delay = check_range("reset_delay", self.reset_delay) * (self.per == STEP)
+        longest = check_count("action_repeat", self.action_repeat) + delay
         rate = rate_at("average_reward_learning_rate", self.average_reward_learning_rate, 1.0, self._n_updates)
         if self.average_reward_from == "reward" and longest > 1 and rate * longest > 1:
             raise ValueError(
@@ -134,26 +126,50 @@ class Setup(OwnLoop):
                 "overshoot on a termination. Lower one of them until the product is at most 1."
             )
 
+    def _check_goal(self) -> None:
+        goal = Goal.checked(self.per, self.limits)
+        if self._limited is None:
+            self._limited = list(goal.limits)
+        if set(goal.limits) != set(self._limited):
+            raise ValueError(
+                f"This model has learnt under limits on {self._limited}, so they cannot become {self.limits}. Change "
+                "only their values, or build a new model and let it imitate this one."
+            )
+        self._goal = Goal(goal.per, {name: goal.limits[name] for name in self._limited})
+
+    def _choose_first_radius(self) -> float | None:
+        """Only an actor whose steps shrink with its spread can start in a small part of a wide range."""
+        is_free = self.policy_kwargs.keys().isdisjoint(("log_std_init", "network"))
+        is_free &= self.policy_kwargs.get("learn_std", True) and self._is_automatic
+        boxes = [part for part in parts_of(self.action_space) if isinstance(part, spaces.Box)]
+        radius = self._tuning.first_radius
+        return radius if is_free and any((box.high / 2 - box.low / 2 > radius - 0.5).any() for box in boxes) else None
+
     def _setup_model(self) -> None:
         self._check_arguments()
+        if "_first_radius" not in vars(self):
+            self._first_radius = self._choose_first_radius()
         is_plain = self.policy_class in (MlpPolicy, MultiInputPolicy) and self.policy_kwargs.keys().isdisjoint(SHAPING)
+        unit = self._tuning.reward_unit * check_flag("normalize_rewards", self.normalize_rewards) * self.action_repeat
         self.policy = policy = self._build_policy(
             **({"net_arch": [self._width] * 2} if is_plain else {}),
+            **({} if self._first_radius is None else {"_first_radius": self._first_radius}),
             normalize_observations=check_flag("normalize_observations", self.normalize_observations),
-            reward_unit=REWARD_UNIT * check_flag("normalize_rewards", self.normalize_rewards) * self.action_repeat,
+            reward_unit=unit,
         )
         policy.generator = self._streams["predict"]
         self._build_optimizer(policy, policy.actor, policy.critic)
-        self._state = new_state(policy.parts(), self.n_envs)
+        self._state = State(policy.parts(), self.n_envs, len(self._goal.limits))
         if self.env is not None:
             self._inputs = describe_inputs(self.env)
         self._bind()
+        self._reviewer.set_mean_paces(np.zeros(policy.parts().head.n_components))
 
     def _make_engine(self, compiled: bool) -> Engine:
         policy, state = self.policy, self._state
         self._check_holdable(self._inputs.get("masks", False))
         sizes = [sum(weights.numel() for weights in network.parameters()) for network in (policy.actor, policy.critic)]
-        if sizes != [len(state.actor_squares), len(state.critic_squares)]:
+        if sizes != [len(state.get_buffer(f"{name}_squares")) for name in ("actor", "critic")]:
             raise ValueError(
                 "A network has changed size, so its traces and step sizes no longer fit. Build a new model, with "
                 "net_arch or features_extractor_class in policy_kwargs."
@@ -162,28 +178,57 @@ class Setup(OwnLoop):
         if len(self._decisions.get("streams", ())) != self.n_envs:
             self._decisions = new_decisions(policy.parts(), self.n_envs)
         if self._n_updates == 0:
-            state.critic_centre.copy_(parameters_to_vector(policy.critic.parameters()).detach())
-        policy.uses_kernels = self.backend != "torch"
-        arguments = policy.parts(), state, self._decisions, self._streams["acting"], self._clock, self._train_sums
+            state.get_buffer("critic_centre").copy_(parameters_to_vector(policy.critic.parameters()).detach())
+        policy.uses_kernels = self.backend != "torch" and self._compile_error is None
+        self._bound_under = self._binding_settings()
+        publisher = Publisher(policy.parts(), state, self._may_differ())
+        if self._goal.limits and not publisher.may_differ:
+            raise ValueError("Under limits the actor is copied, and a copy would lose its hooks. Remove them.")
+        shared = self._decisions, self._streams["acting"], self._clock, self._train_sums, self._goal.names
+        workshop = Workshop(dict(state.named_buffers()), *shared, paces_means=self._is_automatic)
         optimizer = policy.optimizer if policy.optimizer_class else None
-        engine = CompiledEngine(*arguments) if compiled else TorchEngine(*arguments, optimizer=optimizer)
+        parts = publisher.learner
+        engine = CompiledEngine(parts, workshop) if compiled else TorchEngine(parts, workshop, optimizer)
+        publisher.follow(state, engine.actor_vector, compiled)
+        self._reviewer = Reviewer(engine, publisher, state.reviews, self._tuning)
         self._configure(engine)
         return engine
 
+    def _may_differ(self) -> bool:
+        """With a rate of the user's own, or frozen weights, learning goes on from the very policy that they saw."""
+        is_free = all(weights.requires_grad for weights in self.policy.actor.parameters())
+        return bool(self._goal.limits) or (self._is_automatic and self.learning_rate > 0 and is_free)  # type: ignore[operator]
+
+    def _binding_settings(self) -> tuple:
+        """A change of these needs a new engine."""
+        return self.backend, self._is_automatic, self._is_automatic and self.learning_rate == 0
+
     def _configure(self, engine: Engine) -> None:
-        normalised_steps = self.step_rule != "sgd" and self.policy.optimizer_class is not torch.optim.SGD
-        Arguments(*(getattr(self, name) for name in Arguments._fields)).write(engine.book.settings, normalised_steps)
         rates = [(index, name, getattr(self, name)) for index, name in enumerate(self._rate_names)]
+        automatic = [isinstance(rate, AutomaticRate) for _, _, rate in rates]
+        normalised_steps = self.step_rule != "sgd" and self.policy.optimizer_class is not torch.optim.SGD
+        arguments = Arguments(*(getattr(self, name) for name in Arguments._fields))
+        arguments.write(engine.book, self._goal, self._tuning, normalised_steps, automatic[2])
         engine.exchange.rates[:] = [rate_at(name, rate, 1.0, self._n_updates) for _, name, rate in rates]
-        engine.book.settings.automatic = sum(1 << index for index, _, rate in rates if isinstance(rate, AutomaticRate))
-        self._schedules, self._configured_backend = [entry for entry in rates if callable(entry[2])], self.backend
+        self._schedules = [entry for entry in rates if callable(entry[2])]
+        self._state.reviews.trials.set_bounds(list(self._goal.limits.values()))
+        self._reviewer.automatic = automatic[0], automatic[1]
+        self._reviewer.instruct()
+
+    def _has_same_policy(self) -> bool:
+        is_same = self.policy is self._watched and self._reviewer.publisher.is_current()
+        return is_same and (self.limits or {}) == self._goal.limits
 
     def _read_settings(self) -> None:
-        self._lend_average()  # A new rate may end the averaging.
-        if self.backend != self._configured_backend:
-            return self._bind()
         self._check_arguments()
+        if self._binding_settings() != self._bound_under:
+            return self._bind()
         self._configure(self._engine)
+
+    def set_parameters(self, *arguments: Any, **keywords: Any) -> None:
+        """As in SB3."""
+        super().set_parameters(*arguments, **keywords)
+        self._bind()
 
     def _data_to_save(self) -> dict[str, Any]:
         """JSON would take an automatic rate for a plain number."""
@@ -193,13 +238,14 @@ class Setup(OwnLoop):
         return {**super()._data_to_save(), **automatic, "_n_updates": self._n_updates}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_clock", "_schedules", "_configured_backend", "_was_read"]
+        return [*super()._excluded_save_params(), "_clock", "_schedules", "_bound_under", "_tuning"]
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
         self._n_updates = data.pop("_n_updates", 0)
         for name in self._rate_names:
             if isinstance(data.get(name), dict):
                 data[name] = AutomaticRate(data[name]["automatic"])
-        data["_decisions"] = {name: array.copy() for name, array in data.get("_decisions", {}).items()}  # writable
+        decisions = data.pop("_decisions", {})
         super()._restore(data, parameters)
+        self._decisions = restored_decisions(decisions, self._state.estimates.average_reward)
         self._bound_engine = None

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -13,21 +14,28 @@ from tqdm.auto import tqdm
 
 from sb3_tdac.core.endings import Idling, ending_bounds
 from sb3_tdac.core.errors import DivergenceError, check_count
+from sb3_tdac.core.goal import STEP
 from sb3_tdac.core.normalization import OBSERVATIONS
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.schedules import Rate, rate_at
 from sb3_tdac.core.spaces import Batch, take
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.logs.transitions import Transitions
+from sb3_tdac.sb3.compiled_loop import Stretch
 from sb3_tdac.stac import imitation, lessons
-from sb3_tdac.stac.alarms import raised_alarms
-from sb3_tdac.stac.automatic import AutomaticRate, default_width
+from sb3_tdac.stac.alarms import LONG_RUN, RunWarning
+from sb3_tdac.stac.automatic import default_width
 from sb3_tdac.stac.export import describe_inputs, export_policy
-from sb3_tdac.stac.health import rate as present_rate
 from sb3_tdac.stac.holding import hold
+from sb3_tdac.stac.limits import Trials
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_tdac.stac.settings import ACTOR_RATE
 from sb3_tdac.stac.setup import Setup
+from tdac_envs.compiler.jit import CompileError
+
+_UNMASKED = (
+    "This model has learnt under action masks, but predict got none, so it may choose a forbidden action. Pass "
+    "action_masks, or score it with evaluate_average_reward or sb3-contrib's maskable evaluate_policy."
+)
 
 
 class STAC(Setup):
@@ -41,18 +49,21 @@ class STAC(Setup):
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``.
     :param env: An environment, a vector of them, or an id; ``None`` for a loop of your own, with :meth:`act`.
     :param learning_rate: The actor's step size (the paper's alpha).
+    :param per: What reward is counted per: ``"step"``, ``"episode"``, or the name of a duration in ``info``.
+    :param limits: For names in ``info``, the most that each may average, per the same unit. The policy that you get has
+        met them with its deterministic actions, or there is a warning.
     :param critic_learning_rate: The critic's (beta).
     :param average_reward_learning_rate: That of the estimate eta of the reward per step (the paper's gamma).
     :param average_reward_from: ``"td_error"``, or ``"reward"`` for the paper's moving average.
     :param projection_radius: Radius of the critic's ball round its initial weights; ``None`` for none.
     :param gamma: 1 is the average-reward objective; less gives the discounted, reward-centred variant.
-    :param reset_delay: Idle steps charged for a termination.
+    :param reset_delay: Idle steps charged for a termination, if ``per`` is ``"step"``.
     :param idle_reward: What each idle step pays. ``"auto"`` is 0, except where that would reward a fined failure or
         punish a paid goal: such an ending counts by its own reward alone.
     :param action_repeat: Steps for which each action is held, with one update for them all.
     :param trace_decay: Lambda of the eligibility traces. Any reset clears them.
-    :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error. ``"auto"`` is 0.12 for
-        discrete actions. For a ``Box`` it is 0.18 divided by the number of components, and at least 0.06.
+    :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error. ``"auto"`` is 0.12
+        divided by the number of an action's components; with a ``Box``, 0.18 divided by that, and at least 0.06.
     :param search_flat_rewards: Whether to hold the actions' noise over several steps, until the rewards have varied.
     :param step_rule: ``"rms"``, ``"adagrad"`` or ``"sgd"``. An ``optimizer_class`` in ``policy_kwargs`` replaces it.
     :param normalize_observations: Whether the policy standardises observations.
@@ -81,6 +92,8 @@ class STAC(Setup):
         env: GymEnv | str | None,
         learning_rate: Rate | Literal["auto"] = "auto",
         *,
+        per: str = "step",
+        limits: dict[str, float] | None = None,
         critic_learning_rate: Rate | Literal["auto"] = "auto",
         average_reward_learning_rate: Rate | Literal["auto"] = "auto",
         average_reward_from: str = "td_error",
@@ -121,6 +134,8 @@ class STAC(Setup):
             seed=seed,
             device=device,
         )
+        self.per = per
+        self.limits = dict(limits) if isinstance(limits, Mapping) else limits
         self.critic_learning_rate = critic_learning_rate
         self.average_reward_learning_rate = average_reward_learning_rate
         self.average_reward_from = average_reward_from
@@ -143,8 +158,13 @@ class STAC(Setup):
 
     @property
     def average_reward(self) -> float:
-        """The estimate eta of the reward per step, in the environment's units, with idle steps counted."""
-        return float(self._estimates.average_reward)
+        """The estimate eta of the exploring policy's reward per ``per``, with any idle steps counted."""
+        return float(self._state.estimates.average_reward)
+
+    @property
+    def current_learning_rate(self) -> float:
+        """The actor's step size now. An automatic ``learning_rate`` holds only its first value."""
+        return self._present_rate()
 
     def learn(
         self,
@@ -160,12 +180,10 @@ class STAC(Setup):
 
         :param log_interval: Steps of the vector environment between log dumps; ``None`` for no dumps.
         """
-        try:
-            return self._learn_live(
-                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
-            )
-        finally:
-            self._lend_average()  # for whoever holds the policy from before
+        self._learn_live(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        if shortfall := self._shortfall():
+            warnings.warn(shortfall, stacklevel=2)
+        return self
 
     def predict(
         self,
@@ -183,6 +201,8 @@ class STAC(Setup):
         :param action_masks: Which actions are allowed, by sb3-contrib's convention: one mask, or one for each row.
         """
         masks = {} if action_masks is None else {"action_masks": action_masks}
+        if not masks and self._inputs.get("masks"):
+            warnings.warn(_UNMASKED, stacklevel=2)
         actions, kept = self.policy.predict(observation, state, episode_start, deterministic, **masks)
         if self.action_repeat == 1:
             return actions, kept
@@ -209,15 +229,18 @@ class STAC(Setup):
             total=n_watched + imitation.amount_of_work(n_rows), desc="Imitating", disable=not progress_bar
         ) as bar:
             if isinstance(teacher, Transitions):
-                steps = lessons.read(teacher, self.observation_space, self.action_space)
+                steps = lessons.read(teacher, self.observation_space, self.action_space, self._goal)
             else:
                 self._last_obs = None
-                steps = lessons.watch(teacher, self.env, n_rows, rng, bar.update)  # type: ignore[arg-type]
+                steps = lessons.watch(teacher, self.env, self._goal, n_rows, rng, bar.update)  # type: ignore[arg-type]
             self.n_envs, self._last_obs = 1, None
+            self._state.reviews.is_apart = False
+            self._state.reviews.trials = Trials.zeros(len(self._goal.limits))
             self._bind()
+            self._prepare()
             self._start_statistics(take(steps.observations, slice(1)))
             try:
-                if (match := imitation.imitate(self._engine, steps, rng, bar.update)) is None:
+                if (match := imitation.imitate(self._reviewer, steps, rng, bar.update)) is None:
                     raise self._diverged()
             finally:
                 self._hand_back()
@@ -243,9 +266,11 @@ class STAC(Setup):
 
     def _idling(self) -> Idling:
         """The idle steps of this model's objective, as they are now."""
+        if self.per != STEP:
+            return Idling()
         if self.idle_reward != "auto":
             return Idling(self.reset_delay, self.idle_reward)
-        seen = self._estimates
+        seen = self._state.estimates
         return Idling(self.reset_delay, 0, *ending_bounds(seen.n_ordinary, seen.ordinary_mean, seen.ordinary_variance))
 
     def _check_teachable(self, is_log: bool) -> None:
@@ -271,29 +296,60 @@ class STAC(Setup):
         self._start_statistics(observations)
 
     def _after_rollout(self) -> None:
-        for name, message in raised_alarms(self._engine.book.health, self.idle_reward).items():
-            if name not in self._alarms:
-                self._alarms.append(name)
-                warnings.warn(f"By step {self.num_timesteps:,}: {message}", stacklevel=5)
+        reviews = self._state.reviews
+        alarms = list(reviews.alarms.raised(reviews.course, self.per, self.idle_reward))
+        if self._turn is not None and reviews.course.age > LONG_RUN and (shortfall := self._shortfall()):
+            alarms.append(shortfall)  # A user's own loop has no end at which to say so.
+        for alarm in alarms:
+            if alarm.kind not in self._alarms:
+                self._alarms.append(alarm.kind)
+                warnings.warn(RunWarning(f"By step {self.num_timesteps:,}: {alarm}", alarm.kind), stacklevel=5)
+
+    def _shortfall(self) -> RunWarning | None:
+        names = list(self._goal.limits)
+        message = self._state.reviews.trials.shortfall(names, self.per) if names else None
+        return RunWarning(message, "limits") if message else None
+
+    def _review(self) -> None:
+        """Call it when a block of steps is complete."""
+        if self.verbose and self.per == STEP and self._bound_engine.book.tally.n_terminations:
+            self._say_what_is_maximised()
+        self._reviewer.review()
+        if self._state.reviews.is_apart != self._reviewer.publisher.is_apart:
+            self._bind()
+
+    def _say_what_is_maximised(self) -> None:
+        if "objective" not in self._warned:
+            self._warned.append("objective")
+            print(
+                f"Episodes terminate, so STAC maximises their return divided by their length plus {self.reset_delay:g} "
+                "idle steps. For the return itself, pass per='episode'."
+            )
 
     def _present_rate(self) -> float:
-        if isinstance(self.learning_rate, AutomaticRate):
-            self._refresh()
-            return float(present_rate(self._engine.book, ACTOR_RATE))
-        return super()._present_rate()
+        pace = self._state.reviews.course.pace(self._tuning) if self._is_automatic else 1.0
+        return float(super()._present_rate() * pace)
 
     def _start_statistics(self, observations: Batch) -> None:
-        normalizer = self.policy.normalizer
+        normalizer = self._engine.parts.normalizer
         if normalizer.counts[OBSERVATIONS] == 0:
-            normalizer.observe(torch.as_tensor(self.policy.encoder(observations), device=self.policy.device))
+            normalizer.observe(torch.as_tensor(self.policy.encoder(observations), device=normalizer.counts.device))
+
+    def _prepare(self) -> None:
+        try:
+            self._engine.prepare()
+        except CompileError as error:
+            self._fall_back(error)
 
     def _act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
         if masks is not None:
             self._check_holdable(True)
             self._inputs["masks"] = True
-        if self._was_read:
-            self._take_back_average()
-        actions = self._bound_engine.act(observations, masks)
+        try:
+            actions = self._bound_engine.act(observations, masks)
+        except CompileError as error:
+            self._fall_back(error)
+            actions = self._bound_engine.act(observations, masks)
         if actions is None:
             raise self._diverged()
         return actions
@@ -301,18 +357,24 @@ class STAC(Setup):
     def _observe(self, steps: Steps, new_obs: Batch) -> None:
         if self._schedules:
             self._follow_schedules()
-        if self._was_read:
-            self._take_back_average()
         if not self._bound_engine.update(steps, new_obs, self._raw_rewards(steps.rewards)):
             raise self._diverged()
+        if self._reviewer.steps_left() <= 0:
+            self._review()
 
-    def _observe_one(self, reward: float, following: Batch, ending: int) -> None:
+    def _observe_one(self, reward: float, following: Batch, ending: int, numbers: list[float]) -> None:
         if self._schedules:
             self._follow_schedules()
-        if self._was_read:
-            self._take_back_average()
-        if not self._bound_engine.update_one(reward, following, ending):
+        if not self._bound_engine.is_prepared:
+            self._prepare()
+        if not self._bound_engine.update_one(reward, following, ending, numbers):
             raise self._diverged()
+        if self._reviewer.steps_left() <= 0:
+            self._review()
+
+    def _after_stretch(self, stretch: Stretch) -> None:
+        if self._reviewer.steps_left() <= 0:
+            self._review()
 
     def _disown_action(self) -> None:
         self._bound_engine.disown()
@@ -326,13 +388,11 @@ class STAC(Setup):
         return None if self.active_backend == "compiled" else "the model runs on the torch backend"
 
     def _agent(self) -> Agent:
-        agent = self._engine.agent
-        self._take_back_average()
-        return agent
+        return self._engine.agent
 
     def _longest_stretch(self) -> int:
         """With held actions, nobody knows ahead how many updates there will have been."""
-        return 1 if self.action_repeat > 1 and self._counts_updates else super()._longest_stretch()
+        return 1 if self.action_repeat > 1 and self._counts_updates else max(self._reviewer.steps_left(), 1)
 
     def _diverged(self) -> DivergenceError:
         self._engine.interrupt()

@@ -1,7 +1,6 @@
-"""From the actor's outputs to a distribution of actions in the environment's units, in float64."""
+"""From the actor's outputs to a distribution of actions."""
 
 import math
-from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -10,155 +9,92 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.distributions import Categorical
 
+from sb3_tdac.core.actions.distributions import (
+    ActionDistribution,
+    BoxActions,
+    DiscreteActions,
+    MixedActions,
+    WholeActions,
+)
+from sb3_tdac.core.actions.rows import COMPOSITE
 from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
 from sb3_tdac.core.spaces import bounds, centre_and_radius, choices
+from tdac_envs.vectors import parts_of
 
-MIN_STD = 1e-3  # of a learnt spread, as a share of half the action range
+MIN_STD = 1e-3  # of a learnt spread, as a share of the range in which the actions start
 FORBIDDEN = -1e30  # the logit of a masked action; it is finite, so that gradients are
 
-# One record for each component of an action. `n_values` is 0 for a Box, and `std` is 0 if it is learnt.
+# One record for each component of an action. `at` is the output with its mean or its first logit, `spread_at` that with
+# its spread, and `mask_at` its first flag in a mask. `n_values` is 0 for a Box, and `std` is 0 if it is learnt.
 COMPONENT = np.dtype(
     [
-        *((name, np.int64) for name in ("n_values", "is_whole", "is_single")),
-        *((name, np.float64) for name in ("low", "high", "centre", "radius", "std", "std_offset")),
+        *((name, np.int64) for name in ("at", "spread_at", "mask_at", "n_values", "is_whole", "is_single")),
+        *((name, np.float64) for name in ("low", "high", "centre", "radius", "mean_offset")),
+        *((name, np.float64) for name in ("std", "std_offset", "min_std")),
     ]
 )
 
 
-class ActionDistribution(ABC):
-    """Has the methods of SB3's distributions. ``distribution`` is the torch one, or a list of them."""
-
-    distribution: Any
-
-    @abstractmethod
-    def log_prob(self, actions: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def entropy(self) -> Tensor: ...
-
-    @abstractmethod
-    def mode(self) -> Tensor: ...
-
-    @abstractmethod
-    def quantile(self, uniform: Tensor) -> Tensor:
-        """The actions that uniform draws, one for each component, stand for."""
-
-    def sample(self) -> Tensor:
-        mode = self.mode()
-        return self.quantile(torch.rand(mode.shape, dtype=torch.float64, device=mode.device).reshape(len(mode), -1))
-
-    def get_actions(self, deterministic: bool = False) -> Tensor:
-        return self.mode() if deterministic else self.sample()
-
-
-class BoxActions(ActionDistribution):
-    """:param limits: The space's bounds. They are the distribution's, except for a component that cannot vary."""
-
-    def __init__(
-        self, distribution: TruncatedNormal, limits: Tensor, shape: tuple[int, ...], dtype: torch.dtype
-    ) -> None:
-        self.distribution, self._limits, self._shape, self._dtype = distribution, limits, shape, dtype
-
-    def log_prob(self, actions: Tensor) -> Tensor:
-        loc = self.distribution.loc
-        actions = torch.as_tensor(actions, device=loc.device).reshape(-1, loc.shape[1])
-        return self.distribution.log_prob(actions).sum(1).to(self._dtype)
-
-    def entropy(self) -> Tensor:
-        return self.distribution.entropy().sum(1).to(self._dtype)
-
-    def mode(self) -> Tensor:
-        return self.distribution.mode.clamp(*self._limits).reshape(-1, *self._shape)
-
-    def quantile(self, uniform: Tensor) -> Tensor:
-        return self.distribution.icdf(uniform).clamp(*self._limits).reshape(-1, *self._shape)
-
-
-class WholeActions(BoxActions):
-    """The nearest whole number to a Gaussian's draw. The entropy is that of the Gaussian, before rounding."""
-
-    def log_prob(self, actions: Tensor) -> Tensor:
-        loc = self.distribution.loc
-        actions = torch.as_tensor(actions).to(loc).reshape(-1, loc.shape[1])
-        return self.distribution.log_mass(actions - 0.5, actions + 0.5).sum(1).to(self._dtype)
-
-    def mode(self) -> Tensor:
-        return super().mode().round().long()
-
-    def quantile(self, uniform: Tensor) -> Tensor:
-        return super().quantile(uniform).round().long()
-
-
-class DiscreteActions(ActionDistribution):
-    def __init__(self, parts: list[Categorical], starts: list[int], shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.parts, self._starts, self._shape, self._dtype = parts, starts, shape, dtype
-        self.distribution = parts if shape else parts[0]
-
-    def log_prob(self, actions: Tensor) -> Tensor:
-        columns = torch.as_tensor(actions, device=self.parts[0].logits.device).reshape(-1, len(self.parts)).unbind(1)
-        terms = [part.log_prob(x - start) for part, x, start in zip(self.parts, columns, self._starts, strict=True)]
-        return torch.stack(terms).sum(0).to(self._dtype)
-
-    def entropy(self) -> Tensor:
-        return torch.stack([part.entropy() for part in self.parts]).sum(0).to(self._dtype)
-
-    def mode(self) -> Tensor:
-        return self._actions([part.logits.argmax(1) for part in self.parts])
-
-    def quantile(self, uniform: Tensor) -> Tensor:
-        sums = [part.probs.cumsum(1)[:, :-1] for part in self.parts]
-        drawn = [(below <= uniform[:, [i]]).sum(1) for i, below in enumerate(sums)]
-        # Rounding can leave the last sum below 1, and the last action may be masked.
-        last = [(part.probs > 0).cumsum(1).argmax(1) for part in self.parts]
-        return self._actions(list(map(torch.minimum, drawn, last)))
-
-    def _actions(self, indices: list[Tensor]) -> Tensor:
-        columns = [index + start for index, start in zip(indices, self._starts, strict=True)]
-        return torch.stack(columns, 1).reshape(-1, *self._shape)
-
-
 class ActionHead:
     """
-    Reads the actor's outputs. For a Box they are the means, where -1 and 1 are the bounds, and then the spreads
-    before a softplus, if those are learnt. An integer Box is half a unit wider at each end, so that every number has
-    as much room. For discrete spaces they are the logits of each component in turn.
+    Reads the actor's outputs for one of the four simple spaces. For a Box they are the means, in units in which the
+    bounds are 2 apart, and then the spreads before a softplus, if those are learnt. An integer Box is half a unit wider
+    at each end, so that every number has as much room. For discrete spaces they are the logits of each component.
 
-    :param std: The spread when the output is 0, as a share of half the action range.
+    :param std: The spread when the output is 0, as a share of half the range in which the actions start.
+    :param first_radius: A Box's component that may be 0 starts in the part of its range that is twice this wide and
+        nearest to 0. The others start in their whole range.
+    :ivar window: The share of each component's range in which it starts.
     """
 
     is_whole = False
+    window: Any = 1.0
+    mean_offset: Any = 0.0
 
-    def __init__(self, space: spaces.Space, std: float, learn_std: bool) -> None:
+    def __init__(self, space: spaces.Space, std: float, learn_std: bool, first_radius: float = math.inf) -> None:
         self.shape = space.shape or ()
         self.n_components = math.prod(self.shape)
         self.is_box = isinstance(space, spaces.Box)
         self.std, self.learn_std = std, learn_std
-        if self.is_box:
-            if learn_std and std <= MIN_STD:
-                raise ValueError(
-                    f"log_std_init is below the least learnt spread. Use {math.log(2 * MIN_STD):.1f} or more."
-                )
-            self.std_offset = math.log(math.expm1(std - MIN_STD)) if learn_std else 0.0
-            self.centre, self.radius = centre_and_radius(space)
-            self.limits = np.stack(bounds(space))
-            self.is_whole = np.dtype(space.dtype).kind != "f"
-            if self.is_whole:
-                self.radius = (self.limits[1] - self.limits[0] + 1) / 2
-            self.n_outputs = self.n_components * (2 if learn_std else 1)
-        else:
+        if not self.is_box:
             self.sizes, self.starts = (values.tolist() for values in choices(space))
             self.n_outputs = sum(self.sizes)
+            return
+        if learn_std and std <= MIN_STD:
+            raise ValueError(f"log_std_init is below the least learnt spread. Use {math.log(2 * MIN_STD):.1f} or more.")
+        self.centre, self.radius = centre_and_radius(space)
+        self.limits = low, high = np.stack(bounds(space))
+        self.is_whole = np.dtype(space.dtype).kind != "f"
+        if self.is_whole:
+            self.radius = (high - low + 1) / 2
+        self.window = np.where((low <= 0) & (high >= 0), np.minimum(first_radius / self.radius, 1), 1.0)
+        self.mean_offset = np.clip(-self.centre / self.radius, self.window - 1, 1 - self.window)
+        self.std_offset = np.log(np.expm1((std - MIN_STD) * self.window)) if learn_std else 0.0
+        self.n_outputs = self.n_components * (2 if learn_std else 1)
+
+    @property
+    def parts(self) -> list["ActionHead"]:
+        return [self]
+
+    @property
+    def n_flags(self) -> int:
+        """The length of a mask."""
+        return 0 if self.is_box else self.n_outputs
 
     def components(self, space: spaces.Space) -> np.ndarray:
         """All this as a table, for the kernels."""
         table = np.zeros(self.n_components, COMPONENT)
         table["low"], table["high"] = bounds(space)
         if self.is_box:
+            table["at"] = np.arange(self.n_components)
+            table["spread_at"] = table["at"] + self.n_components
             table["is_whole"], table["is_single"] = self.is_whole, space.dtype == np.float32
-            table["centre"], table["radius"] = self.centre, self.radius
+            table["centre"], table["radius"], table["mean_offset"] = self.centre, self.radius, self.mean_offset
             table["std"], table["std_offset"] = 0 if self.learn_std else self.std, self.std_offset
+            table["min_std"] = MIN_STD * self.window
         else:
             table["n_values"] = self.sizes
+            table["at"] = table["mask_at"] = np.cumsum(self.sizes) - self.sizes
         return table
 
     def __call__(self, outputs: Tensor, masks: Tensor | None = None) -> ActionDistribution:
@@ -168,12 +104,51 @@ class ActionHead:
             outputs = outputs if masks is None else torch.where(masks, outputs, FORBIDDEN)
             parts = [Categorical(logits=logits, validate_args=False) for logits in outputs.split(self.sizes, 1)]
             return DiscreteActions(parts, self.starts, self.shape, dtype)
-        mean, spread = outputs[:, : self.n_components], outputs[:, self.n_components :]
+        constants = self.centre, self.radius, self.mean_offset, self.std_offset, MIN_STD * self.window, *self.limits
+        table = torch.as_tensor(np.stack(np.broadcast_arrays(*constants)), device=outputs.device)
+        centre, radius, mean_offset, std_offset, min_std = table[:5]
+        mean, spread = outputs[:, : self.n_components] + mean_offset, outputs[:, self.n_components :]
         if self.learn_std:
-            std = torch.nn.functional.softplus(spread + self.std_offset, threshold=40) + MIN_STD
+            std = torch.nn.functional.softplus(spread + std_offset, threshold=40) + min_std
         else:
             std = torch.full_like(mean, self.std)
-        centre, radius = torch.as_tensor(np.stack([self.centre, self.radius]), device=outputs.device)
         normal = TruncatedNormal(centre + radius * mean, radius * std, centre - radius, centre + radius)
-        kind = WholeActions if self.is_whole else BoxActions
-        return kind(normal, torch.as_tensor(self.limits, device=outputs.device), self.shape, dtype)
+        return (WholeActions if self.is_whole else BoxActions)(normal, table[5:], self.shape, dtype)
+
+
+class MixedHead:
+    """For a Dict or a Tuple: an :class:`ActionHead` for each part, whose outputs and flags lie end to end."""
+
+    def __init__(self, parts: list[ActionHead]) -> None:
+        self.parts = parts
+        self.n_components, self.n_outputs, self.n_flags = (
+            sum(getattr(part, name) for part in parts) for name in ("n_components", "n_outputs", "n_flags")
+        )
+
+    def components(self, space: spaces.Space) -> np.ndarray:
+        tables, n_outputs, n_flags = [], 0, 0
+        for part, own in zip(self.parts, parts_of(space), strict=True):
+            tables.append(table := part.components(own))
+            for name, before in (("at", n_outputs), ("spread_at", n_outputs), ("mask_at", n_flags)):
+                table[name] += before
+            n_outputs, n_flags = n_outputs + part.n_outputs, n_flags + part.n_flags
+        return np.concatenate(tables)
+
+    def __call__(self, outputs: Tensor, masks: Tensor | None = None) -> ActionDistribution:
+        found = [part(own, flags) for part, own, flags in by_part(self, outputs, masks)]
+        return MixedActions(found, [part.n_components for part in self.parts])
+
+
+Head = ActionHead | MixedHead
+
+
+def make_head(space: spaces.Space, std: float, learn_std: bool, first_radius: float) -> Head:
+    parts = [ActionHead(part, std, learn_std, first_radius) for part in parts_of(space)]
+    return MixedHead(parts) if isinstance(space, COMPOSITE) else parts[0]
+
+
+def by_part(head: Head, outputs: Tensor, masks: Tensor | None) -> list[tuple[ActionHead, Tensor, Tensor | None]]:
+    """Each part with its own outputs and flags."""
+    parts = head.parts
+    flags = [None] * len(parts) if masks is None else masks.split([part.n_flags for part in parts], 1)
+    return list(zip(parts, outputs.split([part.n_outputs for part in parts], 1), flags, strict=True))

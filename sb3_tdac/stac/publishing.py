@@ -1,0 +1,124 @@
+"""
+The actor that learns, and the one that the user holds.
+
+At first they are one. Once the user is to have an average, or an actor that has met its limits, the learner goes on in
+a copy of the actor and of the statistics. From then on only a review of the run writes to the user's actor, so that
+``predict``, ``save`` and ``export`` need change nothing.
+"""
+
+import copy
+
+import torch
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+
+from sb3_tdac.core.flat import FlatWeights
+from sb3_tdac.core.watch import has_hooks
+from sb3_tdac.stac.engine import Parts
+from sb3_tdac.stac.state import NORMALIZER, State
+
+
+class Publisher:
+    """
+    It is made anew with each engine.
+
+    :param public: The parts of the user's policy.
+    :param may_differ: Whether the model's settings let the two actors differ.
+    :ivar learner: The parts that an engine is to work on. Call :meth:`follow` once it has laid out their weights.
+    """
+
+    def __init__(self, public: Parts, state: State, may_differ: bool) -> None:
+        self.public, self.learner, self._reviews = public, public, state.reviews
+        self._tensors = dict(state.named_buffers())
+        self.may_differ = may_differ and not any(map(has_hooks, public.actor.modules()))  # A copy would lose some.
+        if self._reviews.is_apart and not (self.may_differ and torch.equal(_snapshot(public), self._tensors["shown"])):
+            self._rejoin()
+        if self._reviews.is_apart:
+            self.learner = self._copy()
+        self.is_apart = self._reviews.is_apart
+
+    def follow(self, state: State, latest: Tensor, is_compiled: bool) -> None:
+        """:param latest: The vector of which the learner's weights are views. It is saved with the state."""
+        if self.is_apart:
+            actor, normalizer = self.public.actor, self.public.normalizer
+            state.actor_latest = self._tensors["actor_latest"] = latest
+            self._weights = FlatWeights(actor, tuple(actor.buffers()) * is_compiled).vector
+            self._statistics = [(normalizer.get_buffer(name), self._tensors[f"latest_{name}"]) for name in NORMALIZER]
+            self._watched = [self._weights, normalizer.observation_stats]
+            if self._weights.is_cpu:
+                self._watched = [tensor.numpy() for tensor in self._watched]  # type: ignore[misc]
+            self._seen = self._look()
+
+    def is_current(self) -> bool:
+        """False if the user has edited their policy, or loaded another state."""
+        return self._reviews.is_apart == self.is_apart and (not self.is_apart or self._look() == self._seen)
+
+    def part(self) -> None:
+        """Let the next engine work on a copy."""
+        weights = parameters_to_vector(self.public.actor.parameters()).detach()
+        for name in ("actor_latest", "actor_average"):
+            self._tensors[name].copy_(weights)
+        for name in NORMALIZER:
+            self._tensors[f"latest_{name}"].copy_(self.public.normalizer.get_buffer(name))
+        self._tensors["shown"].copy_(_snapshot(self.public))
+        self._reviews.is_apart = True
+
+    def average(self, share: float) -> None:
+        self._tensors["actor_average"].lerp_(self._tensors["actor_latest"], share)
+
+    def show_average(self) -> None:
+        """Give the user the averaged actor, with the statistics as they are now."""
+        self._weights.copy_(self._tensors["actor_average"])
+        for public, latest in self._statistics:
+            public.copy_(latest)
+        self._write(self._tensors["shown"], self._weights, self._tensors["latest_observation_stats"])
+        self._seen = self._look()
+
+    def show_unit(self) -> None:
+        """The user's critic is the learner's, so it needs the present unit even where their actor stays as it is."""
+        public, latest = self._statistics[NORMALIZER.index("reward_stats")]
+        public.copy_(latest)
+
+    def begin_trial(self, of_shown: bool) -> None:
+        """Set the learner's own weights aside, and act by the user's actor or by the average."""
+        latest, statistics = self._tensors["actor_latest"], self._tensors["latest_observation_stats"]
+        self._write(self._tensors["set_aside"], latest, statistics)
+        if of_shown:
+            self._take_up(self._tensors["shown"])
+        else:
+            latest.copy_(self._tensors["actor_average"])
+
+    def end_trial(self) -> None:
+        self._take_up(self._tensors["set_aside"])
+
+    def _take_up(self, snapshot: Tensor) -> None:
+        latest, statistics = self._tensors["actor_latest"], self._tensors["latest_observation_stats"]
+        latest.copy_(snapshot[: len(latest)])
+        statistics.copy_(snapshot[len(latest) :].view_as(statistics))
+
+    @staticmethod
+    def _write(snapshot: Tensor, weights: Tensor, statistics: Tensor) -> None:
+        host = snapshot.numpy()
+        host[: len(weights)], host[len(weights) :] = weights.numpy(force=True), statistics.numpy().ravel()
+
+    def _look(self) -> list[bytes]:
+        return [(part.numpy(force=True) if type(part) is Tensor else part).tobytes() for part in self._watched]  # type: ignore[union-attr]
+
+    def _rejoin(self) -> None:
+        """Learning goes on from the policy that the user saw, or made."""
+        reviews, trials = self._reviews, self._reviews.trials
+        reviews.is_apart, reviews.n_averaged = False, 0.0
+        trials.length, trials.n_blocks, trials.kept.is_known, trials.kept.has_passed = 0, 0, False, False
+
+    def _copy(self) -> Parts:
+        actor, normalizer = copy.deepcopy(self.public.actor), copy.deepcopy(self.public.normalizer)
+        FlatWeights(actor).vector.copy_(self._tensors["actor_latest"])
+        for name in NORMALIZER:
+            setattr(normalizer, name, self._tensors[f"latest_{name}"])
+        return self.public._replace(actor=actor, normalizer=normalizer)
+
+
+def _snapshot(parts: Parts) -> Tensor:
+    """All that decides what a policy does."""
+    weights = parameters_to_vector(parts.actor.parameters()).detach()
+    return torch.cat([weights.double(), parts.normalizer.observation_stats.ravel()]).cpu()
