@@ -39,6 +39,32 @@ def test_an_ordinary_simulator_compiles_or_names_the_line_and_the_fix(step):
         assert refusal is None and replayed < 0.8
 
 
+EDGES = [
+    "x = int(state[2])",
+    "x = n ** (9 * n * n) % 7 + 2**62 * n // 2**61",
+    "x = (n << 62) // 2**61",
+    "x = 7 >> (n - 1)",
+    "x = math.exp(400 * state[0])",
+    "x = round(n + 0.345, 2) + round(0.285, 2) + round(2.675, 2)",
+    "x = max(state[1], state[2]) + min(costs)",
+    "x = costs[n]",
+    "state[(state > 1)[:n]] = 0",
+    "state[COUNTS[:n + 1]] = 0",
+    "state += params[:n]",
+    "state[1:] += state[:-1]",
+    "whole = COUNTS.copy()\nwhole[0] = state[2]\nx = whole[0]",
+    "if n > 0:\n late = [1.0]\nx = late[0]",
+    "x = (((state > 0) + (state > 1)) * 2.0).sum()",
+    "i = 0 if n else state[0] > 0\nstate[i] = 7",
+    "whole = np.full(2, max(0, state[0]))\nwhole[0] = 0.5\nx = whole[0]",
+]
+
+
+@pytest.mark.parametrize("lines", EDGES)
+def test_an_operation_that_numba_does_in_its_own_way_still_gives_pythons_answer(lines):
+    assert grammar.judge(grammar.define(grammar.framed(lines))).fault is None
+
+
 EVERYDAY = [
     "x = rng.choice(3) + rng.choice(PRICES) + rng.choice([1, 2, 3], p=[0.2, 0.3, 0.5]) + rng.choice(TABLE, p=CHANCES)",
     "x = rng.integers(5) + rng.integers(0, action[0] + 3) + rng.integers(2, size=3).sum() + np.clip(action[1], 0, 1)",

@@ -1,6 +1,7 @@
 """``reference.TorchEngine`` and the four built-in rules as a kernel."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import apply_step, dot, project
 from sb3_tdac.tdc.engine import Block, Engine, Settings
 from sb3_tdac.tdc.parts import Parts
-from tdac_envs.compiler.jit import Kernel, helper
+from tdac_envs.compiler.jit import CompileError, Kernel, helper
 
 RULES = ("TD", "TDC", "GTD2", "TDRC")
 TD, TDC, GTD2, TDRC = range(4)
@@ -50,13 +51,25 @@ class Book(NamedTuple):
 
 
 class CompiledEngine(Engine):
-    """Holds views of the model's tensors. Nothing is compiled until it first updates."""
+    """
+    Holds views of the model's tensors. Nothing is compiled until it first updates.
+
+    :param successor: Gives the engine that takes over if compiling fails.
+    """
 
     backend = "compiled"
     _kernel: Any = None
 
-    def __init__(self, parts: Parts, state: LearnerState, sums: ndarray, rule_name: str) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        state: LearnerState,
+        sums: ndarray,
+        rule_name: str,
+        successor: Callable[[CompileError], Engine],
+    ) -> None:
         super().__init__(parts, state, sums)
+        self._successor = successor
         rule, network = RULES.index(rule_name), CompiledNetwork(parts.network, 2, parts.sizes)
         if rule in (TDC, GTD2) and network.layers["norm_epsilon"].any():
             raise Unsupported("the kernels have no Hessian of LayerNorm")
@@ -70,7 +83,10 @@ class CompiledEngine(Engine):
         )
 
     def update(self, block: Block, steps: Steps, settings: Settings) -> int:
-        self._kernel = self._kernel or _update.entry_point(block, settings, *self._groups)
+        try:
+            self._kernel = self._kernel or _update.entry_point(block, settings, *self._groups)
+        except CompileError as error:
+            return self._successor(error).update(block, steps, settings)
         return self._kernel(block, settings, *self._groups)
 
 

@@ -27,6 +27,7 @@ from sb3_tdac.tdc.policy_pair import Given, PolicyPair, is_saved_as_target
 from sb3_tdac.tdc.reference import TorchEngine
 from sb3_tdac.tdc.step import Step, Vector
 from tdac_envs import FiniteMDP
+from tdac_envs.compiler.jit import CompileError
 
 LONGEST_HORIZON = 100
 
@@ -209,7 +210,11 @@ class EvaluationSetup(Learner):
             return TorchEngine(*arguments, self.directions, policy.optimizer if policy.optimizer_class else None)
         if name is None:
             raise Unsupported(f"{type(self).__name__} has its own update rule", obvious=True)
-        return CompiledEngine(*arguments, name)
+        return CompiledEngine(*arguments, name, self._engine_after)
+
+    def _engine_after(self, error: CompileError) -> Engine:
+        self._fall_back(error)
+        return self._engine
 
     def _has_same_policy(self) -> bool:
         return self._policy is self._watched and self._bound_to == (self.backend, self.directions)

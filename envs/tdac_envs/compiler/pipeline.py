@@ -1,8 +1,11 @@
 """Numba's pipeline for a user's function, with our passes in it."""
 
+import operator
 from functools import cache
 from typing import Any, NamedTuple
 from unittest import mock
+
+import numpy as np
 
 from tdac_envs.compiler import escapes
 from tdac_envs.compiler.guards import RESULT, Guard, guards_of
@@ -19,7 +22,7 @@ from tdac_envs.compiler.internals import (
     types,
     untyped_passes,
 )
-from tdac_envs.compiler.operations import Operation, operation_of
+from tdac_envs.compiler.operations import Operation, family, operation_of
 from tdac_envs.compiler.preparation import drop_inner_functions, prepare, require
 from tdac_envs.compiler.refusals import place
 
@@ -40,7 +43,7 @@ class Pipeline(CompilerBase):
         manager = DefaultPassBuilder.define_nopython_pipeline(self.state)
         manager.add_pass_after(_registered(_Prepare), untyped_passes.InlineClosureLikes)
         manager.add_pass_after(_registered(_AddGuards), typed_passes.NopythonTypeInference)
-        # The second merges operations on arrays into one loop, in which the sum of two booleans is 2.
+        manager.add_pass_after(_registered(_Merge), typed_passes.NopythonRewrites)
         dropped = untyped_passes.InlineClosureLikes, typed_passes.NopythonRewrites
         manager.passes = [entry for entry in manager.passes if entry[0] not in dropped]
         manager.finalize()
@@ -88,6 +91,32 @@ class _AddGuards(_Pass):
         function._definitions = ir_utils.build_definitions(function.blocks)
         state.metadata[Typed] = Typed(record, dict(state.typemap))
         return True
+
+
+class _Merge(_Pass):
+    """Numba's merging of operations on arrays into one loop, where that cannot change the result."""
+
+    _name = "tdac_merge"
+
+    def run_pass(self, state: Any) -> bool:
+        record = state.metadata[Typed]
+        operations = [operation for _, operation in record.statements if operation]
+        is_safe = all(_may_merge(one, [record.types[name] for name in one.arguments]) for one in operations)
+        return is_safe and typed_passes.NopythonRewrites().run_pass(state)
+
+
+def _may_merge(operation: Operation, kinds: list[Any]) -> bool:
+    """In the loop two booleans would add up to 2, and an array would be read only after a call had changed it."""
+    if is_jitted(operation.function) or operation.function in ("fill", "sort", "shuffle"):
+        return all(family(kind) in ("float", "int", "bool", "rng") for kind in kinds)
+    arrays = [kind for kind in kinds if isinstance(kind, types.Array)]
+    is_elementwise = (
+        isinstance(operation.function, np.ufunc) or getattr(operation.function, "__module__", "") == "_operator"
+    )
+    if not (arrays and is_elementwise) or operation.function in (operator.getitem, operator.setitem):
+        return True
+    has_guards = operation.name in ("floordiv", "floor_divide")  # They read what merging would remove.
+    return not has_guards and any(kind.dtype == types.float64 for kind in arrays)
 
 
 class _Writer:

@@ -95,7 +95,7 @@ def check_operation(operation: Operation, kinds: list[Any], given: list[set[Sort
     if name == "ravel" and getattr(kinds[0], "layout", "C") != "C":
         raise Disagreement("ravel might give a view in Python and a copy here. Use flatten()")
     if function in (operator.getitem, operator.setitem) and families[0] == "array":
-        _check_index(_plain(kinds[1]))
+        _check_index(_plain(kinds[1]), given[1])
     elif families[:1] == ["dict"] and len(kinds) > 1:
         check_entry(_plain(kinds[0]), given[1], given[2] if function is operator.setitem else set())
     elif families[:1] == ["list"] and name in ("contains", "count", "index", "remove"):
@@ -106,9 +106,10 @@ def check_operation(operation: Operation, kinds: list[Any], given: list[set[Sort
         raise Disagreement("it repeats a list of lists or arrays. Use a comprehension, or an array")
 
 
-def _check_index(index: Any) -> None:
+def _check_index(index: Any, sorts: set[Sort]) -> None:
     parts = list(index) if family(index) == "tuple" else [index]
     is_basic = all(family(part) in ("int", "slice") or part in (types.none, types.ellipsis) for part in parts)
+    is_basic &= not any(leaf in (bool, np.bool_) for sort in sorts for leaf in leaves(sort))  # NumPy makes it a mask.
     if not is_basic and not (family(index) == "array" and index.ndim == 1):
         raise Disagreement("this index is not whole numbers and slices, or one vector. Use int(), or a loop")
 
