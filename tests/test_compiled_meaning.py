@@ -48,6 +48,7 @@ EDGES = [
     "x = round(n + 0.345, 2) + round(0.285, 2) + round(2.675, 2)",
     "x = max(state[1], state[2]) + min(costs)",
     "x = costs[n]",
+    "costs[1:n] = costs\nx = costs[2]",
     "state[(state > 1)[:n]] = 0",
     "state[COUNTS[:n + 1]] = 0",
     "state += params[:n]",

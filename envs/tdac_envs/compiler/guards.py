@@ -132,6 +132,12 @@ def _in_sequence(values: Any, index: int) -> None:
 
 
 @register_jitable
+def _apart(target: list, values: list) -> None:
+    if target is values:
+        raise ValueError
+
+
+@register_jitable
 def _all_in_array(values: np.ndarray, indices: np.ndarray) -> None:
     _entries_between(indices, -len(values), len(values) - 1)
 
@@ -182,7 +188,7 @@ def guards_of(operation: Operation, kinds: list[Any], result: Any) -> Iterator[G
         yield Guard("it rounds a number that lies half-way. Use np.round", _no_tie, names)
     if name == "arange" or name == "floor_divide" or ("floordiv" in name and "array" in families):
         for argument, kind in list(zip(names, kinds, strict=True))[: len(names) - len(operation.keywords)][:3]:
-            yield from _range_guard(argument, kind, -1e300, 1e300, "a number is not finite. Test for that first")
+            yield from _range_guard(argument, kind, -1e15, 1e15, "a number is huge or not finite. Test for that first")
     if name == "bincount":
         yield from _range_guard(names[0], kinds[0], 0, math.inf, "it counts a negative number. Add an offset")
     if name in _ORDERING or (name in _COMPARISONS and families[0] in ("list", "tuple")):
@@ -210,6 +216,8 @@ def _cast_guard(name: str, kind: Any, target: Any) -> Iterator[Guard]:
 def _index_guards(names: tuple[str, ...], kinds: list[Any], families: list[str]) -> Iterator[Guard]:
     if families[:2] in (["list", "int"], ["list", "bool"]):
         yield Guard("the index is out of range", _in_sequence, names[:2])
+    elif families == ["list", "slice", "list"] and kinds[0].dtype == kinds[2].dtype:
+        yield Guard("it assigns a list to a part of itself. Copy it first", _apart, names[::2])
     elif families[:2] == ["array", "array"]:
         check = _mask_fits if family(kinds[1].dtype) == "bool" else _all_in_array
         yield Guard("the index does not fit", check, names[:2])
