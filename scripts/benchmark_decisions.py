@@ -1,154 +1,155 @@
 """
-`evaluate_policies` on problems with known values: coverage, width, false verdicts, and how it scales. Finished runs
-are kept, so the script resumes.
+`evaluate_policies` on problems with known values and on real experiments: coverage, width, false verdicts, time, and
+what each mechanism gains. Finished runs are kept, so the script resumes. See real_logs.py for the data to install.
 """
 
 import argparse
 import os
 import subprocess
 import sys
-import time
-import tracemalloc
-from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import scipy
 
-import decision_problems as problems
+import real_logs
+from decision_runs import PROBLEMS, Case, runs, show, weighting
 from sb3_tdac import Transitions, evaluate_policies
-from sb3_tdac.comparison.runner import Job, run_jobs
 
-# Each with the number of rows in a log.
-PROBLEMS = {
-    "lost sales": (problems.lost_sales(), 5000),
-    "regulator": (problems.Regulator(), 2500),
-    "subscriptions": (problems.Subscriptions(), 3000),
-    "garnet": (problems.garnet(), 3000),
-    "useless offers": (problems.Subscriptions(effect=0, n_policies=6), 2000),
-    "six offers": (problems.Subscriptions(n_policies=6), 46_000),  # which gives about 50,000 transitions
-}
 METRICS = ("discounted", "reward_per_step")
-# What release 0.1.0 documents for each candidate. Every fit does the same work, whatever its target.
-OLD_FIT = """
-import sys, time, numpy as np
-from sb3_tdac import TDRC, Transitions
-log, rule = Transitions.load(sys.argv[1]), lambda x: np.where(x[:, 1] < -0.5, 1, 2)
-build = lambda: TDRC("MlpPolicy", None, gamma=0.95, target_policy=rule, action_values=True, seed=0)
-build().learn_from(log, 1)
-began = time.process_time()
-build().learn_from(log, 1_000_000).estimate(log.observations[np.unique(log.episode_ids, return_index=True)[1]])
-print(time.process_time() - began)
-"""
+CLASSIC = [Case(name, metric, name != "regulator") for name in list(PROBLEMS)[:4] for metric in METRICS]
+N_COMPARED = 20  # logs, beside the earlier release and in the ablation
 
 
-def gamma_of(name: str, metric: str) -> float | None:
-    return PROBLEMS[name][0].gamma if metric == "discounted" else None
+def rms(errors: pd.Series) -> float:
+    return float(np.sqrt(np.mean(errors**2)))
 
 
-def evaluate(name: str, metric: str, n_rows: int, traced: bool, seed: int, _: Path) -> dict:
-    """:param traced: Whether to measure the memory, which slows the run a little."""
-    problem = PROBLEMS[name][0]
-    log, began = problem.log(n_rows, seed), time.process_time()
-    if traced:
-        tracemalloc.start()
-    report = evaluate_policies(log, problem.policies(), gamma=gamma_of(name, metric), metric=metric, seed=seed)
-    cost = {"seconds": time.process_time() - began, "bytes": tracemalloc.get_traced_memory()[1], "rows": len(log)}
-    tracemalloc.stop()
-    return cost | {"results": {policy: asdict(result) for policy, result in report.items()}}
-
-
-def runs(args: argparse.Namespace, name: str, metric: str, seeds: range, times: int = 1, traced: bool = False) -> list:
-    settings = {"name": name, "metric": metric, "n_rows": times * PROBLEMS[name][1], "traced": traced}
-    jobs = [
-        Job("-".join(map(str, settings.values())), s, partial(evaluate, *settings.values()), settings) for s in seeds
-    ]
-    found = run_jobs(jobs, args.out, workers=args.workers)
-    if errors := [run.error for run in found if run.status != "ok"]:
-        raise SystemExit(errors[0])
-    return [run.data for run in found]
-
-
-def column(found: list[dict], field: str) -> np.ndarray:
-    """`[log, policy]`, and then an interval's two ends."""
-    return np.array([[result[field] for result in data["results"].values()] for data in found])
-
-
-def show(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def covers(found: list[dict], field: str, truths: np.ndarray) -> str:
+def covers(found: pd.DataFrame, what: str) -> str:
     """Over all candidates, and then the range of the single candidates' shares."""
-    low, high = column(found, field).transpose(2, 0, 1)
-    shares = ((low <= truths) & (truths <= high)).mean(axis=0)
-    return f"{shares.mean():.0%} ({100 * shares.min():.0f} to {100 * shares.max():.0f})"
+    shares = 100 * found.groupby("policy")[f"{what}_covered"].mean()
+    return f"{shares.mean():.0f}%" + f" ({shares.min():.0f} to {shares.max():.0f})" * (len(shares) > 1)
 
 
 def coverage(args: argparse.Namespace) -> None:
-    show("Problem", "Metric", "Values covered", "Gains covered", "Width of values", "Of gains", "Warnings")
+    show("Problem", "Propensities", "Values", "Gains", "Warned", "Better", "Width", "Weighting: gains", "Its width")
     for name in args.problems:
-        problem, n_rows = PROBLEMS[name]
-        for metric in METRICS:
-            found, truth = runs(args, name, metric, range(args.logs)), problem.truth(gamma_of(name, metric))
-            values, widths = np.array([truth[policy] for policy in found[0]["results"]]), ["", ""]
-            if isinstance(problem, problems.Finite):
-                least = problem.efficient_errors(gamma_of(name, metric), n_rows)
-                for place, field in enumerate(["interval", "gain_interval"]):
-                    ratios = np.median(np.ptp(column(found, field), axis=2), axis=0)
-                    ratios /= [3.92 * least[policy][place] for policy in found[0]["results"]]
-                    widths[place] = f"{ratios.min():.2f} to {ratios.max():.2f}"
-            warned = np.mean([bool(result["warnings"]) for data in found for result in data["results"].values()])
-            shares = covers(found, "interval", values), covers(found, "gain_interval", values - truth[None])
-            show(name, metric, *shares, *widths, f"{warned:.0%}")
+        cases = [Case(name), Case(name, logged=False), *(c for c in CLASSIC if c[:2] == (name, "reward_per_step"))]
+        simple = weighting(cases[0], args.logs) if name not in ("regulator", "garnet") else None
+        for case in cases:
+            found = runs(case, args.logs, args.out, args.workers)
+            for policy, part in found.groupby("policy") if name == "sepsis" else [(None, found)]:
+                title = ", ".join(filter(None, [name, policy, "per step" * (case.gamma is None)]))
+                shares = f"{part.warned.mean():.1%}", f"{(part.verdict == 'better').mean():.0%}"
+                cells = [covers(part, "value"), covers(part, "gain"), *shares, f"{part.gain_width.median():.3g}"]
+                if simple is not None and case is cases[0]:
+                    own = simple[simple.policy.isin(part.policy)]
+                    cells += [covers(own, "gain"), f"{own.gain_width.median():.3g}"]
+                show(title, "logged" if case.logged else "fitted", *cells)
 
 
 def verdicts(args: argparse.Namespace) -> None:
-    """Each metric gets half of the logs."""
-    found = [
-        data
-        for k, metric in enumerate(METRICS)
-        for data in runs(args, "useless offers", metric, range(k, args.logs, 2))
-    ]
-    for verdict in ("better", "worse"):
-        n_logs = (column(found, "verdict") == verdict).any(axis=1).sum()
-        print(f"Some candidate is called {verdict} in {n_logs} of {len(found)} logs.")
+    found = runs(Case("useless offers"), args.logs, args.out, args.workers)
+    print(f"Some candidate is called better or worse in {found[found.verdict != 'unclear'].seed.nunique()} logs.")
+
+
+def classic(args: argparse.Namespace) -> None:
+    """Only fills the folder, which is how an earlier release is run."""
+    for case in [*CLASSIC, Case("shops")]:
+        runs(case, N_COMPARED, args.out, args.workers)
+
+
+def release(args: argparse.Namespace) -> None:
+    """Ratios of ours to the earlier release's, on the same logs. A width is the worst candidate's."""
+    if not args.release:
+        return
+    folders = os.pathsep.join(str(args.release.resolve() / part) for part in ("", "envs"))
+    command = [sys.executable, __file__, "--parts", "classic", "--out", args.out / "release"]
+    workers = ["--workers", str(args.workers)] if args.workers else []
+    subprocess.run(command + workers, env=os.environ | {"PYTHONPATH": folders}, check=True)
+    show("Problem", "Metric", "Width of values", "Of gains", "Error of gains", "Time", "Seconds", "Its gains covered")
+    for case in [*CLASSIC, Case("shops")]:
+        new, old = (runs(case, N_COMPARED, out, args.workers) for out in (args.out, args.out / "release"))
+        widths = [one.groupby("policy")[["value_width", "gain_width"]].median() for one in (new, old)]
+        ratios = *(widths[0] / widths[1]).max(), rms(new.gain_error) / rms(old.gain_error)
+        times = new.seconds.median() / old.seconds.median(), new.seconds.median()
+        show(case.name, case.metric, *(f"{number:.2f}" for number in (*ratios, *times)), covers(old, "gain"))
 
 
 def scaling(args: argparse.Namespace) -> None:
-    """The ratios of means over two logs of each size."""
-    show("Problem", "Rows", "Width", "Time", "Memory")
-    for name in args.problems:
-        small, large = (runs(args, name, "discounted", range(2), times, traced=True) for times in (1, 10))
-        wide, narrow = (np.ptp(column(found, "gain_interval"), axis=2).mean(0) for found in (small, large))
-        costs = (sum(data[key] for data in large) / sum(data[key] for data in small) for key in ("seconds", "bytes"))
-        rows = f"{PROBLEMS[name][1]:,} to {10 * PROBLEMS[name][1]:,}"
-        show(name, rows, f"{(narrow / wide).mean():.2f}", *(f"{cost:.1f}" for cost in costs))
+    """Logs of ten times the size, by the ratios of means over two logs of each size."""
+    show("Problem", "Width", "Time")
+    for case in CLASSIC[::2]:
+        small, large = (runs(case._replace(times=times), 2, args.out, args.workers) for times in (1, 10))
+        show(case.name, *(f"{large[key].mean() / small[key].mean():.2f}" for key in ("gain_width", "seconds")))
+    found = runs(Case("six offers"), 1, args.out, args.workers).iloc[0]
+    print(f"Six candidates on {found.rows:,} transitions take {found.seconds:.1f} s.")
 
 
-def speed(args: argparse.Namespace) -> None:
-    (found,) = runs(args, "six offers", "discounted", range(1))
-    print(f"Six candidates on {found['rows']:,} transitions take {found['seconds']:.1f} s.")
-    if args.release:
-        problem, n_rows = PROBLEMS["six offers"]
-        log, path = problem.log(n_rows, 0), args.out.resolve() / "six-offers.npz"
-        fields = ["observations", "actions", "rewards", "next_observations"]
-        fields += ["terminations", "truncations", "episode_ids"]
-        Transitions(**{field: getattr(log, field) for field in fields}).save(path)
-        folders = os.pathsep.join(str(args.release.resolve() / part) for part in ("", "envs"))
-        command, variables = [sys.executable, "-c", OLD_FIT, path], os.environ | {"PYTHONPATH": folders}
-        seconds = float(subprocess.check_output(command, cwd=args.release, env=variables))
-        print(f"One TDRC fit of release 0.1.0 takes {seconds:.1f} s.", end=" ")
-        print(f"The ratio to six is {found['seconds'] / seconds / 6:.2f}.")
+def trial(read, n_seeds: int = 10) -> None:
+    """Beside the difference of means, with Welch's interval, or one that allows for the clusters."""
+    table, columns, action, reward, cluster = read()
+    log = Transitions.from_dataframe(table, columns, action, reward, terminated=True, cluster=cluster)
+    policies = {"all": lambda rows: 1, "none": lambda rows: 0}
+    found = [evaluate_policies(log, policies, baseline="none", seed=seed)["all"] for seed in range(n_seeds)]
+    treated, untreated = (table[reward][table[action] == arm].astype(float) for arm in (1, 0))
+    reach = np.ptp(scipy.stats.ttest_ind(treated, untreated, equal_var=False).confidence_interval()) / 2
+    if cluster:
+        pulls = pd.concat([(treated - treated.mean()) / len(treated), (untreated.mean() - untreated) / len(untreated)])
+        sums = pulls.groupby(table[cluster]).sum()
+        reach = scipy.stats.t.ppf(0.975, len(sums) - 1) * sums.std() * len(sums) ** 0.5
+    gains, widths = [one.gain for one in found], [np.ptp(one.gain_interval) / 2 / reach for one in found]
+    cells = f"{min(gains):.4g} to {max(gains):.4g}", f"{min(widths):.2f} to {max(widths):.2f}"
+    plain = f"{treated.mean() - untreated.mean():.4g} ± {reach:.4g}"
+    show(read.__name__, len(table), plain, *cells, sum(bool(one.warnings) for one in found))
+
+
+def bandit(campaign: str) -> None:
+    """The random policy's click rate from the Thompson log, beside weighting and its own log's."""
+    (table, columns), own = real_logs.open_bandit("bts", campaign), real_logs.open_bandit("random", campaign)[0].click
+    roles = {"terminated": True, "propensity": "propensity_score", "action_type": "label"}
+    items = range(table.item_id.max() + 1)
+    log = Transitions.from_dataframe(table, columns, "item_id", "click", **roles)
+    found = evaluate_policies(log, {"random": lambda rows: dict.fromkeys(items, 1 / len(items))})["random"]
+    weighted = table.click / len(items) / table.propensity_score
+    plain = (f"{x.mean() - 1.96 * x.sem():.4f} to {x.mean() + 1.96 * x.sem():.4f}" for x in (own, weighted))
+    ours = "{:.4f} to {:.4f}".format(*found.interval), f"{np.ptp(found.interval) / (3.92 * weighted.sem()):.2f}"
+    show(campaign, *plain, *ours, [warning.kind for warning in found.warnings])
+
+
+def real(_: argparse.Namespace) -> None:
+    show("Experiment", "Rows", "Difference of means", "Our gains, over 10 seeds", "Our width over its", "Warned")
+    for read in (real_logs.nsw, real_logs.hiv_results, real_logs.legislators):
+        trial(read)
+    show("Campaign", "The policy's own log", "Weighting", "Ours", "Our width over weighting's", "Warnings")
+    for campaign in ("men", "women", "all"):
+        bandit(campaign)
+
+
+def ablation(args: argparse.Namespace) -> None:
+    from decision_switches import SWITCHES
+
+    show("Without", "Problem", "Error", "Width", "Covered", "Warned")
+    for title, (case, patches) in SWITCHES.items():
+        n_logs, what = (10, "value") if case.name == "balance" else (N_COMPARED, "gain")
+        on = runs(case, n_logs, args.out, args.workers)
+        off = runs(case._replace(without=title), n_logs, args.out, args.workers, patches)
+        ratios = (
+            rms(off[f"{what}_error"]) / rms(on[f"{what}_error"]),
+            off[f"{what}_width"].mean() / on[f"{what}_width"].mean(),
+        )
+        shares = (f"{on[key].mean():.0%} → {off[key].mean():.0%}" for key in (f"{what}_covered", "warned"))
+        show(title, case.name + ", fitted" * (not case.logged), *(f"{ratio:.2f}" for ratio in ratios), *shares)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (coverage, verdicts, scaling, speed)}
+    parts = {part.__name__: part for part in (coverage, verdicts, release, scaling, real, ablation, classic)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))
-    parser.add_argument("--problems", nargs="+", default=list(PROBLEMS)[:4], choices=list(PROBLEMS))
+    parser.add_argument("--parts", nargs="+", default=list(parts)[:-1], choices=list(parts))
+    parser.add_argument("--problems", nargs="+", default=list(PROBLEMS)[:7], choices=list(PROBLEMS)[:7])
     parser.add_argument("--logs", type=int, default=100)
-    parser.add_argument("--release", type=Path, help="a checkout of release 0.1.0, to time beside this one")
+    parser.add_argument("--release", type=Path, help="a checkout of release 0.2.0, to run beside this one")
     parser.add_argument("--workers", type=int, help="processes (default: one for each core)")
     parser.add_argument("--out", type=Path, default=Path("results/decisions"))
     args = parser.parse_args()

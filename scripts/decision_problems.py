@@ -1,6 +1,6 @@
 """Problems whose policies have known values, for the benchmarks of `evaluate_policies`. None of this uses its code."""
 
-from functools import cache
+from functools import cache, cached_property
 from typing import ClassVar
 
 import gymnasium as gym
@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import scipy
 import torch
+from sklearn.neural_network import MLPClassifier
+from sklearn.tree import DecisionTreeClassifier
 
 from sb3_tdac import Transitions
 
@@ -53,6 +55,13 @@ class Finite:
             return act
 
         return {name: function(table) for name, table in self.targets.items()}
+
+    def weighted(self, n_rows, seed):
+        """What importance weighting needs: each row's episode, reward, end, and ratio for each policy."""
+        log = self.log(n_rows, seed)
+        taken = [self._rows[row.tobytes()] for row in log.observations], log.actions
+        ratios = {name: table[taken] / self.behavior[taken] for name, table in self.targets.items()}
+        return np.arange(n_rows) // (self.length or n_rows), log.rewards, log.terminations, ratios
 
     def _chain(self, table):
         chain = np.zeros((len(table), len(table)))
@@ -161,6 +170,7 @@ class Regulator:
         x, u, rewards, following = (np.concatenate(np.swapaxes(column, 0, 1)) for column in zip(*steps, strict=True))
         return Transitions(
             **{"observations": x, "actions": u, "rewards": rewards, "next_observations": following},
+            behavior_log_probs=scipy.stats.norm.logpdf(u, x @ gain, spread),
             **{
                 "terminations": np.zeros(n_rows, bool),
                 "truncations": np.arange(n_rows) % self.length == self.length - 1,
@@ -249,6 +259,11 @@ class Subscriptions:
         observed = ["spend", "usage", "plan", "age", "visits"]
         return Transitions.from_dataframe(self.table(n_rows, seed), observed, propensity="p", **roles)
 
+    def weighted(self, n_rows, seed):
+        table = self.table(n_rows, seed)
+        ratios = {name: (rule(table) == table.offer) / table.p for name, rule in self.policies().items()}
+        return table.customer, table.margin, table.churned, ratios
+
     @cache  # noqa: B019
     def _sums(self, name):
         """The mean margin and the share of customers left, week by week, of 100,000 simulated customers."""
@@ -265,3 +280,88 @@ class Subscriptions:
             return margins.sum() / left.sum() if gamma is None else margins @ gamma ** np.arange(len(margins))
 
         return {name: value(name) for name in [None, *self.policies()]}
+
+
+class Shops:
+    """
+    One-off offers in 700 shops, each with 20 traits. Which of three offers is best depends on the traits in fine detail
+    and on the shop itself. The candidates are a tree, a look-up table and a network, all learnt from an earlier trial.
+
+    :param targeted: Whether the log favours an offer by the traits that also raise sales. If not, it is randomised.
+    :param n_wild: How many cells of a trait that matters are mistyped.
+    """
+
+    gamma, N_SHOPS, COLUMNS = 0.0, 700, tuple(f"x{i}" for i in range(20))
+
+    def __init__(self, targeted=False, n_wild=0):
+        self.n_wild, generator = n_wild, np.random.default_rng(0)
+        self.traits = x = generator.normal(size=(self.N_SHOPS, len(self.COLUMNS)))
+        waves = np.sin(3 * x[:, 2:5]) * np.sign(x[:, 5:8]) + generator.normal(size=(self.N_SHOPS, 3))
+        large = (x[:, 0] > 0.3) & (x[:, 1] > -0.5)
+        self.means = (large + 0.3 * x[:, 8])[:, None] + 0.1 * waves
+        self.behavior = scipy.special.softmax(targeted * np.outer(1.5 * large + 0.4 * x[:, 8] - 0.5, [1, 0, -1]), 1)
+
+    def _draw(self, n_rows, seed, behavior):
+        generator = np.random.default_rng(seed)
+        shops = generator.integers(self.N_SHOPS, size=n_rows)
+        offers = (behavior[shops].cumsum(axis=1)[:, :-1] < generator.random((n_rows, 1))).sum(axis=1)
+        return shops, offers, self.means[shops, offers] + 0.5 * generator.normal(size=n_rows)
+
+    def log(self, n_rows, seed):
+        shops, offers, sales = self._draw(n_rows, seed, self.behavior)
+        table = pd.DataFrame(self.traits[shops], columns=self.COLUMNS)
+        table = table.assign(offer=offers, sales=sales, p=self.behavior[shops, offers])
+        table.loc[table.index < self.n_wild, "x8"] = 9999
+        roles = {"terminated": "done", "propensity": "p"}
+        return Transitions.from_dataframe(table.assign(done=True), self.COLUMNS, "offer", "sales", **roles)
+
+    def weighted(self, n_rows, seed):
+        shops, offers, sales = self._draw(n_rows, seed, self.behavior)
+        ratios = {name: (own[shops] == offers) / self.behavior[shops, offers] for name, own in self._choices.items()}
+        return np.arange(n_rows), sales, np.ones(n_rows, bool), ratios
+
+    @cached_property
+    def _choices(self):
+        """Each candidate's offer in each shop."""
+        shops, offers, sales = self._draw(100_000, 10**6, np.full(self.means.shape, 1 / 3))
+        best = pd.Series(sales).groupby([shops, offers]).mean().unstack().to_numpy().argmax(axis=1)
+        tree = DecisionTreeClassifier(max_depth=10, random_state=0).fit(self.traits, best)
+        network = MLPClassifier((64,), learning_rate_init=0.01, tol=1e-2, random_state=0).fit(self.traits, best)
+        return {"tree": tree.predict(self.traits), "table": best, "network": network.predict(self.traits)}
+
+    def policies(self):
+        shops = pd.Index(self.traits[:, 0])
+        return {name: lambda t, own=own: own[shops.get_indexer(t["x0"])] for name, own in self._choices.items()}
+
+    def truth(self, gamma):
+        tables = {None: self.behavior} | {name: np.eye(3)[own] for name, own in self._choices.items()}
+        return {name: (table * self.means).sum(axis=1).mean() for name, table in tables.items()}
+
+
+class Balance:
+    """CartPole, which has no noise. The candidate never drops the pole; the log follows it in 70% of its steps."""
+
+    gamma, GAINS = 0.95, np.array([0.1, 0.3, 3.0, 1.0], np.float32)
+
+    def policies(self):
+        return {"steady": lambda x: (x @ torch.as_tensor(self.GAINS) > 0).long()}
+
+    def log(self, n_rows, seed):
+        env = gym.make_vec("CartPole-v1", n_rows // 100, "vector_entry_point")
+        generator, x, alive, steps = np.random.default_rng(seed), env.reset(seed=seed)[0], True, []
+        for _ in range(100):
+            obeys = generator.random(len(x)) < 0.7
+            actions = ((x @ self.GAINS > 0) == obeys).astype(np.int64)
+            following, _, fell, _, _ = env.step(actions)
+            steps.append((x, actions, following, fell, np.where(obeys, 0.7, 0.3), alive & np.ones(len(x), bool)))
+            x, alive = following, alive & ~fell
+        *columns, kept = (np.concatenate(np.swapaxes(column, 0, 1)) for column in zip(*steps, strict=True))
+        x, actions, following, fell, chances = (column[kept] for column in columns)
+        return Transitions(
+            **{"observations": x, "actions": actions, "rewards": np.ones(len(x)), "next_observations": following},
+            **{"terminations": fell, "truncations": np.flatnonzero(kept) % 100 == 99},
+            **{"behavior_log_probs": np.log(chances), "episode_ids": np.flatnonzero(kept) // 100},
+        )
+
+    def truth(self, gamma):
+        return {None: np.nan, "steady": 1 / (1 - gamma)}

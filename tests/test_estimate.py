@@ -26,9 +26,23 @@ def test_the_interval_covers_the_truth_and_is_not_idly_wide(action_values):
     assert not any(e.warnings for e in found)
 
 
+def test_the_interval_follows_a_target_that_no_feature_can_tell_from_a_coin():
+    """Each of 700 shops has its own best action, which pays 0.2 more. The network only learns the mean."""
+    generator = np.random.default_rng(0)
+    traits, best = generator.normal(size=(700, 8)).astype(np.float32), generator.integers(2, size=700)
+    shops, actions, ended = generator.integers(700, size=6000), generator.integers(2, size=6000), np.ones(6000, bool)
+    rewards = 0.2 * (actions == best[shops]) + 0.5 * generator.normal(size=6000)
+    seen = {"observations": traits[shops], "next_observations": traits[shops]}
+    log = Transitions(**seen, actions=actions, rewards=rewards, terminations=ended, truncations=~ended)
+    table = lambda x: best[torch.cdist(x, torch.as_tensor(traits)).argmin(1).numpy()]  # noqa: E731
+    found = TDRC("LinearPolicy", None, action_values=True, target_policy=table, seed=0).learn_from(log).estimate(traits)
+    assert 0.2 < found.interval[1] < 0.25 and [warning.kind for warning in found.warnings] == ["not_converged"]
+
+
 def test_it_warns_of_absent_actions_few_rows_and_no_convergence():
     assert "rare or absent" in estimate(np.tile([1, 0], (5, 1)), 2000, action_values=True).warnings[0]
-    assert "rare or absent" in estimate(np.tile([1, 0], (5, 1)), 2000).warnings[0]
+    with pytest.warns(UserWarning, match="ratios have mean"):
+        assert estimate(np.tile([1, 0], (5, 1)), 2000).warnings[0].kind == "unsupported"
     assert any("effective sample size" in warning for warning in estimate(UNIFORM, 60).warnings)
     early = estimate(UNIFORM, 2000, updates=10)
     assert "not converged" in early.warnings[-1] and early.interval[1] > MDP.values(SKEWED, 0.8)[0]

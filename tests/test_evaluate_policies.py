@@ -194,7 +194,7 @@ def test_an_action_that_the_log_cannot_speak_for_gets_a_warning_and_no_verdict()
 
 
 @pytest.mark.parametrize("hidden", [True, False])
-def test_propensities_expose_a_hidden_confounder(hidden):
+def test_propensities_correct_for_a_hidden_confounder(hidden):
     """Calls cost 1, but went mostly to keen customers, who pay 4 more."""
     generator, table = np.random.default_rng(1), offers()
     keen = generator.random(3000) < 0.5
@@ -203,8 +203,7 @@ def test_propensities_expose_a_hidden_confounder(hidden):
     table["margin"] = 10 + 4 * keen - called + generator.normal(size=3000)
     log = read(table, ["spend"] if hidden else ["spend", "keen"], propensity="p")
     found = per_step(log, always=lambda t: "call")["always"]
-    assert found.verdict == ("unclear" if hidden else "worse") and near(11, found.value, found.interval)
-    assert ["hidden confounder" in warning for warning in found.warnings] == [True] * hidden
+    assert found.verdict == "worse" and found.value == pytest.approx(11, abs=0.3) and not found.warnings
 
 
 @pytest.mark.parametrize("shown", [True, False])
@@ -264,11 +263,11 @@ def test_a_value_that_the_rewards_do_not_allow_gets_a_warning():
 
 
 def test_a_policy_that_earns_the_most_that_there_is_still_gets_a_verdict():
-    """The fit overshoots the edge a little, since the rewards level off there."""
+    """A fit overshoots the edge a little, since the rewards level off there, but no value does."""
     table = offers(15_000).assign(offer=np.random.default_rng(1).random(15_000))
     log = read(table.assign(margin=(2 * table.offer).clip(upper=1)), "spend")
     results = per_step(log, **{str(a): lambda t, a=a: a for a in (0.7, 0.8, 0.9, 0.95)}).values()
-    assert max(found.value for found in results) > 1
+    assert max(found.value for found in results) <= 1
     assert all(found.verdict == "better" and found.value == pytest.approx(1, abs=0.01) for found in results)
 
 

@@ -219,6 +219,16 @@ def test_stored_logs_of_each_format_open(tmp_path):
     assert reports[0]["rule"] == reports[1]["rule"] == reports[2]["rule"]
 
 
+def test_a_stored_log_of_format_3_keeps_all_that_the_format_added():
+    stored = Transitions.load(ROOT / "tests/stored/table-format-3.npz")
+    assert stored.action_masks.tolist() == [[a, True, True] for a in (False, True, False, False, False, False)]
+    assert stored.infos["hours"].tolist() == [0, 0.5, 1, 1.5, 2, 3] and stored.autoreset == "disabled"
+    assert stored.cluster_ids.tolist() == ["east"] * 3 + ["west"] * 3
+    assert stored.episode_starts.tolist() == [True, False, False, True, False, True]
+    plan = seen_by_a_rule(stored).plan
+    assert plan.cat.ordered and list(plan.cat.categories) == ["premium", "basic", "legacy"] and plan[0] == "basic"
+
+
 def test_text_ids_that_are_merged_get_a_warning_and_numeric_ids_are_exact():
     with pytest.warns(UserWarning, match="'Ann' and 'ann'.*count as one"):
         merged = read(clean().assign(customer=["Ann", "ann ", "ann", "bob", "bob", "bob", "cat"]))

@@ -1,42 +1,45 @@
 """Asks the candidates, in whatever form the user has them, what they would do in the rows of a log."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.core.actions.laws import Choices, Law, Mixture, Point, uniform_law
+from sb3_tdac.core.actions.laws import Choices, Law, Mixture, Point, allowed_only, uniform_law
 from sb3_tdac.core.spaces import take
 from sb3_tdac.estimation.rows import LogRows
 from sb3_tdac.fixed.frozen_model import FrozenModel
 from sb3_tdac.fixed.policy import BoundPolicy, FixedPolicy
 from sb3_tdac.fixed.state_table import StateTable
-from sb3_tdac.intervals.actions import Laws
+from sb3_tdac.intervals.doubts import Doubt
+from sb3_tdac.intervals.sample import LawAt
 from sb3_tdac.logs.layout import Layout
 
-# A policy's law at some of a log's observations and then its next observations, counted together.
-LawAt = Callable[[np.ndarray], Law]
+_UNMASKED = (
+    "The model was trained under action masks, but the log has none, so it is judged as taking forbidden actions too. "
+    "Give the log its action_masks, or wrap the model in a function that works them out and passes them to predict."
+)
 
 
 class Candidates:
     """
-    Collects the policies. ``labels`` are the table's actions, and then any others that some policy takes. ``notes``
-    say, by name, how a model's numbers were matched with the table's labels.
+    Collects the policies. ``labels`` are the table's actions, and then any others that some policy takes. ``laws``
+    may be called once all are added. ``notes`` say how a model's numbers were matched with the table's labels.
     """
 
     def __init__(self, rows: LogRows) -> None:
         self.rows, self.labels = rows, list(rows.layout.action_labels) if rows.layout else []
-        self.notes: dict[str, str] = {}
+        self.laws: dict[str, LawAt] = {}
+        self.notes: dict[str, list[str]] = {}
+        self.warnings: dict[str, list[Doubt]] = {}
 
     @property
     def action_space(self) -> spaces.Space:
         return spaces.Discrete(len(self.labels)) if self.labels else self.rows.action_space
 
-    def add(self, name: str, policy: FixedPolicy) -> Laws:
-        """The laws may be called once all policies are added."""
-        rows, n_rows = self.rows, len(self.rows)
+    def add(self, name: str, policy: FixedPolicy) -> None:
+        rows, self.notes[name] = self.rows, []
         bound = BoundPolicy(policy, rows.observation_space, rows.action_space_for(policy), rows.mdp_states)
         if rows.layout is None:
             law_at: LawAt = partial(self._ask, bound)
@@ -44,10 +47,23 @@ class Candidates:
             law_at = self._rule(bound, rows.layout)
         else:
             law_at = self._model(name, bound, rows.layout)
-        return Laws(law_at, lambda some: law_at(some + n_rows), lambda some: law_at(rows.starts[some]))
+        unmasked = rows.masks is None and isinstance(bound.source, FrozenModel) and bound.source.learnt_under_masks
+        self.laws[name], self.warnings[name] = law_at, [Doubt(_UNMASKED, "masks")] * unmasked
 
     def _ask(self, bound: BoundPolicy, some: np.ndarray) -> Law:
-        return bound(take(self.rows.observations, some))
+        return bound(take(self.rows.observations, some), None if self.rows.masks is None else self.rows.masks[some])
+
+    def _ask_by_label(self, bound: BoundPolicy, places: np.ndarray, some: np.ndarray) -> Law:
+        """:param places: The place in ``labels`` of each of the model's actions."""
+        masks = self._masks(some, len(self.labels))
+        law = bound(take(self.rows.observations, some), None if masks is None else masks[:, places])
+        return self._placed(law.table(), places)
+
+    def _masks(self, some: np.ndarray, n_labels: int) -> np.ndarray | None:
+        """A table's masks say nothing against an action that it never shows."""
+        if (masks := self.rows.masks) is None:
+            return None
+        return np.pad(masks[some], [(0, 0), (0, n_labels - masks.shape[1])], constant_values=True)
 
     def _placed(self, table: np.ndarray, places: np.ndarray) -> Law:
         """:param places: The place in ``labels`` of each of the table's columns."""
@@ -57,7 +73,7 @@ class Candidates:
 
     def _model(self, name: str, bound: BoundPolicy, layout: Layout) -> LawAt:
         """Its action k is the table's k if the table has whole numbers, and otherwise the table's k-th label."""
-        from sb3_tdac.logs.rules import place_labels
+        from sb3_tdac.logs.table_actions import place_labels
 
         labels, space, readings = layout.action_labels, bound.space, []
         if any(column.kind == "labels" for column in layout.observations):
@@ -75,10 +91,8 @@ class Candidates:
             else:
                 readings.append(f"its actions {', '.join(map(str, own))} are {', '.join(map(repr, labels))}")
         if readings and bound.source is not None:
-            self.notes[name] = f"Check that {', and that '.join(readings)}. If not, wrap the model in a function."
-        return (
-            (lambda some: self._placed(self._ask(bound, some).table(), places)) if labels else partial(self._ask, bound)
-        )
+            self.notes[name] = [f"Check that {', and that '.join(readings)}. If not, wrap the model in a function."]
+        return partial(self._ask_by_label, bound, places) if labels else partial(self._ask, bound)
 
     def _rule(self, bound: BoundPolicy, layout: Layout) -> LawAt:
         """The function sees the whole table at once, so one that ranks the rows or takes a median means one thing."""
@@ -88,11 +102,13 @@ class Candidates:
         if not self.labels:
             return partial(_amounts, rule.amounts(), bound.space, fixed.epsilon)
         table, self.labels = rule.chances(self.labels)
+        n_logged, masks = len(layout.action_labels), self._masks(np.arange(len(table)), table.shape[1])
+        table = allowed_only(Choices([table], np.zeros(1, np.int64)), masks).table()
         if fixed.deterministic:
             table = np.eye(table.shape[1], dtype=table.dtype)[table.argmax(axis=1)]
-        n_logged = len(layout.action_labels)
+        allowed = np.ones((1, n_logged)) if masks is None else masks[:, :n_logged]
         table *= 1 - fixed.epsilon
-        table[:, :n_logged] += fixed.epsilon / n_logged
+        table[:, :n_logged] += fixed.epsilon * allowed / allowed.sum(axis=1, keepdims=True)
         return lambda some: self._placed(table[some], np.arange(table.shape[1]))
 
 

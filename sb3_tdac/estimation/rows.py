@@ -1,15 +1,22 @@
 """The rows of a log that candidates are judged on, and the spaces that they are read in."""
 
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.core.spaces import check_spaces
+from sb3_tdac.core.encoder import Encoder
+from sb3_tdac.core.spaces import check_spaces, take
 from sb3_tdac.fixed.policy import FixedPolicy
+from sb3_tdac.intervals.doubts import Doubt
 from sb3_tdac.intervals.rows import ArrangedRows
-from sb3_tdac.intervals.sample import LEAST_ROWS
+from sb3_tdac.intervals.sample import LEAST_ROWS, Sample
 from sb3_tdac.logs.columns import action_space_of, check_size, observation_space_of
 from sb3_tdac.logs.transitions import Transitions, provenance_of
+
+MOST_LENDERS = 20_000  # rows, among which a like state is sought
+MOST_FLAGS = 64  # of a mask, that become columns
 
 
 class LogRows(ArrangedRows):
@@ -24,18 +31,48 @@ class LogRows(ArrangedRows):
         if len(self) < LEAST_ROWS:
             raise ValueError(f"The log has {len(self)} transitions, too few for any interval. Log hundreds or more.")
 
+    @cached_property
+    def masks(self) -> np.ndarray | None:
+        """One for each of ``observations``. Where a cut-off episode's last was not seen, a like state lends its own."""
+        from sklearn.metrics import pairwise_distances_argmin  # It is slow to import.
+
+        steps, following = self.history.steps, self.history.next_masks
+        if steps.masks is None or following is None:
+            return None
+        following = np.where(steps.terminations[:, None], steps.masks, following)
+        if (unseen := np.flatnonzero(~following.any(axis=1))).size:
+            lenders, encode = slice(None, None, len(self) // MOST_LENDERS + 1), Encoder(self.observation_space)
+            known, asked = encode(take(steps.observations, lenders)), encode(take(steps.next_observations, unseen))
+            scale = known.std(axis=0) + 1e-12
+            following[unseen] = steps.masks[lenders][pairwise_distances_argmin(asked / scale, known / scale)]
+        return np.concatenate([steps.masks, following])
+
+    def sample(self) -> Sample:
+        """What was allowed is a part of the state, which the observation may not show."""
+        sample, masks = super().sample(), self.masks
+        if masks is None:
+            return sample
+        varying = np.flatnonzero(~masks.all(axis=0))[:MOST_FLAGS]
+        return sample._replace(points=np.hstack([sample.points, masks[:, varying]]))
+
+    @property
+    def may_be_amounts(self) -> bool:
+        """Whether the actions are a list of numbers that the user has not called labels."""
+        numbers = self.layout is None or (self.layout.lists_numbers and self.layout.action_type is None)
+        return numbers and isinstance(self.action_space, spaces.Discrete)
+
     def action_space_for(self, policy: FixedPolicy) -> spaces.Space:
         """A table shows only the actions that were logged, so a model keeps its own space if it is of that kind."""
         own = own_spaces(policy)[1]
         alike = type(own) is type(self.action_space) and own.shape == self.action_space.shape
         return own if self.layout and alike else self.action_space
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Doubt]:
         disorder = (
             "Within an episode, many rows do not begin where the row before ends, so its first row may not be its "
             "start. Put each episode's rows in order of time, or leave out episode_ids."
         )
-        return [] if self.in_order else [disorder]
+        return [] if self.history.in_order else [Doubt(disorder, "disorder")]
 
 
 def own_spaces(policy: FixedPolicy) -> tuple[Any, Any]:

@@ -1,11 +1,13 @@
 """From values and their errors to "better", "worse" or "unclear", and what to do about the last."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import scipy
 
-from sb3_tdac.intervals.assess import Assessment, difference
-from sb3_tdac.intervals.fixed_point import Problem
+from sb3_tdac.intervals.doubts import Doubt
+from sb3_tdac.intervals.units import Noise
 
 MISS = 0.05  # the chance of any wrong "better" or "worse" in a report
 POWER = 0.8  # the chance that the advised amount of data gives a verdict
@@ -22,7 +24,8 @@ class Result:
     :param verdict: ``"better"`` or ``"worse"`` if the gain is clear even allowing for the number of candidates, and
         there is no warning; else ``"unclear"``.
     :param effective_rows: The number of equally weighted transitions that would say as much about the policy.
-    :param warnings: Reasons to distrust the numbers, in words; empty if none was found.
+    :param warnings: Reasons to distrust the numbers; empty if none was found. Each is a string, and also has a
+        ``kind``, and the name of the ``policy`` that it is about, which is ``None`` if it is about the data.
     """
 
     value: float
@@ -31,62 +34,93 @@ class Result:
     gain_interval: tuple[float, float]
     verdict: str
     effective_rows: float
-    warnings: list[str]
+    warnings: list[Doubt]
 
 
-def judge(
-    problem: Problem, found: dict[str, Assessment], logged: Assessment, baseline: str | None, warnings: list[str]
-) -> dict[str, tuple[Result, str]]:
+class Measure(Protocol):
+    """A policy's value, from any source, or the difference of two."""
+
+    @property
+    def value(self) -> float: ...
+    @property
+    def noise(self) -> Noise: ...
+    @property
+    def effective_rows(self) -> float: ...
+    @property
+    def warnings(self) -> list[Doubt]: ...
+    def interval(self, miss: float = MISS) -> tuple[float, float]: ...
+    def minus(self, other: Self) -> Self: ...
+
+
+M = TypeVar("M", bound=Measure)
+
+
+class Row(NamedTuple):
     """
-    Each policy's result, and advice if it is unclear.
+    A line of a report.
 
-    :param warnings: Those about the log itself.
+    :param notes: Advice, and anything else to print about the policy that is no warning.
+    :param more: Further numbers by name, which get columns of their own.
     """
-    base, results = logged if baseline is None else found[baseline], {}
-    miss = MISS / max(len(found) - (baseline is not None), 1)  # Bonferroni's bound holds however the gains correlate.
-    inherited = [] if base is logged else [f"Of the baseline {baseline!r}: {text}" for text in base.warnings]
-    shared = [*warnings, *logged.warnings]
+
+    result: Result
+    notes: Sequence[str] = ()
+    more: Mapping[str, float] = {}
+
+
+def judge(found: Mapping[str, M], base: M, shared: Sequence[Doubt], n_steps: int, n_reports: int = 1) -> dict[str, Row]:
+    """
+    :param base: What gains are measured against, which may be one of ``found``.
+    :param shared: Warnings about the data, which hold for every policy.
+    :param n_steps: The amount of data, for the advice.
+    :param n_reports: How many such reports share the chance of a wrong verdict.
+    """
+    # Bonferroni's bound holds however the gains correlate.
+    miss, rows = MISS / n_reports / max(sum(one is not base for one in found.values()), 1), {}
+    own = {name: [doubt.about(name) for doubt in one.warnings] for name, one in found.items()}
+    inherited = [
+        doubt.about(name, f"Of the baseline {name!r}: ") for name in found if found[name] is base for doubt in own[name]
+    ]
     for name, one in found.items():
         if one is base:
-            own = [*one.warnings, *shared]
-            results[name] = Result(one.value, one.interval(), 0.0, (0.0, 0.0), "unclear", one.effective_rows, own), ""
-            continue
-        gain, own = difference(problem, one, base), [*one.warnings, *inherited, *shared]
-        low, high = gain.interval(miss)
-        verdict = "unclear" if own or low <= 0 <= high else "better" if low > 0 else "worse"
-        result = Result(one.value, one.interval(), gain.value, gain.interval(), verdict, one.effective_rows, own)
-        results[name] = result, _advice(gain, miss, own, len(problem.sample.rewards)) if verdict == "unclear" else ""
-    return results
+            rows[name] = Row(as_baseline(one, [*own[name], *shared]))
+        else:
+            rows[name] = compared(one, base, [*own[name], *inherited, *shared], miss, n_steps)
+    return rows
 
 
-def _advice(gain: Assessment, miss: float, warnings: list[str], n_rows: int) -> str:
+def as_baseline(one: Measure, warnings: list[Doubt]) -> Result:
+    return Result(one.value, one.interval(), 0.0, (0.0, 0.0), "unclear", one.effective_rows, warnings)
+
+
+def compared(one: M, base: M, warnings: list[Doubt], miss: float, n_steps: int) -> Row:
+    low, high = (gain := one.minus(base)).interval(miss)
+    verdict = "unclear" if warnings or low <= 0 <= high else "better" if low > 0 else "worse"
+    result = Result(one.value, one.interval(), gain.value, gain.interval(), verdict, one.effective_rows, warnings)
+    return Row(result, [_advice(gain, miss, warnings, n_steps)] if verdict == "unclear" else [])
+
+
+def _advice(gain: Measure, miss: float, warnings: list[Doubt], n_steps: int) -> str:
+    if any(doubt.kind != "few_rows" for doubt in warnings):
+        return "Deal with the warning first. More of the same data is unlikely to remove it."
+    times = _times_the_data(gain, miss)
     if warnings:
-        if all("effective sample size" in text for text in warnings):
-            times = max(_times_the_data(gain, miss), 2 * 100 / max(gain.effective_rows, 1))
-            return f"More data would help: {_amount(times, n_rows)}. More training would not."
-        return "Deal with the warning first. More training, or more of the same data, is unlikely to remove it."
-    if not gain.converged and gain.slack > gain.noise.reach(miss):
+        return f"More data would help: {_amount(max(times, 200 / max(gain.effective_rows, 1)), n_steps)}."
+    if times > HOPELESS:
         return (
-            "The fit was still moving at its largest size, so more training would help more than more data. "
-            "Train TDRC, whose network can learn finer detail, or leave out columns that do not matter."
+            f"It is within {max(map(abs, gain.interval(miss))):.3g} of the baseline. More data would help only if a "
+            "smaller difference matters: four times as much halves the interval."
         )
-    if (times := _times_the_data(gain, miss)) > HOPELESS:
-        reach = max(map(abs, gain.interval(miss)))
-        return (
-            f"It is within {reach:.3g} of the baseline. More training would not help, and more data only if a smaller "
-            "difference matters: four times as much halves the interval."
-        )
-    return f"More data would help: {_amount(times, n_rows)}, if the gain is as estimated. More training would not."
+    return f"More data would help: {_amount(times, n_steps)}, if the gain is as estimated."
 
 
-def _times_the_data(gain: Assessment, miss: float) -> float:
+def _times_the_data(gain: Measure, miss: float) -> float:
     """Errors fall with the root of the amount of data."""
     needed = (scipy.special.ndtri(1 - miss / 2) + scipy.special.ndtri(POWER)) * gain.noise.error
-    room = abs(gain.value) - gain.slack
-    return max((needed / room) ** 2, 1.5) if room > 0 else float("inf")
+    return max((needed / gain.value) ** 2, 1.5) if abs(gain.value) > needed / HOPELESS else float("inf")
 
 
-def _amount(times: float, n_rows: int) -> str:
+def _amount(times: float, n_steps: int) -> str:
     if times > HOPELESS:
         return f"over {HOPELESS} times as much"
-    return f"about {float(f'{times:.2g}'):g} times as much ({float(f'{times * n_rows:.2g}'):,.0f} transitions)"
+    return f"about {float(f'{times:.2g}'):g} times as much ({float(f'{times * n_steps:.2g}'):,.0f} transitions)"

@@ -45,6 +45,7 @@ def freeze(model: BaseAlgorithm, vec_normalize: VecNormalize | None) -> dict[str
         "weights": {name: tensor.cpu().numpy().copy() for name, tensor in policy.state_dict().items()},
         "exploration_rate": float(getattr(model, "exploration_rate", 0)),
         "statistics": copy_statistics(vec_normalize),
+        "masks": bool(getattr(model, "_inputs", {}).get("masks")),
     }
 
 
@@ -96,6 +97,7 @@ class FrozenModel:
         self.policy.load_state_dict({name: torch.as_tensor(array) for name, array in frozen["weights"].items()})
         self.policy.set_training_mode(False)
         self.statistics, self.exploration_rate = frozen["statistics"], frozen["exploration_rate"]
+        self.learnt_under_masks = frozen.get("masks", False)
 
     def check_spaces(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         own = self.policy.action_space

@@ -1,127 +1,164 @@
-"""From a sample and some policies to values, intervals and warnings."""
+"""From a sample and a policy to a value, an interval and warnings."""
 
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
-from tqdm import tqdm
+from gymnasium import spaces
+from sklearn.isotonic import isotonic_regression
+from sklearn.linear_model import LinearRegression
 
 from sb3_tdac.intervals import checks
-from sb3_tdac.intervals.actions import Target
-from sb3_tdac.intervals.design import Design
-from sb3_tdac.intervals.fixed_point import Fit, Problem
-from sb3_tdac.intervals.habits import Habits
-from sb3_tdac.intervals.refine import Refined, refine
-from sb3_tdac.intervals.support import Guess, Names, unsupported
-from sb3_tdac.intervals.units import Noise
+from sb3_tdac.intervals.doubts import Doubt
+from sb3_tdac.intervals.features import Columns
+from sb3_tdac.intervals.fixed_point import Fit
+from sb3_tdac.intervals.rounds import fit_in_rounds
+from sb3_tdac.intervals.sample import LawAt, Problem
+from sb3_tdac.intervals.support import unsupported
+from sb3_tdac.intervals.targets import Target, as_amounts, as_labels, logged_target, with_densities
+from sb3_tdac.intervals.trees import local_means, predict_actions
+from sb3_tdac.intervals.units import Noise, effective_count, noise_of
 
-LEAST_EFFECTIVE_ROWS = 100
+LEAST_EFFECTIVE_ROWS = 30  # for each step of the horizon
+ENOUGH_EFFECTIVE_ROWS = 100  # for any horizon
+LEAST_LEVELS = 5  # actions that a graded policy takes
+MOST_DETAIL = 0.05  # of their variance, that a rising function of one linear score leaves unexplained
+OVERSHOOT = 0.02  # of the range of values; a fit that levels off at the best reward may pass it by so much
 
 
 class Assessment(NamedTuple):
     """
-    :param slack: An error that is known to be there besides the noise, which widens the interval.
-    :param converged: Whether more features had stopped moving the value.
+    :param pulls: Each unit's share of the value's error, and ``apart`` the noise that is not in them.
+    :param drift: An error that the features may cause.
+    :param limits: What the rewards allow.
+    :param graded: Whether Discrete actions were taken for amounts.
     """
 
     value: float
-    noise: Noise
-    slack: float
     pulls: np.ndarray
+    apart: Noise
+    drift: float
+    limits: tuple[float, float]
     effective_rows: float
-    converged: bool
-    warnings: list[str]
+    warnings: list[Doubt]
+    problem: Problem
+    graded: bool = False
+
+    @property
+    def noise(self) -> Noise:
+        return self.problem.units.noise(self.pulls).plus(self.apart)
+
+    @property
+    def slack(self) -> float:
+        """An error that may be there besides the noise."""
+        return self.drift + sum(doubt.error for doubt in self.warnings) + self.problem.resolution
 
     def interval(self, miss: float = 0.05) -> tuple[float, float]:
         reach = self.noise.reach(miss) + self.slack
-        return self.value - reach, self.value + reach
+        return max(self.value - reach, self.limits[0]), min(self.value + reach, self.limits[1])
 
-
-def assess(
-    problem: Problem,
-    targets: list[Target | None],
-    names: Names,
-    generator: np.random.Generator,
-    bar: tqdm | None = None,
-) -> list[Assessment]:
-    """:param targets: ``None`` stands for the policy that made the log."""
-    refined, plain = refine(problem, targets, generator, tqdm(total=0, disable=True) if bar is None else bar)
-    design, seed = Design(problem, plain[0].fit.features), generator.integers(2**63)
-    habits, found = Habits(problem, design, generator), []
-    choices = design.unexplained(np.column_stack([one.fit.weights for one in plain])).T
-    for target, last, early, own in zip(targets, refined, plain, choices, strict=True):
-        fit, guess = last.fit, None
-        if target is None:
-            errors, bias = {_MEMORY: checks.memory(problem, fit)}, last.bias
-        else:
-            errors, bias = _contradictions(problem, design, last, early, own)
-            guess = unsupported(problem, design, habits, target, fit, names, np.random.default_rng(seed))
-        found.append(_assessment(problem, fit, bias, _doubts(problem, guess, errors)))
-    return found
-
-
-def _contradictions(
-    problem: Problem, design: Design, last: Refined, early: Refined, choices: np.ndarray
-) -> tuple[dict[str, float], float]:
-    """
-    The errors that failed assumptions seem to cause, by their warnings, and the features' bias.
-
-    Features that miss something shift these tests too, by about the bias that they had in the ``early`` round. A
-    shift of that size is put down to them.
-    """
-    confounding = checks.confounding(problem, last.fit, design.surprises)
-    shifts = {_CONFOUNDING: confounding, _AFTER_EFFECTS: checks.after_effects(problem, early.fit, choices)}
-    errors = {text: shift for text, shift in shifts.items() if abs(shift) > 2 * early.bias}
-    return errors, last.bias if _CONFOUNDING in errors else max(last.bias, abs(confounding))
-
-
-def _doubts(problem: Problem, guess: Guess | None, errors: dict[str, float]) -> dict[str, float]:
-    """Warnings that an assumption fails, each with the error that this may cause."""
-    doubts = {guess.warning: guess.share * problem.horizon * float(np.ptp(problem.sample.rewards))} if guess else {}
-    return doubts | {text.format(error): abs(error) for text, error in errors.items() if error}
-
-
-def difference(problem: Problem, one: Assessment, other: Assessment) -> Assessment:
-    """The pulls are subtracted before they are squared, so noise that the two values share cancels."""
-    noise, slack = problem.units.noise(one.pulls - other.pulls), one.slack + other.slack
-    converged = one.converged and other.converged
-    return one._replace(value=one.value - other.value, noise=noise, slack=slack, converged=converged)
-
-
-def _assessment(problem: Problem, fit: Fit, bias: float, doubts: dict[str, float]) -> Assessment:
-    noise, warnings = _with_starts(problem.units.noise(fit.pulls), fit.start_pulls), list(doubts)
-    effective_rows = float(fit.weights.sum() ** 2 / max(fit.weights @ fit.weights, 1e-300))
-    if effective_rows < LEAST_EFFECTIVE_ROWS:
-        warnings.append(
-            f"The effective sample size is only {effective_rows:.0f} transitions, so the interval itself is "
-            "unreliable. Log more data, or data closer to the policy."
+    def minus(self, other: Self) -> Self:
+        """The pulls are subtracted before they are squared, so noise that the two values share cancels."""
+        return self._replace(
+            value=self.value - other.value,
+            pulls=self.pulls - other.pulls,
+            apart=self.apart.plus(other.apart),
+            drift=self.drift + other.drift,
+            limits=(self.limits[0] - other.limits[1], self.limits[1] - other.limits[0]),
+            warnings=self.warnings + other.warnings,
         )
-    excess, impossible = checks.out_of_range(problem, fit.value, noise.reach() + bias)
-    warnings += impossible
-    slack = max(bias, excess) + sum(doubts.values()) + problem.resolution
-    return Assessment(fit.value, noise, float(slack), fit.pulls, effective_rows, not bias, warnings)
 
 
-def _with_starts(noise: Noise, pulls: np.ndarray) -> Noise:
-    """Adds the noise of starts that were drawn apart from the log, with Welch's degrees of freedom."""
-    if len(pulls) < 2 or not (variance := pulls @ pulls * len(pulls) / (len(pulls) - 1)) > 0:
-        return noise
-    total = noise.error**2 + variance
-    share = variance / total
-    return Noise(float(np.sqrt(total)), float(1 / ((1 - share) ** 2 / noise.freedom + share**2 / (len(pulls) - 1))))
+class Assessor:
+    """Holds what policies share. None of it depends on them, so neither does one's result on the others."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self._columns = problem, Columns(problem)
+
+    @cached_property
+    def _predicted(self) -> np.ndarray:
+        return predict_actions(self.problem, self._columns.x)
+
+    def logged(self) -> Assessment:
+        """That of the policy that made the log."""
+        found, drift = fit_in_rounds(self.problem, self._columns, target := logged_target(self.problem))
+        doubts = checks.memory(self.problem, target.ratios, found, drift, checks.MEMORY)
+        return self._assessment(target, found, drift, doubts)
+
+    def __call__(self, law_at: LawAt) -> Assessment:
+        problem, space = self.problem, self.problem.action_space
+        if isinstance(space, spaces.Discrete):
+            target = as_labels(problem, law_at, self._predicted, int(space.start))
+        else:
+            target = with_densities(problem, law_at, as_amounts(problem, law_at))
+        found, drift = fit_in_rounds(problem, self._columns, target)
+        doubts, graded = checks.propensities(problem, target, found), False
+        if problem.ordered and self._is_graded(target):
+            smooth, its_drift = fit_in_rounds(problem, self._columns, amounts := as_amounts(problem, law_at))
+            noise = problem.units.noise(smooth.pulls - found.pulls)
+            if graded := abs(smooth.value - found.value) < noise.reach(checks.FALSE_ALARMS):
+                target, found, drift = amounts._replace(drawn=target.drawn), smooth, its_drift
+        doubts = unsupported(problem, target, self._predicted, found.weights) or doubts
+        doubts = doubts or checks.memory(problem, self._ratios(target), found, drift, checks.AFTER_EFFECTS)
+        return self._assessment(target, found, drift, doubts)._replace(graded=graded)
+
+    def _is_graded(self, target: Target) -> bool:
+        """
+        Whether the policy treats its actions as amounts, as an order that tops up a stock does. Such a policy has no
+        detail with which to pick out actions that differ from their neighbours.
+        """
+        actions, x = target.drawn[:, 0], self._columns.x[: len(target.drawn), self._columns.graded]
+        if len(np.unique(actions)) < LEAST_LEVELS or not 0 < x.shape[1] < len(x) / 10:
+            return False
+        ranked = actions[LinearRegression().fit(x, actions).predict(x).argsort()].astype(float)
+        return bool(np.var(ranked - isotonic_regression(ranked)) < MOST_DETAIL * actions.var())
+
+    def _ratios(self, target: Target) -> np.ndarray:
+        """Nearness becomes a ratio when it is divided by what is usual in the state."""
+        if target.exact or not self.problem.sample.continues.any():
+            return target.ratios
+        usual = local_means(self.problem, self._columns.x, target.ratios, np.ones(len(target.ratios), bool))
+        return target.ratios / (usual + 1e-3)
+
+    def _assessment(self, target: Target, found: Fit, drift: float, doubts: list[Doubt]) -> Assessment:
+        problem, apart = self.problem, _unseen_row(self.problem, found)
+        effective_rows = effective_count(found.weights) * bool(target.ratios @ problem.sample.weights)
+        if len(found.start_pulls) > 1:
+            apart = apart.plus(noise_of(found.start_pulls, np.ones(len(found.start_pulls))))
+        if not doubts and effective_rows < min(LEAST_EFFECTIVE_ROWS * problem.horizon, ENOUGH_EFFECTIVE_ROWS):
+            text = (
+                f"The effective sample size is only {effective_rows:.0f} transitions, so the interval itself is "
+                "unreliable. Log more data, or data closer to the policy."
+            )
+            doubts = [Doubt(text, "few_rows")]
+        low, high = _limits(problem)
+        value, noise = min(max(found.value, low), high), problem.units.noise(found.pulls).plus(apart)
+        if abs(found.value - value) > max(
+            noise.reach(checks.FALSE_ALARMS) + drift, OVERSHOOT * (high - low), 10 * problem.resolution
+        ):
+            text = (
+                f"The fit gives {found.value:.4g}, outside the range from {low:.4g} to {high:.4g} that the logged "
+                "rewards allow, so it is an extrapolation or has failed. Log more data, closer to the policy."
+            )
+            doubts = [*doubts, Doubt(text, "out_of_range", abs(found.value - value))]
+        if not target.exact and len(np.unique(problem.sample.rewards)) > 2:  # The best amount may never have been hit.
+            low, high = min(low, found.value), max(high, found.value)
+        return Assessment(value, found.pulls, apart, drift, (low, high), effective_rows, doubts, problem)
 
 
-_CONFOUNDING = (
-    "The logged propensities contradict this value: weighting by them would move it by {:+.3g}. Actions were probably "
-    "chosen by something that affects the rewards and is not in the observations (a hidden confounder), or by a rule "
-    "too intricate for the fit. Add it to them as a column."
-)
-_AFTER_EFFECTS = (
-    "Earlier actions predict later rewards in a way that the observations do not explain, which would move this value "
-    "by about {:+.3g}. An action has a delayed effect, or was chosen by a lasting trait. Add columns that show it, "
-    "such as the last action, the number of recent ones, or the average reward so far."
-)
-_MEMORY = (
-    "The returns of the logged episodes differ by {:+.3g} from what their single steps imply, so the observations "
-    "leave out something that matters. If it is a lasting trait, add columns that sum up the past, such as tenure or "
-    "recent averages. If it is a season or a trend, add that, or take it out of the rewards."
-)
+def _unseen_row(problem: Problem, found: Fit) -> Noise:
+    """
+    What the noise lacks of that of one row, with an ordinary weight and as large a surprise as the log's rewards hold.
+    Without it, a policy whose rows happen to have no clicks would be known exactly.
+    """
+    squares = (problem.sample.rewards - problem.sample.rewards.mean()) ** 2
+    surprise = np.sqrt(squares @ squares / max(squares.sum(), 1e-300))
+    least = surprise * np.abs(found.weights).sum() / max(np.count_nonzero(found.weights), 1)
+    return Noise(float(max(least**2 - problem.units.noise(found.pulls).error ** 2, 0) ** 0.5), 3.0)
+
+
+def _limits(problem: Problem) -> tuple[float, float]:
+    """A return is an average of a last reward and of what the earlier ones would add up to if they went on for ever."""
+    sample, gamma = problem.sample, problem.gamma
+    ends = sample.rewards if gamma is None else sample.rewards / np.where(sample.terminations, 1, max(1 - gamma, 1e-12))
+    return float(ends.min()), float(ends.max())

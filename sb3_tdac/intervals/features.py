@@ -1,165 +1,133 @@
 """
-Features of a state and an action, in which action values are linear.
+Features of a state, in which values and visits are linear.
 
-Each feature is a function of the state times a function of the action. There are *terms*, those of a regression that
-an analyst might write (columns, bends, products, segments, and some of them by action), and *bumps* round logged
-rows, which take up what the terms miss. Half of the bumps are shared by all actions.
+There are *terms*, those of a regression that an analyst might write (columns, their products, and segments), and
+*bumps* round logged rows, which take up what the terms miss.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 import scipy
+from gymnasium import spaces
+from sklearn.cluster import kmeans_plusplus
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-from sb3_tdac.intervals.actions import Actions
-from sb3_tdac.intervals.kernel import matern, spread_out, squared_distances
-from sb3_tdac.intervals.sample import Sample, some_rows
-from sb3_tdac.intervals.segments import find_segments, within
+from sb3_tdac.intervals.sample import Problem, some
 
-# A column's own ridge is tiny, because the value of a trait that never changes is many times that of one reward.
-COLUMN_RIDGE = 1e-4
-LOCAL_RIDGE = 0.1  # of the others', for local bumps, which overlap less
-BUMP_WIDTH = 4.0  # in distances between neighbouring bumps
-POOL_ROWS = 4096  # among which the bumps' centres are chosen
-MOST_MULTIPLIED = 12  # columns, for their products to be terms
-TREE_NUMBERS = 2**17  # rows times columns, in which segments are sought
-
-
-class Size(NamedTuple):
-    """
-    :param n_bumps: How many bumps there may be, and about as many terms.
-    :param ridge: The penalty, in rows.
-    :param local: Whether bumps are narrower where they crowd. That resolves fine detail, and smooths noise less.
-    """
-
-    n_bumps: int
-    ridge: float
-    local: bool = False
+FIT_ROWS = 10_000  # from which the columns' scales and the segments are read
+POOL_ROWS = 2048  # among which the bumps' centres are chosen
+MOST_MULTIPLIED = 12  # columns, for their products to be terms; up to 64 get squares
+MOST_SEGMENTS = 16
+LEAST_EVIDENCE = 15.0  # log-likelihood that a split of a segment must gain, which chance hardly ever does
+WILD = 0.01  # the share of a column's cells, on each side, that may lie anywhere
+BUMP_WIDTH = 1.5  # in distances between neighbouring bumps
+PRODUCT_SIZE, BUMP_SIZE = 0.3, 2.0  # expected of their coefficients, beside a column's
 
 
 class Columns:
     """
-    Puts the columns of the states on one scale, and makes terms of them.
+    The columns of all points, on one scale.
 
-    Beyond the range of the logged states, a column counts as at its edge. Otherwise one that only grows, such as a
-    tenure, would let any multiple of ``gamma ** -tenure`` be added to the values with no change in a TD error.
+    A cell counts as no further out than a fence round most of its column, so a wild one does no harm; and as no
+    further than the logged states go. Otherwise a column that only grows, such as a tenure, would let any multiple of
+    ``gamma ** -tenure`` be added to the values with no change in a TD error.
+
+    :ivar x: ``[point, column]``. A flag spans 1, so that a rare one stays small, and ``graded`` ones have spread 1.
+    :ivar places: Coordinates for distances, in which a long tail is drawn in.
     """
 
-    def __init__(self, sample: Sample, actions: Actions, generator: np.random.Generator) -> None:
-        states = sample.states
-        low, high = self._range = sample.state_range()
-        self._graded = np.flatnonzero(((states > low) & (states < high)).any(axis=0))
-        self._mean, self._scale = states.mean(axis=0, dtype=np.float64), np.where(high > low, (high - low) / 2, np.inf)
-        self._scale[self._graded] = states[:, self._graded].std(axis=0, dtype=np.float64)
-        self.varying = np.flatnonzero(high > low)
-        self._knots = np.quantile(self.standard(states[:: len(states) // 20_000 + 1]), [0.5, 0.2, 0.8], axis=0)
-        self._pairs = [
-            self.varying[i] for i in np.triu_indices(len(self.varying) * (len(self.varying) <= MOST_MULTIPLIED))
-        ]
-        rows = some_rows(len(states), max(TREE_NUMBERS // states.shape[1], 2000), generator)
-        self._segments = find_segments(states[rows], actions.traits(sample.actions[rows]))
-        sizes = [1, states.shape[1], 3 * len(self._graded), len(self._pairs[0]), len(self._segments)]
-        _, _, self.bends, self.products, self.segments = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-        self.linear = 1 + self.varying
+    def __init__(self, problem: Problem) -> None:
+        sample = problem.sample
+        rows = some(np.flatnonzero(sample.weights), FIT_ROWS, problem.generator())
+        low, high = np.array([_fences(column) for column in sample.states[rows].T]).T
+        kept = np.flatnonzero(high > low) if (high > low).any() else np.zeros(1, np.int64)
+        low, high = low[kept], high[kept]
+        logged = sample.states[rows][:, kept].clip(low, high)
+        graded = ((logged > low) & (logged < high)).any(axis=0)
+        scale = np.where(graded, np.maximum(logged.std(axis=0), (high - low) / 20), high - low + (high == low))
+        self.x = ((sample.points[:, kept].clip(low, high) - logged.mean(axis=0)) / scale).astype(np.float32)
+        self.graded, self.places = np.flatnonzero(graded), 2 * np.arcsinh(self.x / 2)
+        squared = self.graded[: 64 * (len(self.graded) <= 64)]
+        self._pairs = np.triu_indices(len(kept)) if len(kept) <= MOST_MULTIPLIED else (squared, squared)
+        self._segments, self._of_point = np.unique(_segments(problem, self.x, rows), return_inverse=True)
 
-    def standard(self, states: np.ndarray) -> np.ndarray:
-        return (states.clip(*self._range) - self._mean) / self._scale
+    def terms(self, points: np.ndarray) -> np.ndarray:
+        x, segments = self.x[points], self._of_point[points, None] == np.arange(len(self._segments))
+        products = x[:, self._pairs[0]] * x[:, self._pairs[1]] * PRODUCT_SIZE
+        return np.hstack([np.ones((len(x), 1)), x, products, segments * BUMP_SIZE], dtype=np.float32)
 
-    def place(self, states: np.ndarray) -> np.ndarray:
-        """Coordinates for distances, in which a long tail is drawn in."""
-        return 2 * np.arcsinh(self.standard(states) / 2)
 
-    def terms(self, states: np.ndarray) -> np.ndarray:
-        x = self.standard(states).astype(np.float32)
-        bends = [np.abs(x[:, self._graded] - knots[self._graded]) for knots in self._knots]
-        tame = x.clip(-6, 6)
-        products = tame[:, self._pairs[0]] * tame[:, self._pairs[1]] / 2
-        segments = [within(bounds, states)[:, None] for bounds in self._segments]
-        return np.hstack([np.ones((len(x), 1)), x, *bends, products, *segments], dtype=np.float32)
+def _fences(column: np.ndarray) -> tuple[float, float]:
+    """Cells that hold the median do not count, or the few others of a sparse column would all seem wild."""
+    middle = np.median(column)
+    if not (others := np.sort(column[column != middle])).size:
+        return middle, middle
+    cut = int(np.ceil(WILD * len(others))) * (len(others) > 2)
+    low, high = min(others[cut], middle), max(others[-1 - cut], middle)
+    return max(low - (high - low) / 2, column.min()), min(high + (high - low) / 2, column.max())
+
+
+def _segments(problem: Problem, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """
+    Each point's group among those that the logger treated differently, such as "spends over 50 and has not logged
+    in". What such a group earns anyway would be credited to its action, if no feature told it from its neighbours.
+    """
+    actions = problem.sample.actions[rows]
+    settings = {"max_leaf_nodes": MOST_SEGMENTS, "min_samples_leaf": 20, "random_state": 0}
+    settings["min_impurity_decrease"] = 2 * LEAST_EVIDENCE / len(rows)  # type: ignore[assignment]
+    if isinstance(problem.action_space, spaces.Discrete):
+        taken = np.unique(actions[:, 0], return_inverse=True)[1].clip(max=len(rows) // 2 - 1)
+        return DecisionTreeClassifier(criterion="entropy", **settings).fit(x[rows], taken).apply(x)
+    return DecisionTreeRegressor(**settings).fit(x[rows], actions / (actions.std(axis=0) + 1e-30)).apply(x)
 
 
 class Features:
     """
-    :param relevance: The weight of each column in distances.
+    The first feature is 1, and the columns come next.
+
     :param attention: For each row, how much a bump there is wanted.
+    :ivar penalty: The matrix of the ridge. That of the bumps is the kernel's own norm, which favours smooth sums.
     """
 
-    def __init__(
-        self,
-        sample: Sample,
-        columns: Columns,
-        actions: Actions,
-        size: Size,
-        relevance: np.ndarray,
-        attention: np.ndarray,
-        generator: np.random.Generator,
-    ) -> None:
-        self._columns, self._relevance, (n_bumps, ridge, local) = columns, relevance, size
-        pool = some_rows(len(sample.rewards), max(POOL_ROWS, 8 * n_bumps), generator)
-        places, nearest = self.place(sample.states[pool]), actions.nearest(sample.actions[pool])
-        shared = spread_out(places, attention[pool], n_bumps // 2, generator)
-        pairs = np.hstack([places, actions.centres[nearest]])
-        own = spread_out(pairs, attention[pool], n_bumps - len(shared), generator)
-        self._width = BUMP_WIDTH * _spacing(places[shared])
-        self._centres = places[np.concatenate([shared, own])] / self._width
+    def __init__(self, columns: Columns, n_bumps: int, attention: np.ndarray, generator: np.random.Generator) -> None:
+        self._columns, self.n_columns = columns, columns.x.shape[1]
+        pool = generator.choice(len(attention), max(POOL_ROWS, 4 * n_bumps), p=attention / attention.sum())
+        centres = _spread_out(columns.places[pool], max(n_bumps, 1), generator)
+        self._width = BUMP_WIDTH * _spacing(centres)
+        self._centres = centres / self._width
+        near = _matern(self._centres, self._centres).astype(float)
+        near += (1e-4 - min(np.linalg.eigvalsh(near)[0], 0)) * np.eye(len(near))  # Rounding can make it indefinite.
+        self.penalty = scipy.linalg.block_diag(np.eye(columns.terms(pool[:1]).shape[1]), near / BUMP_SIZE**2)
 
-        state_terms, action_terms, ridges = _terms(columns, actions, max(n_bumps, 64), ridge)
-        self._state_terms, self._n_terms = state_terms, len(state_terms)
-        action_columns = np.concatenate([action_terms, np.zeros(len(shared), np.int64), actions.bumps[nearest[own]]])
-        self._table = actions.table[:, action_columns].astype(np.float32)
-        self.size, self.shared = len(action_columns), np.flatnonzero(action_columns == 0)
-        self._widths = _local_widths(self._centres, len(shared)) if local else None
-        near = [matern(part, part) + 1e-4 * np.eye(len(part)) for part in np.split(self._centres, [len(shared)])]
-        near = [LOCAL_RIDGE * np.eye(len(part)) for part in near] if local else near
-        alike = actions.similarity[np.ix_(nearest[own], nearest[own])]
-        self.penalty = scipy.linalg.block_diag(np.diag(ridges), ridge * near[0], ridge * near[1] * alike)
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        bumps = _matern(self._columns.places[points] / self._width, self._centres)
+        return np.hstack([self._columns.terms(points), bumps])
 
-    def place(self, states: np.ndarray) -> np.ndarray:
-        return self._columns.place(states) * self._relevance
 
-    def of_states(self, states: np.ndarray) -> np.ndarray:
-        """Each feature's function of the state. Those in ``shared`` are features as they are; the first is 1."""
-        terms = self._columns.terms(states).take(self._state_terms, axis=1)
-        return np.hstack([terms, matern(self.place(states) / self._width, self._centres, self._widths)])
-
-    def cells(self, states: np.ndarray, most: int) -> np.ndarray:
-        """The nearest to each state of the first ``most`` bumps, which are spread over all the rows."""
-        return squared_distances(self.place(states) / self._width, self._centres[:most]).argmin(axis=1)
-
-    def of_pairs(self, of_states: np.ndarray, codes: np.ndarray | None) -> np.ndarray:
-        """The features, in float32. Without ``codes``, only those that do not depend on the action."""
-        if codes is None:
-            return of_states.take(self.shared, axis=1)
-        of_actions = codes @ self._table
-        of_actions *= of_states
-        return of_actions
+def _spread_out(places: np.ndarray, most: int, generator: np.random.Generator) -> np.ndarray:
+    _, firsts, counts = np.unique(places @ generator.random(places.shape[1]), return_index=True, return_counts=True)
+    if len(firsts) <= most:
+        return places[firsts]
+    seed = generator.integers(2**31)
+    return kmeans_plusplus(
+        places[firsts].astype(float), most, sample_weight=counts, random_state=seed, n_local_trials=1
+    )[0]
 
 
 def _spacing(centres: np.ndarray) -> float:
     """The typical distance from a centre to the next."""
     if len(centres) < 2:
         return 1.0
-    distances = squared_distances(centres, centres) + np.diag(np.full(len(centres), np.inf))
-    return max(float(np.median(np.sqrt(distances.min(axis=1)))), 0.02)
+    return max(float(np.median(np.partition(_distances(centres, centres), 1, axis=1)[:, 1])), 0.02)
 
 
-def _local_widths(centres: np.ndarray, n_distinct: int) -> np.ndarray:
-    """Twice the distance to the second next of the first centres, which are distinct."""
-    distances = np.sort(squared_distances(centres, centres[:n_distinct]), axis=1)[:, min(2, n_distinct - 1)]
-    return np.maximum(2 * np.sqrt(distances), 0.02)
+def _distances(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """``[point, centre]``, in float32, by one matrix product."""
+    left = np.column_stack([points, (points**2).sum(axis=1), np.ones(len(points))]).astype(np.float32)
+    right = np.column_stack([-2 * centres, np.ones(len(centres)), (centres**2).sum(axis=1)]).astype(np.float32)
+    return np.sqrt(np.abs(left @ right.T))  # Rounding can take a distance of 0 below 0.
 
 
-def _terms(columns: Columns, actions: Actions, room: int, ridge: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each term's function of the state, that of the action, and its ridge. A group is kept whole or left out."""
-    one = np.zeros(1, np.int64)
-    groups = [(one, one, 1e-10), (columns.linear, one, COLUMN_RIDGE), (one, np.concatenate(actions.terms), ridge)]
-    optional = [(columns.linear, actions.terms[0], ridge), (columns.segments, np.append(one, actions.terms[0]), ridge)]
-    optional += [(columns.bends, one, ridge), (columns.products, one, ridge)]
-    optional += [(columns.linear, more, ridge) for more in actions.terms[1:]]
-    for group in optional:
-        if (size := len(group[0]) * len(group[1])) <= room:
-            groups.append(group)
-            room -= size
-    terms = [(state, action, own) for states, functions, own in groups for state in states for action in functions]
-    state_terms, action_terms, ridges = map(np.array, zip(*terms, strict=True))
-    return state_terms, action_terms, ridges
+def _matern(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """The Matérn 3/2 kernel ``(1 + r) exp(-r)``, where ``r`` is the distance."""
+    distances = _distances(points, centres)
+    return (1 + distances) * np.exp(-np.minimum(distances, 30))  # Subnormal numbers are slow.

@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_tdac.core.encoder import Encoder
+from sb3_tdac.core.record import CONTINUED
 from sb3_tdac.core.spaces import Batch, concatenate, map_batch
 from sb3_tdac.intervals.sample import Sample
 from sb3_tdac.logs.history import history_of
@@ -16,7 +17,6 @@ class ArrangedRows:
     def __init__(self, log: Transitions, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.history = history_of(log, observation_space, action_space)
-        self.starts, self.in_order = np.flatnonzero(self.history.steps.starts), self.history.in_order
 
     def __len__(self) -> int:
         return len(self.history.rows)
@@ -30,9 +30,14 @@ class ArrangedRows:
 
     def sample(self) -> Sample:
         history, steps = self.history, self.history.steps
-        states, next_states = np.split(Encoder(self.observation_space)(self.observations), 2)
         return Sample(
-            *(states, steps.actions.reshape(len(self), -1).astype(np.float64), steps.rewards.astype(np.float64)),
-            *(next_states, steps.terminations, steps.streams, history.weights, history.log_probs),
-            *(states[self.starts], self.starts),
+            points=Encoder(self.observation_space)(self.observations),
+            actions=steps.actions.reshape(len(self), -1).astype(np.float64),
+            rewards=steps.rewards.astype(np.float64),
+            terminations=steps.terminations,
+            continues=steps.endings == CONTINUED,
+            clusters=history.clusters,
+            weights=history.weights,
+            log_propensities=history.log_probs,
+            starts=np.flatnonzero(steps.starts),
         )

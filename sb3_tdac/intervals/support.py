@@ -1,206 +1,160 @@
 """Whether the log can speak for what a policy does, in the states that the policy visits."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from itertools import pairwise
 
 import numpy as np
+from gymnasium import spaces
+from sklearn.tree import DecisionTreeClassifier
 
-from sb3_tdac.intervals.actions import ListedActions, Target
-from sb3_tdac.intervals.design import Design
-from sb3_tdac.intervals.fixed_point import Fit, Problem
-from sb3_tdac.intervals.habits import Habits
-from sb3_tdac.intervals.holes import Hole, find_holes
-from sb3_tdac.intervals.sample import some_rows
-from sb3_tdac.intervals.segments import within
+from sb3_tdac.intervals.doubts import Doubt
+from sb3_tdac.intervals.sample import Problem, some
+from sb3_tdac.intervals.targets import Target, spread_of
+from sb3_tdac.intervals.trees import calibrated
 
 LEAST_SHARE = 0.001  # of the policy's steps, for a hole to matter
-MOST_THIN = 0.05  # of its steps, at which the log says less than one row would
-SEARCHED_NUMBERS = 2**19
-NEAR = 0.25  # standard deviations, for two continuous actions to be alike
+MOST_GUESSED = 0.05  # of its steps, that may lie beyond the log, or in a hole that chance could have left
+LEAST_MISSED = 5  # rows that even the rarest action would have had, for a hole to be no accident
 CHANCE_OF_NEAR = 0.05
-LEAST_MISSED = 4  # rows that even the rarest action would have had, for a hole to be no accident
+SHORTEST_RUN = 12  # rows
+OUTLYING = 5  # times the fifth longest run
+NEAR = 0.25  # standard deviations, for two amounts to be alike
 FIX = "so its value there is a guess. Keep the policy to what was logged, or log more exploration there."
 
 
-class Names(NamedTuple):
-    """Words for messages: a label for each column and for each Discrete action. Left empty, they are numbered."""
-
-    columns: Sequence[str] = ()
-    actions: Sequence[object] = ()
-
-
-class _Steps(NamedTuple):
-    """The starts and the next states, what the policy does there, and their shares of its steps."""
-
-    states: np.ndarray
-    drawn: np.ndarray
-    shares: np.ndarray
+def unsupported(problem: Problem, target: Target, predicted: np.ndarray, weights: np.ndarray) -> list[Doubt]:
+    """The most specific finding, if there is one. ``weights`` are the rows', and ``predicted`` the logger's actions."""
+    visits = _visits(problem, weights)
+    found = _never_logged(problem, target, visits) or _hole(problem, target, predicted, visits)
+    found = found or _beyond_the_log(problem, weights.clip(0))
+    return [found] if found else []
 
 
-class Guess(NamedTuple):
-    """The share of a policy's steps for which the log cannot speak, and a warning that says where."""
+def _visits(problem: Problem, weights: np.ndarray) -> np.ndarray:
+    """Each row's share of the policy's steps, whatever its action: what starts there, and what the row before passes."""
+    sample, visits = problem.sample, problem.passed_on(weights.clip(0))
+    rows = sample.starts if sample.starts_are_rows else slice(None)
+    visits[rows] += (1.0 if problem.gamma is not None else max(1 - visits.sum(), 1e-9)) / len(visits[rows])
+    return visits / visits.sum()
 
-    share: float
-    warning: str
+
+def _guess(problem: Problem, share: float, kind: str, text: str) -> Doubt:
+    return Doubt(text, kind, share * problem.horizon * float(np.ptp(problem.sample.rewards)))
 
 
-def unsupported(
-    problem: Problem,
-    design: Design,
-    habits: Habits,
-    target: Target,
-    fit: Fit,
-    names: Names,
-    generator: np.random.Generator,
-) -> Guess | None:
-    """The most specific finding, if there is one."""
-    steps = _steps(problem, target, fit)
-    return (
-        _never_logged(problem, target, steps, names)
-        or _in_a_hole(problem, design, target, steps, names, generator)
-        or _against_habit(problem, design, habits, target, steps, names)
-        or _beyond_the_log(problem, steps, names)
-        or _thinly_logged(design, target, steps, generator)
+def _never_logged(problem: Problem, target: Target, visits: np.ndarray) -> Doubt | None:
+    wanted = target.drawn[:, 0]
+    absent = ~np.isin(wanted, problem.sample.actions[:, 0])
+    if not isinstance(problem.action_space, spaces.Discrete) or (share := visits[absent].sum()) < LEAST_SHARE:
+        return None
+    text = (
+        f"The policy takes action {problem.names.action(_commonest(wanted[absent]))}, which the log never shows. "
+        f"In {_percent(share)} of its steps its action is rare or absent in the data, {FIX}"
     )
+    return _guess(problem, share, "unsupported", text)
 
 
-def _steps(problem: Problem, target: Target, fit: Fit) -> _Steps:
-    sample, visits = problem.sample, fit.weights.clip(0)
-    visits = visits / visits.sum() if visits.any() else np.full(len(visits), 1 / len(visits))
-    later = visits * ~sample.terminations * (1 if problem.gamma is None else problem.gamma)
-    shares = np.concatenate([sample.start_shares * max(1 - later.sum(), 0), later])
-    drawn = np.concatenate([target.first.drawn, target.following.drawn])
-    return _Steps(np.concatenate([sample.starts, sample.next_states]), drawn, shares)
+def _hole(problem: Problem, target: Target, predicted: np.ndarray, visits: np.ndarray) -> Doubt | None:
+    """
+    Mark the rows in which the log did as the policy would, and sort them by how likely that seemed. Wherever it had a
+    chance the marks are scattered, so a run of rows without one, far longer than any other such run, is a hole.
+    """
+    space, logged, drawn = problem.action_space, problem.sample.actions, target.drawn
+    if listed := isinstance(space, spaces.Discrete):
+        reach = 0 if target.exact else 1
+        scores, marks = np.take_along_axis(predicted, drawn - space.start, 1), np.abs(drawn - logged) <= reach
+    else:
+        scores, marks = -np.abs(drawn - predicted), np.abs(drawn - logged) <= NEAR * spread_of(logged)
+    firsts, choice_of_row = _choices(problem)
+    shuffled = problem.generator().permutation(firsts)  # which breaks the ties
+    for score, marked in zip(scores.T, marks.T, strict=True):
+        run = _outlying_run(shuffled[np.argsort(score[shuffled], kind="stable")], marked)
+        rows = np.flatnonzero(np.isin(choice_of_row, choice_of_row[run]))
+        share = visits[rows].sum()
+        if share > MOST_GUESSED or (share >= LEAST_SHARE and len(run) * _rarest(problem, predicted) >= LEAST_MISSED):
+            action = _commonest(drawn[rows, 0]) if listed else None
+            asked = np.flatnonzero(drawn[:, 0] == action) if listed else np.arange(len(drawn))
+            what = "a similar action" if action is None else f"action {problem.names.action(action)}"
+            fact = f"The log keeps {what} for certain states, and the policy takes it in others"
+            if where := _describe(problem, asked, marked, rows):
+                fact = f"The log never shows {what} {where}"
+            text = f"{fact}. In {_percent(share)} of its steps or more its action is rare or absent in the data, {FIX}"
+            return _guess(problem, share, "unsupported", text)
+    return None
 
 
-def _action_name(actions: ListedActions, index: int, names: Names) -> str:
-    return repr(names.actions[index]) if names.actions else str(index + actions.start)
+def _choices(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each of the logger's choices, and each row's choice. A trial may choose once for a cluster."""
+    sample = problem.sample
+    _, firsts, clusters = np.unique(sample.clusters, return_index=True, return_inverse=True)
+    by_cluster = np.ptp(sample.actions, axis=0).any() and (sample.actions == sample.actions[firsts[clusters]]).all()
+    return (firsts, clusters) if by_cluster else (np.arange(sample.n_rows),) * 2
 
 
-def _never_logged(problem: Problem, target: Target, steps: _Steps, names: Names) -> Guess | None:
-    actions = problem.actions
-    if not isinstance(actions, ListedActions):
+def _rarest(problem: Problem, predicted: np.ndarray) -> float:
+    """About the least chance with which an action was tried. Exploration leaves small holes, by accident."""
+    if not isinstance(space := problem.action_space, spaces.Discrete):
+        return CHANCE_OF_NEAR
+    if (logged := problem.sample.log_propensities) is not None:
+        return float(np.exp(np.quantile(logged, 0.02)))
+    taken = problem.sample.actions[:, 0].astype(np.int64) - space.start
+    return float(np.quantile(calibrated(predicted, np.ones_like(predicted), taken), 0.02))
+
+
+def _outlying_run(order: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """The rows of the longest run, or none. Where marks are too few to compare runs, the sample size is warned of."""
+    edges = np.concatenate([[-1], np.flatnonzero(marks[order]), [len(order)]])
+    lengths = np.diff(edges) - 1
+    longest, usual = int(lengths.argmax()), np.sort(lengths)[-5] if len(lengths) >= 5 else 0
+    if 1 < len(lengths) <= 2 * OUTLYING or lengths[longest] < max(OUTLYING * usual, SHORTEST_RUN):
+        return order[:0]
+    return order[edges[longest] + 1 : edges[longest + 1]]
+
+
+def _describe(problem: Problem, asked: np.ndarray, marks: np.ndarray, hole: np.ndarray) -> str | None:
+    """Where the hole is, if a few thresholds describe most of it."""
+    asked = some(asked, 20_000, problem.generator())
+    states, inside = problem.sample.states[asked].clip(-1e30, 1e30), np.isin(asked, hole)
+    tree = DecisionTreeClassifier(max_leaf_nodes=4, random_state=0).fit(states, marks[asked])
+    leaves = tree.apply(states)
+    leaf = leaves == np.bincount(leaves, inside).argmax()
+    if marks[asked][leaf].any() or 2 * inside[leaf].sum() < inside.sum():
         return None
-    absent = np.flatnonzero(np.bincount(actions.nearest(problem.sample.actions), minlength=actions.size) == 0)
-    live = np.concatenate([np.ones(len(target.first.codes), bool), ~problem.sample.terminations])
-    chances = np.concatenate([target.first.codes[:, absent], target.following.codes[:, absent]])[live]
-    shares = np.maximum(steps.shares[live] @ chances, chances.mean(axis=0))
-    if shares.sum() < LEAST_SHARE and not (chances >= 0.5).any():
-        return None
-    return Guess(
-        shares.sum(),
-        f"The policy takes action {_action_name(actions, absent[shares.argmax()], names)}, which the log never shows. "
-        f"In {_percent(shares.sum())} of its steps its action is rare or absent in the data, {FIX}",
-    )
+    path, limits = tree.decision_path(states[leaf][:1]).indices, []
+    for node, child in pairwise(path):
+        column = states[leaf, tree.tree_.feature[node]]
+        side = (
+            f"at most {column.max():.4g}" if child == tree.tree_.children_left[node] else f"at least {column.min():.4g}"
+        )
+        limits.append(f" and {problem.names.column(tree.tree_.feature[node])} is {side}")
+    return "where the policy takes it" + "".join(dict.fromkeys(limits))
 
 
-def _in_a_hole(
-    problem: Problem, design: Design, target: Target, steps: _Steps, names: Names, generator: np.random.Generator
-) -> Guess | None:
-    sample, found = problem.sample, []
-    rows = generator.permutation(some_rows(len(sample.rewards), SEARCHED_NUMBERS // sample.states.shape[1], generator))
-    states, logged, wanted = sample.states[rows], sample.actions[rows], target.drawn[rows]
-    for what, wants, marks in _questions(problem, logged, wanted, names):
-        asked = wants(wanted)
-        for hole in find_holes(states[asked], marks[asked]):
-            share = steps.shares[within(hole.bounds, steps.states) & wants(steps.drawn)].sum()
-            if share > MOST_THIN or (share >= LEAST_SHARE and not _may_be_chance(problem, design, hole.n_rows)):
-                found.append((share, what, hole))
-    if not found:
-        return None
-    share, what, hole = max(found, key=lambda entry: entry[0])
-    return Guess(
-        share,
-        f"The log never shows {what} where the policy takes it{_describe(hole, names)}. In {_percent(share)} of its "
-        f"steps or more its action is rare or absent in the data, {FIX}",
-    )
-
-
-def _may_be_chance(problem: Problem, design: Design, n_rows: int) -> bool:
-    """Exploration leaves small holes by chance, and the rows round them speak for them."""
-    chance = design.rarest_chance if isinstance(problem.actions, ListedActions) else CHANCE_OF_NEAR
-    return n_rows * chance < LEAST_MISSED
-
-
-def _against_habit(
-    problem: Problem, design: Design, habits: Habits, target: Target, steps: _Steps, names: Names
-) -> Guess | None:
-    if not isinstance(actions := problem.actions, ListedActions):
-        return None
-    wanted, found = actions.nearest(target.drawn), []
-    picks = steps.shares.cumsum().searchsorted(np.linspace(0, 1, 4002)[1:-1])
-    for action in np.unique(wanted):
-        if hole := habits.hole(action, wanted == action):
-            share = float(np.mean(hole[1](steps.states[picks]) & (actions.nearest(steps.drawn[picks]) == action)))
-            # The score was fitted to these rows, so it gathers the gaps that chance leaves.
-            if share >= LEAST_SHARE and not _may_be_chance(problem, design, hole[0] // 3):
-                found.append((share, action))
-    if not found:
-        return None
-    share, action = max(found)
-    return Guess(
-        share,
-        f"The log keeps action {_action_name(actions, action, names)} for certain states, and the policy takes it in "
-        f"others. In {_percent(share)} of its steps or more its action is rare or absent in the data, {FIX}",
-    )
-
-
-def _beyond_the_log(problem: Problem, steps: _Steps, names: Names) -> Guess | None:
+def _beyond_the_log(problem: Problem, weights: np.ndarray) -> Doubt | None:
     """A column that only grows, such as a tenure, leaves the logged range if the horizon is longer than the log."""
-    sample, (low, high) = problem.sample, problem.sample.state_range()
-    later = steps.shares[len(sample.starts) :]
-    shares = np.array([later @ (sample.next_states < low), later @ (sample.next_states > high)])
+    sample = problem.sample
+    counted, following = (sample.weights > 0)[:, None], sample.points[sample.n_rows : 2 * sample.n_rows]
+    low, high = (
+        sample.states.min(0, where=counted, initial=np.inf),
+        sample.states.max(0, where=counted, initial=-np.inf),
+    )
+    later = (
+        weights * ~sample.terminations * (1 if problem.gamma is None else problem.gamma) / max(weights.sum(), 1e-300)
+    )
+    shares = np.array([later @ (following < low), later @ (following > high)])
     side, column = map(int, np.unravel_index(shares.argmax(), shares.shape))
-    if (share := shares.max()) <= MOST_THIN:
+    if (share := shares.max()) <= MOST_GUESSED:
         return None
-    return Guess(
-        share,
-        f"In {_percent(share)} of the policy's steps, {_column_name(column, names)} would be "
+    text = (
+        f"In {_percent(share)} of the policy's steps, {problem.names.column(column)} would be "
         f"{('below', 'above')[side]} {(low, high)[side][column]:.4g}, which is beyond the log, so its value there is a "
-        "guess. Use a lower gamma or a longer log, or cap the column at a value past which it makes no difference.",
+        "guess. Use a lower gamma or a longer log, or cap the column at a value past which it makes no difference."
     )
+    return _guess(problem, share, "beyond_log", text)
 
 
-def _column_name(column: int, names: Names) -> str:
-    return names.columns[column] if names.columns else f"column {column}"
-
-
-def _questions(
-    problem: Problem, logged: np.ndarray, wanted: np.ndarray, names: Names
-) -> Iterator[tuple[str, Callable[[np.ndarray], np.ndarray], np.ndarray]]:
-    """A kind of action in words, a test for it, and the rows in which the log did as the policy would."""
-    actions = problem.actions
-    if isinstance(actions, ListedActions):
-        for value in np.unique(wanted):
-            name = _action_name(actions, value - actions.start, names)
-            yield f"action {name}", lambda drawn, value=value: drawn[:, 0] == value, logged[:, 0] == value  # type: ignore[misc]
-        return
-    for component, near in enumerate(NEAR * logged.std(axis=0) + 1e-6 * np.abs(logged).max(axis=0)):
-        alike = np.abs(logged[:, component] - wanted[:, component]) <= near
-        yield "a similar action", lambda drawn: np.ones(len(drawn), bool), alike
-
-
-def _describe(hole: Hole, names: Names) -> str:
-    parts = []
-    for column, (low, high) in hole.bounds.items():
-        edges = [("at least", low), ("at most", high)] if low < high else [("", low)]
-        limits = [f"{word} {edge:.4g}".strip() for word, edge in edges if np.isfinite(edge)]
-        if limits:
-            parts.append(f"{_column_name(column, names)} is {' and '.join(limits)}")
-    return "".join(f" and {part}" for part in parts)
-
-
-def _thinly_logged(design: Design, target: Target, steps: _Steps, generator: np.random.Generator) -> Guess | None:
-    """A leverage above 1, which no logged row can have, marks a state and action that the fit extrapolates to."""
-    picks, n_starts = np.sort(generator.choice(len(steps.shares), 1000, p=steps.shares)), len(target.first.codes)
-    first, later = picks[picks < n_starts], picks[picks >= n_starts] - n_starts
-    codes = np.concatenate([target.first.codes[first], target.following.codes[later]])
-    if (share := float(np.mean(design.leverages(steps.states[picks], codes) > 1))) <= MOST_THIN:
-        return None
-    return Guess(
-        share,
-        f"In {_percent(share)} of the policy's steps, its action in such a state is rare or absent in the data, {FIX}",
-    )
+def _commonest(actions: np.ndarray) -> int:
+    distinct, counts = np.unique(actions, return_counts=True)
+    return int(distinct[counts.argmax()])
 
 
 def _percent(share: float) -> str:

@@ -1,9 +1,9 @@
 """
 Standard errors that allow for dependence.
 
-To first order, an estimate's error is a sum of one *pull* from each row. Rows of one episode may depend on each other
-in any way, so their pulls are added up first, and the variance is the sum of the squares of those sums. A log with
-few, long episodes is cut into stretches of time instead.
+To first order, an estimate's error is a sum of one *pull* from each row. Rows of one cluster, which is an episode
+unless the user names a larger one, may depend on each other in any way. So their pulls are added up first, and the
+variance is the sum of the squares of those sums. A log with few, long clusters is cut into stretches of time instead.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-ENOUGH_EPISODES = 8
+ENOUGH_CLUSTERS = 8
 N_STRETCHES = 50
 N_FOLDS = 5
 
@@ -26,49 +26,57 @@ class Noise(NamedTuple):
         """Half the width of an interval that misses with this probability."""
         return float(scipy.special.stdtrit(self.freedom, 1 - miss / 2) * self.error)
 
+    def plus(self, other: "Noise") -> "Noise":
+        """That of a sum of independent errors, with Welch's degrees of freedom."""
+        if not (total := self.error**2 + other.error**2) > 0:
+            return self
+        return Noise(total**0.5, 1 / sum((part.error**2 / total) ** 2 / part.freedom for part in (self, other)))
+
 
 class Units:
-    """Groups the rows into units that are nearly independent, and the units into folds."""
+    """
+    Groups the rows into units that are nearly independent, and the units into folds.
 
-    def __init__(self, episodes: np.ndarray, generator: np.random.Generator) -> None:
-        n_rows = len(episodes)
-        begins = np.diff(episodes, prepend=-1) != 0
-        self.n_episodes = int(begins.sum())
-        self.are_episodes = _effective_count(np.bincount(episodes)) >= ENOUGH_EPISODES
-        if not self.are_episodes:
-            begins |= _stretch_beginnings(episodes, begins, n_rows / N_STRETCHES)
-        self.of_row = begins.cumsum() - 1
-        self._sizes, self._episode = np.bincount(self.of_row), episodes[begins]
+    :param in_time: Whether the rows of a cluster have an order in time, so that stretches mean something.
+    """
+
+    def __init__(self, clusters: np.ndarray, in_time: bool, generator: np.random.Generator) -> None:
+        _, clusters, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+        self.are_clusters = effective_count(sizes) >= ENOUGH_CLUSTERS if in_time else len(sizes) > 1
+        self.of_row = clusters if self.are_clusters else _stretches(clusters, sizes)
+        self._sizes, self._cluster = np.bincount(self.of_row), clusters[np.unique(self.of_row, return_index=True)[1]]
         self.count = len(self._sizes)
-        folds = (generator.permutation(self.count) % N_FOLDS)[self.of_row]
-        self.folds = [np.flatnonzero(folds == fold) for fold in range(min(N_FOLDS, self.count))]
+        self.n_folds = min(N_FOLDS, self.count)
+        self.fold_of_row = (generator.permutation(self.count) % N_FOLDS)[self.of_row]
 
     def add_up(self, pulls: np.ndarray) -> np.ndarray:
         return np.bincount(self.of_row, pulls, self.count)
 
     def noise(self, unit_pulls: np.ndarray) -> Noise:
-        """Stretches of one episode count as independent only while whole episodes differ no more than they imply."""
-        fine = _noise(unit_pulls, self._sizes)
-        if self.are_episodes or self.n_episodes == 1:
+        """Stretches of one cluster count as independent only while whole clusters differ no more than they imply."""
+        fine = noise_of(unit_pulls, self._sizes)
+        if self.are_clusters or not self._cluster.any():
             return fine
-        whole = _noise(np.bincount(self._episode, unit_pulls), np.bincount(self._episode, self._sizes))
+        whole = noise_of(np.bincount(self._cluster, unit_pulls), np.bincount(self._cluster, self._sizes))
         return whole if whole.error**2 > scipy.special.fdtri(whole.freedom, fine.freedom, 0.9) * fine.error**2 else fine
 
 
-def _stretch_beginnings(episodes: np.ndarray, begins: np.ndarray, length: float) -> np.ndarray:
-    sizes = np.bincount(episodes)[episodes]
-    position = np.arange(len(episodes)) - np.flatnonzero(begins)[episodes]
-    return np.diff(position * np.ceil(sizes / length) // sizes, prepend=0) != 0
+def _stretches(clusters: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Each row's stretch. A cluster's rows are cut into pieces of equal length."""
+    counts = np.minimum(np.ceil(sizes * N_STRETCHES / len(clusters)).astype(np.int64), sizes)
+    positions = np.argsort(clusters, kind="stable").argsort() - (sizes.cumsum() - sizes)[clusters]
+    return (counts.cumsum() - counts)[clusters] + positions * counts[clusters] // sizes[clusters]
 
 
-def _effective_count(sizes: np.ndarray) -> float:
-    return float(sizes.sum() ** 2 / (sizes @ sizes))
+def effective_count(weights: np.ndarray) -> float:
+    """The number of equal weights whose mean would be as precise."""
+    return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
 
 
-def _noise(pulls: np.ndarray, sizes: np.ndarray) -> Noise:
+def noise_of(pulls: np.ndarray, sizes: np.ndarray) -> Noise:
     """Where a few units supply most of the variance, it is poorly known, and the degrees of freedom say so."""
-    count, squares = _effective_count(sizes), (pulls - pulls.sum() * sizes / sizes.sum()) ** 2
+    count, squares = effective_count(sizes), (pulls - pulls.sum() * sizes / sizes.sum()) ** 2
     if not squares.sum() > 0:
         return Noise(0.0, max(count - 1, 1))
-    freedom = min(count - 1, 3 * _effective_count(squares / squares.max()))  # Normal pulls give about ``count``.
+    freedom = min(count - 1, 3 * effective_count(squares / squares.max()))  # Normal pulls give about ``count``.
     return Noise(float(np.sqrt(squares.sum() * count / max(count - 1, 1e-9))), max(freedom, 1))

@@ -16,7 +16,7 @@ from gymnasium import spaces
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.spaces import Batch
 from sb3_tdac.fixed.policy import BoundPolicy
-from sb3_tdac.intervals.from_starts import assess_from_starts
+from sb3_tdac.intervals.doubts import Doubt
 from sb3_tdac.intervals.rows import ArrangedRows
 from sb3_tdac.intervals.sample import LEAST_ROWS
 from sb3_tdac.logs.columns import MOST_ACTIONS
@@ -36,12 +36,12 @@ class Estimate:
     """
     :param value: The network's mean discounted value of the start observations.
     :param interval: 95% for the true value, allowing for dependence within an episode, and stretched to hold ``value``.
-    :param warnings: Reasons to distrust both, in words; empty if none was found.
+    :param warnings: Reasons to distrust both, as strings that also have a ``kind``; empty if none was found.
     """
 
     value: float
     interval: tuple[float, float]
-    warnings: list[str]
+    warnings: list[Doubt]
 
 
 class Estimand(NamedTuple):
@@ -103,12 +103,14 @@ class Evidence(NamedTuple):
 
 
 def _without_interval(values: np.ndarray, reason: str) -> Estimate:
-    return Estimate(float(values.mean()), (-np.inf, np.inf), [f"There is no interval: {reason}"])
+    return Estimate(float(values.mean()), (-np.inf, np.inf), [Doubt(f"There is no interval: {reason}", "no_interval")])
 
 
 def _from_rows(
     log: Transitions, estimand: Estimand, starts: Batch, values_of: Callable[[Batch], np.ndarray]
 ) -> Estimate:
+    from sb3_tdac.intervals.from_starts import assess_from_starts  # scikit-learn is slow to import.
+
     (target, gamma, space, _), values = estimand, values_of(starts)
     n_actions = int(target.space.n) if isinstance(target.space, spaces.Discrete) else 1
     if n_actions > MOST_ACTIONS:
@@ -128,18 +130,19 @@ def _from_rows(
     (low, high), logged = found.interval(), Encoder(space)(rows.observations)
     warnings = _outside(Encoder(space)(starts), logged.min(axis=0), logged.max(axis=0)) + found.warnings
     if not low <= value <= high and abs(value - found.value) > TOLERANCE * max(abs(found.value), abs(values).mean()):
-        warnings.append(
+        text = (
             f"Training has not converged, or the network cannot represent the values: it gives {value:.4g}, but the "
             f"data give {low:.4g} to {high:.4g}. Train longer, or use evaluate_policies, which needs no training."
         )
+        warnings.append(Doubt(text, "not_converged"))
     return Estimate(value, (min(low, value), max(high, value)), warnings)
 
 
-def _outside(starts: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> list[str]:
+def _outside(starts: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> list[Doubt]:
     margin = 0.1 * (highest - lowest)
     share = ((starts < lowest - margin) | (starts > highest + margin)).any(axis=1).mean()
     warning = f"{share:.0%} of the start observations lie outside the data. Log episodes that start there."
-    return [warning] if share > MOST_OUTSIDE else []
+    return [Doubt(warning, "beyond_log")] if share > MOST_OUTSIDE else []
 
 
 def _from_summary(summary: dict[str, Any], values: np.ndarray, psi: np.ndarray, starts: np.ndarray) -> Estimate:
@@ -149,11 +152,13 @@ def _from_summary(summary: dict[str, Any], values: np.ndarray, psi: np.ndarray, 
     start_error = scipy.special.stdtrit(n_starts - 1, 0.975) * values.std(ddof=1) / n_starts**0.5 if n_starts > 1 else 0
     error = float(np.hypot(data_error, start_error)) + abs(shift)
     effective_rows = (psi @ summary["mean_weight"]) ** 2 / max(psi @ summary["mean_square_weight"] @ psi, 1e-300)
+    tolerance = TOLERANCE * max(abs(value), summary["value_size"])
     doubts = {
-        "the target's action is rare or absent in the data": summary["unsupported"] > 0.1,
-        f"the effective sample size is only {effective_rows:.0f} transitions": effective_rows < 200,
-        "training has not converged": abs(shift) > max(data_error, TOLERANCE * max(abs(value), summary["value_size"])),
+        ("unsupported", "the target's action is rare or absent in the data"): summary["unsupported"] > 0.1,
+        ("few_rows", f"the effective sample size is only {effective_rows:.0f} transitions"): effective_rows < 200,
+        ("not_converged", "training has not converged"): abs(shift) > max(data_error, tolerance),
     }
-    warnings = [f"By the saved summary, {text}. Call learn_from for more." for text, holds in doubts.items() if holds]
+    found = [pair for pair, holds in doubts.items() if holds]
+    warnings = [Doubt(f"By the saved summary, {text}. Call learn_from for more.", kind) for kind, text in found]
     warnings += _outside(starts, summary["lowest"], summary["highest"])
     return Estimate(value, (value - error, value + error), warnings)

@@ -1,0 +1,43 @@
+"""Each mechanism of the estimate: the problem that it is for, and the names in `intervals` that switch it off."""
+
+import numpy as np
+
+from decision_runs import Case
+from sb3_tdac.intervals import ridge, targets
+
+TARGETED, BALANCE = Case("targeted shops", logged=False), Case("balance")
+
+
+def without_ratios(*arguments):
+    target = targets.as_labels(*arguments)
+    return target._replace(ratios=np.ones(len(target.ratios)))
+
+
+def uncalibrated(scores, wanted, taken):
+    return np.maximum(scores[np.arange(len(taken)), taken], 1e-3)
+
+
+def even_chances(problem, x):
+    return np.full((problem.sample.n_rows, problem.action_space.n), 1 / problem.action_space.n, np.float32)
+
+
+SWITCHES = {
+    "ratios": (Case("shops"), {"assess.as_labels": without_ratios}),
+    "a fitted logger": (TARGETED, {"assess.predict_actions": even_chances, "features.LEAST_EVIDENCE": 1e9}),
+    "calibration": (Case("lost sales", logged=False), {"targets.calibrated": uncalibrated, "assess.LEAST_LEVELS": 99}),
+    "segments": (TARGETED, {"features.LEAST_EVIDENCE": 1e9}),
+    "fences": (Case("mistyped shops"), {"features.WILD": 0.0}),
+    "products": (Case("regulator", logged=False), {"features.PRODUCT_SIZE": 0.0}),
+    "bumps": (BALANCE, {"rounds.MOST_BUMPS": 1}),
+    "columns by action": (Case("garnet"), {"fixed_point.MOST_CROSSED": 0}),
+    "a chosen ridge": (Case("subscriptions"), {"ridge.RIDGES": np.ones(1)}),
+    "a ridge for the weights": (
+        TARGETED,
+        {"fixed_point.choose_ridges": lambda own, _: ridge.choose_ridges(own, False)},
+    ),
+    "graded actions": (Case("lost sales"), {"assess.LEAST_LEVELS": 99}),
+    "the second fit": (BALANCE, {"rounds.SMALL_RIDGE": 0.0}),
+    "its precisions": (BALANCE, {"rounds.LEAST_VARIANCE": 1e6}),
+    "its traces": (BALANCE, {"rounds.TRACE": 0.0}),
+    "ratios of densities": (Case("regulator"), {"targets.ENOUGH_RATIOS": np.inf}),
+}
