@@ -19,6 +19,7 @@ from sb3_tdac import Transitions, evaluate_policies
 
 METRICS = ("discounted", "reward_per_step")
 CLASSIC = [Case(name, metric, name != "regulator") for name in list(PROBLEMS)[:4] for metric in METRICS]
+COMPARED = [*CLASSIC, Case("shops")]
 N_COMPARED = 20  # logs, beside the earlier release and in the ablation
 
 
@@ -37,8 +38,7 @@ def coverage(args: argparse.Namespace) -> None:
     for name in args.problems:
         cases = [Case(name), Case(name, logged=False), *(c for c in CLASSIC if c[:2] == (name, "reward_per_step"))]
         simple = weighting(cases[0], args.logs) if name not in ("regulator", "garnet") else None
-        for case in cases:
-            found = runs(case, args.logs, args.out, args.workers)
+        for case, found in zip(cases, runs(cases, args.logs, args.out, args.workers), strict=True):
             for policy, part in found.groupby("policy") if name == "sepsis" else [(None, found)]:
                 title = ", ".join(filter(None, [name, policy, "per step" * (case.gamma is None)]))
                 shares = f"{part.warned.mean():.1%}", f"{(part.verdict == 'better').mean():.0%}"
@@ -50,14 +50,13 @@ def coverage(args: argparse.Namespace) -> None:
 
 
 def verdicts(args: argparse.Namespace) -> None:
-    found = runs(Case("useless offers"), args.logs, args.out, args.workers)
+    (found,) = runs([Case("useless offers")], args.logs, args.out, args.workers)
     print(f"Some candidate is called better or worse in {found[found.verdict != 'unclear'].seed.nunique()} logs.")
 
 
 def classic(args: argparse.Namespace) -> None:
     """Only fills the folder, which is how an earlier release is run."""
-    for case in [*CLASSIC, Case("shops")]:
-        runs(case, N_COMPARED, args.out, args.workers)
+    runs(COMPARED, N_COMPARED, args.out, args.workers)
 
 
 def release(args: argparse.Namespace) -> None:
@@ -69,8 +68,8 @@ def release(args: argparse.Namespace) -> None:
     workers = ["--workers", str(args.workers)] if args.workers else []
     subprocess.run(command + workers, env=os.environ | {"PYTHONPATH": folders}, check=True)
     show("Problem", "Metric", "Width of values", "Of gains", "Error of gains", "Time", "Seconds", "Its gains covered")
-    for case in [*CLASSIC, Case("shops")]:
-        new, old = (runs(case, N_COMPARED, out, args.workers) for out in (args.out, args.out / "release"))
+    both = (runs(COMPARED, N_COMPARED, out, args.workers) for out in (args.out, args.out / "release"))
+    for case, new, old in zip(COMPARED, *both, strict=True):
         widths = [one.groupby("policy")[["value_width", "gain_width"]].median() for one in (new, old)]
         ratios = *(widths[0] / widths[1]).max(), rms(new.gain_error) / rms(old.gain_error)
         times = new.seconds.median() / old.seconds.median(), new.seconds.median()
@@ -80,10 +79,10 @@ def release(args: argparse.Namespace) -> None:
 def scaling(args: argparse.Namespace) -> None:
     """Logs of ten times the size, by the ratios of means over two logs of each size."""
     show("Problem", "Width", "Time")
-    for case in CLASSIC[::2]:
-        small, large = (runs(case._replace(times=times), 2, args.out, args.workers) for times in (1, 10))
+    sized = ([case._replace(times=times) for case in CLASSIC[::2]] for times in (1, 10))
+    for case, small, large in zip(CLASSIC[::2], *(runs(own, 2, args.out, args.workers) for own in sized), strict=True):
         show(case.name, *(f"{large[key].mean() / small[key].mean():.2f}" for key in ("gain_width", "seconds")))
-    found = runs(Case("six offers"), 1, args.out, args.workers).iloc[0]
+    found = runs([Case("six offers")], 1, args.out, args.workers)[0].iloc[0]
     print(f"Six candidates on {found.rows:,} transitions take {found.seconds:.1f} s.")
 
 
@@ -131,10 +130,10 @@ def ablation(args: argparse.Namespace) -> None:
     from decision_switches import SWITCHES
 
     show("Without", "Problem", "Error", "Width", "Covered", "Warned")
-    for title, (case, patches) in SWITCHES.items():
-        n_logs, what = (10, "value") if case.name == "balance" else (N_COMPARED, "gain")
-        on = runs(case, n_logs, args.out, args.workers)
-        off = runs(case._replace(without=title), n_logs, args.out, args.workers, patches)
+    cases = [case._replace(without=name) for title, (case, _) in SWITCHES.items() for name in ("", title)]
+    found = runs(cases, N_COMPARED, args.out, args.workers)
+    for (title, (case, _)), on, off in zip(SWITCHES.items(), found[::2], found[1::2], strict=True):
+        what = "value" if case.name == "balance" else "gain"
         ratios = (
             rms(off[f"{what}_error"]) / rms(on[f"{what}_error"]),
             off[f"{what}_width"].mean() / on[f"{what}_width"].mean(),

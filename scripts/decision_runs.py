@@ -1,6 +1,7 @@
 """Runs `evaluate_policies` on many logs of a problem, and keeps what it finds, so that the benchmarks resume."""
 
 import contextlib
+import importlib
 import time
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ PROBLEMS = {
     "targeted shops": (problems.Shops(targeted=True), 4000),
     "sepsis": (Sepsis(), 5000),
     "mistyped shops": (problems.Shops(n_wild=1), 4000),
-    "balance": (problems.Balance(), 20_000),
+    "balance": (problems.Balance(), 10_000),
     "useless offers": (problems.Subscriptions(effect=0, n_policies=6), 2000),
     "six offers": (problems.Subscriptions(n_policies=6), 46_000),  # which gives about 50,000 transitions
 }
@@ -50,11 +51,16 @@ class Case(NamedTuple):
         return PROBLEMS[self.name][0].gamma if self.metric == "discounted" else None
 
 
-def evaluate(case: Case, seeds: range, patches: dict, *_: object) -> dict:
+def switched_off(mechanism: str) -> dict:
+    """The switches name this release's insides, so they are not imported when an earlier release is run."""
+    return importlib.import_module("decision_switches").SWITCHES[mechanism][1] if mechanism else {}
+
+
+def evaluate(case: Case, seeds: range, *_: object) -> dict:
     problem, size = PROBLEMS[case.name]
     policies, truth, found = problem.policies(), problem.truth(case.gamma), []
     with contextlib.ExitStack() as stack:
-        for name, value in patches.items():
+        for name, value in switched_off(case.without).items():
             stack.enter_context(mock.patch(f"sb3_tdac.intervals.{name}", value))
         for seed in seeds:
             log = problem.log(case.times * size, seed)
@@ -80,17 +86,19 @@ def scored(what: str, estimate: float, interval: tuple[float, float], truth: flo
     }
 
 
-def runs(case: Case, n_logs: int, out: Path, workers: int | None, patches: dict | None = None) -> pd.DataFrame:
-    """A row for each log and candidate."""
+def runs(cases: list[Case], n_logs: int, out: Path, workers: int | None) -> list[pd.DataFrame]:
+    """For each case, a row for each log and candidate."""
     batches = [range(first, min(first + LOGS_PER_JOB, n_logs)) for first in range(0, n_logs, LOGS_PER_JOB)]
-    name = "-".join(map(str, case))
     jobs = [
-        Job(f"{name}-{len(seeds)}", seeds[0], partial(evaluate, case, seeds, patches or {}), {}) for seeds in batches
+        Job("-".join(map(str, [*case, len(seeds)])), seeds[0], partial(evaluate, case, seeds), {})
+        for case in dict.fromkeys(cases)
+        for seeds in batches
     ]
-    done = run_jobs(jobs, out, workers=workers)
-    if errors := [run.error for run in done if run.status != "ok"]:
+    done = iter(run_jobs(jobs, out, workers=workers))
+    found = {case: [next(done) for _ in batches] for case in dict.fromkeys(cases)}
+    if errors := [run.error for own in found.values() for run in own if run.status != "ok"]:
         raise SystemExit(errors[0])
-    return pd.DataFrame([row for run in done for row in run.data["found"]])
+    return [pd.DataFrame([row for run in found[case] for row in run.data["found"]]) for case in cases]
 
 
 def weighting(case: Case, n_logs: int) -> pd.DataFrame:

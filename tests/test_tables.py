@@ -12,9 +12,9 @@ from gymnasium import spaces
 from helpers import ROOT
 from sb3_tdac import Transitions, evaluate_policies
 from sb3_tdac.logs.frames import from_frame, to_frame
+from sb3_tdac.logs.history import history_of
 from sb3_tdac.logs.rules import Rule
 from sb3_tdac.logs.transitions import provenance_of
-from sb3_tdac.stac import lessons
 
 CSV = """customer,week,spend,plan,member,offer,margin,churned,p
 ann,2024-01-01,10.5,basic,no,none,1.5,no,0.5
@@ -225,7 +225,7 @@ def test_a_stored_log_of_format_3_keeps_all_that_the_format_added():
     assert stored.infos["hours"].tolist() == [0, 0.5, 1, 1.5, 2, 3] and stored.autoreset == "disabled"
     assert stored.cluster_ids.tolist() == ["east"] * 3 + ["west"] * 3
     assert stored.episode_starts.tolist() == [True, False, False, True, False, True]
-    plan = seen_by_a_rule(stored).plan
+    plan = to_frame(provenance_of(stored).layout, stored.observations).plan
     assert plan.cat.ordered and list(plan.cat.categories) == ["premium", "basic", "legacy"] and plan[0] == "basic"
 
 
@@ -325,6 +325,6 @@ def test_a_table_gives_masks_infos_and_clusters(tmp_path):
 def test_a_model_learns_from_a_tables_amounts_and_not_from_their_codes(space):
     table = pd.DataFrame({"error": np.arange(21.0), "valve": np.arange(21) * 5, "reward": 0})
     log = Transitions.from_dataframe(table, "error", "valve", "reward")
-    assert lessons.read(log, log.observation_space, space).actions.ravel().tolist() == list(range(0, 100, 5))
+    assert history_of(log, log.observation_space, space).steps.actions.ravel().tolist() == list(range(0, 100, 5))
     with pytest.raises(ValueError, match="no amounts"):
-        lessons.read(read(clean()), spaces.Box(-99, 99, (4,)), spaces.Box(0, 100, (1,)))
+        history_of(read(clean()), spaces.Box(-99, 99, (4,)), spaces.Box(0, 100, (1,)))

@@ -62,7 +62,8 @@ class Sample(NamedTuple):
         """The rows of some whole episodes, and the former number of each of their points."""
         places = np.concatenate([rows, rows + self.n_rows])
         columns = (None if column is None else column[rows] for column in self[1:-1])
-        return self._make([self.points[places], *columns, np.flatnonzero(np.isin(rows, self.starts))]), places
+        starts = np.flatnonzero(np.isin(rows, self.starts))
+        return type(self)._make([self.points[places], *columns, starts]), places
 
 
 class Names(NamedTuple):

@@ -30,7 +30,7 @@ def unsupported(problem: Problem, target: Target, predicted: np.ndarray, weights
 
 
 def _visits(problem: Problem, weights: np.ndarray) -> np.ndarray:
-    """Each row's share of the policy's steps, whatever its action: what starts there, and what the row before passes."""
+    """Each row's share of the policy's steps, whatever its action: what starts there, or comes from before."""
     sample, visits = problem.sample, problem.passed_on(weights.clip(0))
     rows = sample.starts if sample.starts_are_rows else slice(None)
     visits[rows] += (1.0 if problem.gamma is not None else max(1 - visits.sum(), 1e-9)) / len(visits[rows])

@@ -17,7 +17,7 @@ FORMAT_VERSION = 3
 
 def named_arrays(columns: dict[str, Any]) -> dict[str, np.ndarray]:
     """Every array by name. Those of a dict are named ``field/key``."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, column in columns.items():
         arrays |= (
             {f"{name}/{key}": part for key, part in column.items()} if isinstance(column, dict) else {name: column}

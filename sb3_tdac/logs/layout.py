@@ -89,7 +89,7 @@ class Layout(NamedTuple):
             Column(**column | {field: rebuild_cells(column.get(field)) for field in _OWN_CELLS})
             for column in description["observations"]
         ]
-        return cls(**description | {"observations": columns})
+        return cls(**description)._replace(observations=columns)
 
 
 _OWN_CELLS = ("cells", "categories")

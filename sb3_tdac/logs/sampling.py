@@ -102,7 +102,8 @@ def _run(boundary: Boundary, act: Act, length: int) -> tuple[Steps, np.ndarray |
     chunks, log_probs, numbers = [], [], []
     boundary.reset()
     for first in range(0, length, CHUNK_STEPS):
-        steps, logged, infos = [], [], []
+        steps, logged = [], []
+        infos: list[dict[str, float]] = []
         for _ in range(min(CHUNK_STEPS, length - first)):
             actions, log_prob = act(boundary)
             steps.append(boundary.step(actions))

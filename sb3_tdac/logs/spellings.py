@@ -51,7 +51,8 @@ class Spelling:
 
     def _working_forms(self, forms: list[list[Form]]) -> list[Form]:
         """All columns plain, or all as text, or one in another form. If none works, the real call raises the error."""
-        options = [[own[-1] for own in forms], [partial(own_series, column) for column in self._layout.observations]]
+        options: list[list[Form]] = [[own[-1] for own in forms]]
+        options += [[partial(own_series, column) for column in self._layout.observations]]
         options += [self._with(place, form) for place, own in enumerate(forms) for form in own[1:]]
         return next((option for option in options if self._try(option) is not None), self._chosen)
 
