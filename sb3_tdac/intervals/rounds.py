@@ -1,5 +1,5 @@
 """
-One fit, and a second if the first wanted almost no ridge.
+One fit, and a second if the first wanted little ridge and its TD errors are far larger in some states than in others.
 
 That is the mark of a world with little noise, whose errors are those of the features. The first fit then spends itself
 on a few hard states. The second counts each row by its precision, and its traces lean on the logged steps themselves.
@@ -15,14 +15,18 @@ from sb3_tdac.intervals.targets import Target
 from sb3_tdac.intervals.trees import local_means
 
 MOST_BUMPS = 512
-SMALL_RIDGE = 0.5  # in rows
+SMALL_RIDGE = 10.0  # in rows
+UNEVEN = 3.0  # the mean of the variances over their harmonic mean
 LEAST_VARIANCE = 0.005  # of the mean, which any row's TD error is taken to have
 TRACE = 0.95
 FALSE_ALARMS = 0.005  # of the test that the two fits differ
 
 
 def fit_in_rounds(problem: Problem, columns: Columns, target: Target) -> tuple[Fit, float]:
-    """The better fit, and how far the second moved the value if that was no chance: a measure of the features' bias."""
+    """
+    The better fit, and the bias that its features may leave. How far the second fit moves the value measures that of
+    the first, and the bias is taken to shrink as the standard error does.
+    """
     sample, units = problem.sample, problem.units
     emphasis = target.ratios if target.ratios @ sample.weights else np.ones(sample.n_rows)  # which gets a warning
     # With few columns, bumps can resolve detail, so more of them are worth their time.
@@ -33,7 +37,10 @@ def fit_in_rounds(problem: Problem, columns: Columns, target: Target) -> tuple[F
         return first, 0.0
     variances = local_means(problem, columns.x, first.td_errors**2, emphasis > 0.3 * emphasis.mean())
     precisions = 1 / (variances / max(np.average(variances, weights=emphasis), 1e-300) + LEAST_VARIANCE)
+    if np.average(precisions, weights=emphasis) < UNEVEN:
+        return first, 0.0
     second = System(problem, pairs, target, emphasis * precisions, TRACE * target.agreement).fit((ridge, ridge))
-    if (drift := abs(second.value - first.value)) > units.noise(second.pulls - first.pulls).reach(FALSE_ALARMS):
-        return second, drift
-    return min(first, second, key=lambda fit: units.noise(fit.pulls).error), 0.0
+    drift, (before, after) = abs(second.value - first.value), (units.noise(fit.pulls).error for fit in (first, second))
+    if after >= before and drift < units.noise(second.pulls - first.pulls).reach(FALSE_ALARMS):
+        return first, 0.0
+    return second, drift * (after / before if after < before else 1.0)
