@@ -195,6 +195,14 @@ def test_a_model_keeps_to_a_logs_masks_and_is_warned_of_if_the_log_has_none(tmp_
     assert kinds(free) == ["masks"] and free.verdict == "unclear"
 
 
+def test_a_rule_that_knows_the_masks_is_not_held_to_one_that_was_only_lent():
+    """Episodes of two steps lose every fourth mask, and near 0 the nearest logged state may have another."""
+    log = Transitions.collect(gym.wrappers.TimeLimit(MaskedSale(), 2), None, 600, seed=0)
+    log.next_observations[log.truncations] *= 1e-4
+    found = evaluate_policies(log, {"rule": lambda x: (x[:, 0] >= 0).long()}, gamma=0)["rule"]
+    assert found.value == pytest.approx(0.5, abs=0.08)
+
+
 def test_a_rule_keeps_to_a_tables_masks():
     table = trial(2000).assign(phone=lambda t: t.index % 2 == 0, arm=lambda t: t.arm * t.phone)
     log = one_off(table.assign(y=table.y / 100 + table.arm), action_masks={1: "phone"})

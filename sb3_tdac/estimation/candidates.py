@@ -51,19 +51,16 @@ class Candidates:
         self.laws[name], self.warnings[name] = law_at, [Doubt(_UNMASKED, "masks")] * unmasked
 
     def _ask(self, bound: BoundPolicy, some: np.ndarray) -> Law:
-        return bound(take(self.rows.observations, some), None if self.rows.masks is None else self.rows.masks[some])
+        return self.rows.under_masks(partial(bound, take(self.rows.observations, some)), some)
 
     def _ask_by_label(self, bound: BoundPolicy, places: np.ndarray, some: np.ndarray) -> Law:
         """:param places: The place in ``labels`` of each of the model's actions."""
-        masks = self._masks(some, len(self.labels))
-        law = bound(take(self.rows.observations, some), None if masks is None else masks[:, places])
-        return self._placed(law.table(), places)
 
-    def _masks(self, some: np.ndarray, n_labels: int) -> np.ndarray | None:
-        """A table's masks say nothing against an action that it never shows."""
-        if (masks := self.rows.masks) is None:
-            return None
-        return np.pad(masks[some], [(0, 0), (0, n_labels - masks.shape[1])], constant_values=True)
+        def ask(masks: np.ndarray | None) -> Law:
+            own = None if masks is None else _widened(masks, len(self.labels))[:, places]
+            return bound(take(self.rows.observations, some), own)
+
+        return self._placed(self.rows.under_masks(ask, some).table(), places)
 
     def _placed(self, table: np.ndarray, places: np.ndarray) -> Law:
         """:param places: The place in ``labels`` of each of the table's columns."""
@@ -102,14 +99,25 @@ class Candidates:
         if not self.labels:
             return partial(_amounts, rule.amounts(), bound.space, fixed.epsilon)
         table, self.labels = rule.chances(self.labels)
-        n_logged, masks = len(layout.action_labels), self._masks(np.arange(len(table)), table.shape[1])
-        table = allowed_only(Choices([table], np.zeros(1, np.int64)), masks).table()
-        if fixed.deterministic:
-            table = np.eye(table.shape[1], dtype=table.dtype)[table.argmax(axis=1)]
-        allowed = np.ones((1, n_logged)) if masks is None else masks[:, :n_logged]
-        table *= 1 - fixed.epsilon
-        table[:, :n_logged] += fixed.epsilon * allowed / allowed.sum(axis=1, keepdims=True)
+        ask = partial(_restricted, table, fixed, len(layout.action_labels))
+        table = self.rows.under_masks(ask, np.arange(len(table))).table()
         return lambda some: self._placed(table[some], np.arange(table.shape[1]))
+
+
+def _widened(masks: np.ndarray, n_labels: int) -> np.ndarray:
+    """A table's masks say nothing against an action that it never shows."""
+    return np.pad(masks, [(0, 0), (0, n_labels - masks.shape[1])], constant_values=True)
+
+
+def _restricted(table: np.ndarray, fixed: FixedPolicy, n_logged: int, masks: np.ndarray | None) -> Law:
+    """A rule's chances under the masks. Its random actions are those of the table."""
+    first, allowed = np.zeros(1, np.int64), np.ones((1, n_logged)) if masks is None else masks
+    table = allowed_only(Choices([table], first), None if masks is None else _widened(masks, table.shape[1])).table()
+    if fixed.deterministic:
+        table = np.eye(table.shape[1], dtype=table.dtype)[table.argmax(axis=1)]
+    table *= 1 - fixed.epsilon
+    table[:, :n_logged] += fixed.epsilon * allowed / allowed.sum(axis=1, keepdims=True)
+    return Choices([table], first)
 
 
 def _amounts(amounts: np.ndarray, space: Any, epsilon: float, some: np.ndarray) -> Law:

@@ -14,8 +14,7 @@ def split(rows: LogRows, by: str | int) -> dict[Any, np.ndarray]:
     """The rows of each group. An episode stays whole, in the group of its first row."""
     import pandas as pd  # It is slow to import.
 
-    starts = rows.history.steps.starts.copy()
-    starts[0] = True
+    starts = rows.history.steps.starts | (np.diff(rows.history.steps.streams, prepend=-1) != 0)
     codes, labels = pd.factorize(_column(rows, by)[starts], sort=True)
     if len(labels) > MOST_GROUPS:
         raise ValueError(

@@ -1,11 +1,13 @@
 """The rows of a log that candidates are judged on, and the spaces that they are read in."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from sb3_tdac.core.actions.laws import Law
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.spaces import check_spaces, take
 from sb3_tdac.fixed.policy import FixedPolicy
@@ -30,6 +32,8 @@ class LogRows(ArrangedRows):
         super().__init__(log, observation_space, action_space)
         if len(self) < LEAST_ROWS:
             raise ValueError(f"The log has {len(self)} transitions, too few for any interval. Log hundreds or more.")
+        if not self.history.weights[self.history.steps.starts].any():
+            raise ValueError("No row of the log starts an episode, so no value has a start. Include each one's first.")
 
     @cached_property
     def masks(self) -> np.ndarray | None:
@@ -46,6 +50,17 @@ class LogRows(ArrangedRows):
             scale = known.std(axis=0) + 1e-12
             following[unseen] = steps.masks[lenders][pairwise_distances_argmin(asked / scale, known / scale)]
         return np.concatenate([steps.masks, following])
+
+    def under_masks(self, ask: Callable[[np.ndarray | None], Law], points: np.ndarray) -> Law:
+        """A lent mask is only a guess, so it gives way if it leaves the policy no action."""
+        if self.masks is None or self.history.next_masks is None:
+            return ask(None)
+        try:
+            return ask(self.masks[points])
+        except ValueError:
+            rows = points - len(self)
+            lent = (rows >= 0) & ~self.history.next_masks[rows].any(axis=1) & ~self.history.steps.terminations[rows]
+        return ask(self.masks[points] | lent[:, None])
 
     def sample(self) -> Sample:
         """What was allowed is a part of the state, which the observation may not show."""

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from sklearn.cluster import kmeans_plusplus
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-from sb3_tdac.intervals.sample import Problem, some
+from sb3_tdac.intervals.sample import Problem, chunks, some
 
 FIT_ROWS = 10_000  # from which the columns' scales and the segments are read
 POOL_ROWS = 2048  # among which the bumps' centres are chosen
@@ -44,7 +44,8 @@ class Columns:
         logged = sample.states[rows][:, kept].clip(low, high)
         graded = ((logged > low) & (logged < high)).any(axis=0)
         scale = np.where(graded, np.maximum(logged.std(axis=0), (high - low) / 20), high - low + (high == low))
-        self.x = ((sample.points[:, kept].clip(low, high) - logged.mean(axis=0)) / scale).astype(np.float32)
+        centre, parts = logged.mean(axis=0), chunks(sample.points)
+        self.x = np.vstack([((part[:, kept].clip(low, high) - centre) / scale).astype(np.float32) for part in parts])
         self.graded, self.places = np.flatnonzero(graded), 2 * np.arcsinh(self.x / 2)
         squared = self.graded[: 64 * (len(self.graded) <= 64)]
         self._pairs = np.triu_indices(len(kept)) if len(kept) <= MOST_MULTIPLIED else (squared, squared)
