@@ -7,6 +7,8 @@ from sb3_tdac.core.errors import DivergenceError
 from sb3_tdac.core.schedules import ByUpdate
 from sb3_tdac.estimation.evaluate import evaluate_policies
 from sb3_tdac.evaluation import evaluate_average_reward
+from sb3_tdac.search.find import find_policy
+from sb3_tdac.simulation.simulate import simulate_policies
 from sb3_tdac.stac import STAC
 from sb3_tdac.tdc import GTD2, TD, TDC, TDRC, FixedPolicy, PolicyEvaluation, Transitions
 
@@ -24,7 +26,9 @@ __all__ = [
     "compare",
     "evaluate_average_reward",
     "evaluate_policies",
+    "find_policy",
     "presets",
+    "simulate_policies",
 ]
 
 # Saved models name these classes by their public path, so that private modules stay free to move.

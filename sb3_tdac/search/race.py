@@ -1,0 +1,138 @@
+"""
+Sharing the time among runs.
+
+In each stage the run that leads has a core to itself, so a search loses little beside one plain run. The others share
+the remaining cores, and fewer of them go on each time. In the last stages the best checkpoint is finished in several ways.
+"""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from sb3_tdac.kernels.futures import Futures
+from sb3_tdac.search import recipes
+from sb3_tdac.search.lanes import Lane, Lanes
+from sb3_tdac.search.recipes import Leg
+from sb3_tdac.search.worker import Checkpoint, Job
+
+# Of the time, and how many runs go on beside the leader. All start in the first stage.
+STAGES = (0.2, 0), (0.17, 2), (0.19, 1), (0.22, 0), (0.22, 0)
+MOST_SLICES = 4  # checkpoints of a run in a stage
+GRACE = 10.0  # seconds past the end, after which another process is taken to hang
+RACE_MISS = 0.5  # A run may lead though it is not yet sure to meet the limits.
+
+
+def rank(checkpoint: Checkpoint) -> tuple[float, ...]:
+    return checkpoint.score.rank(RACE_MISS)
+
+
+@dataclass(eq=False)
+class Run:
+    """:param leg: The next to begin."""
+
+    leg: Leg
+    latest: Checkpoint | None = None
+    recent: list[Checkpoint] = field(default_factory=list)
+    lane: Lane | None = None
+    error: Exception | None = None
+
+    def rank(self) -> tuple[float, ...]:
+        return max(map(rank, self.recent[-2:]))
+
+
+class Race:
+    """
+    :param slice_cost: The seconds that it takes to save and score a checkpoint.
+    :ivar checkpoints: Each with the time at which it came.
+    """
+
+    def __init__(
+        self, lanes: Lanes, futures: Futures, slice_cost: float, first_seed: int, tick: Callable[[], None]
+    ) -> None:
+        self.lanes, self.futures, self.slice_cost, self._tick = lanes, futures, slice_cost, tick
+        self.runs: list[Run] = []
+        self.checkpoints: list[tuple[float, Checkpoint]] = []
+        self._seeds, self._lock, self._end = itertools.count(first_seed), threading.Lock(), 0.0
+
+    def run(self, default: Leg, others: list[Leg], late: Callable[[], list[Leg]], end: float) -> None:
+        """:param late: Starts that are worth their time, given how the first stage went."""
+        self._end = end
+        for index, (share, n_kept) in enumerate(STAGES):
+            seconds = (end - time.perf_counter()) * share / sum(later for later, _ in STAGES[index:])
+            n_lanes, standing = self.lanes.count(only_ready=index > 0), self.standing()
+            is_finishing, n_kept = not n_kept, max(n_kept, n_lanes - 1)
+            if not standing:
+                n_affordable = int(seconds * max(n_lanes - 1, 0.5) / (3 * self.slice_cost))
+                legs = [
+                    *others[: max(n_affordable, 1)],
+                    *[replace(default, label="another seed")] * (n_kept - len(others)),
+                ]
+                entered = self._enter([default, *legs])
+            elif is_finishing:
+                entered = self._finishers(n_lanes)
+            else:
+                entered = standing[: 1 + n_kept] + self._enter(late() if index == 1 else [])
+            for run in entered:
+                if run.recent and (cooling := run.recent[-1].recipe[0].cooling) < 1:
+                    run.leg = replace(run.leg, factors={"ent_coef": cooling})
+            self._stage(entered, seconds, n_lanes)
+
+    def standing(self) -> list[Run]:
+        """The best first. Of equals, the one that was entered first."""
+        return sorted((run for run in self.runs if run.recent and not run.error), key=Run.rank, reverse=True)
+
+    def best(self, until: float = math.inf) -> list[Checkpoint]:
+        """The best first. Of equals, the latest."""
+        return sorted((one for when, one in self.checkpoints[::-1] if when <= until), key=rank, reverse=True)
+
+    def _enter(self, legs: Iterable[Leg], parent: Checkpoint | None = None) -> list[Run]:
+        runs = [Run(replace(leg, seed=next(self._seeds)), parent) for leg in legs]
+        self.runs += runs
+        return runs
+
+    def _finishers(self, n_lanes: int) -> list[Run]:
+        best = self.best()[0]
+        legs = itertools.islice(itertools.cycle(recipes.finishes(best.recipe)), max(n_lanes - 1, 1))
+        return [self.standing()[0], *self._enter(legs, best)]
+
+    def _stage(self, runs: list[Run], seconds: float, n_lanes: int) -> None:
+        leaders_share = 1.0 if n_lanes > 1 or len(runs) == 1 else 0.6
+        others_share = min((n_lanes - leaders_share) / max(len(runs) - 1, 1), 1.0)
+        queue = {run: seconds * (others_share if index else leaders_share) for index, run in enumerate(runs)}
+        ends: dict[Lane, tuple[float, Run]] = {}
+
+        def work(lane: Lane) -> bool:
+            with self._lock:
+                now = time.perf_counter()
+                # A run goes on where its model is, unless that would leave a core idle.
+                free = (run for run in queue if run.lane in (lane, None))
+                if run := next(free, None) or next(iter(queue), None):
+                    allowed = queue.pop(run)
+                    ends[lane] = now + allowed, run
+                elif lane in ends:
+                    run, allowed = ends.pop(lane)[1], max((end for end, _ in ends.values()), default=0) - now
+                    run = run if allowed > 3 * self.slice_cost else None
+            if run is not None:
+                self._train(run, lane, min(now + allowed, self._end))
+            return run is not None
+
+        self.lanes.each(work, lambda: max(self._end + GRACE - time.perf_counter(), 0))
+
+    def _train(self, run: Run, lane: Lane, end: float) -> None:
+        n_slices = min(max(int((end - time.perf_counter()) / (6 * self.slice_cost)), 1), MOST_SLICES)
+        for left in range(n_slices, 0, -1):
+            seconds = (end - time.perf_counter()) / left
+            if run.error or (seconds <= 0 and self.checkpoints):
+                return
+            try:
+                run.latest = lane.call("train", Job(run.latest, run.leg, seconds, self.futures))
+            except Exception as error:  # The user's code may raise anything.
+                run.error = error
+                return
+            run.recent.append(run.latest)  # type: ignore[arg-type]
+            run.leg, run.lane = Leg("", next(self._seeds)), lane
+            self.checkpoints.append((time.perf_counter(), run.recent[-1]))
+            self._tick()

@@ -1,0 +1,158 @@
+"""Ways to train STAC, as data. A recipe can be followed, and can be printed as the code that follows it."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_tdac.core.goal import EPISODE, STEP, Goal
+from sb3_tdac.simulation.world import World
+from sb3_tdac.stac import STAC
+
+TEACHER_STEPS = 4000
+STAY, NARROW = 0.5, 0.25  # near a constant action: the chance of its discrete parts, and the share of the usual spread
+# A network that learns to shun an action in most states shuns it in all, and never finds the few in which it pays.
+TABLE: dict[str, Any] = {"policy_kwargs": {"net_arch": []}, "learning_rate": 3e-3, "critic_learning_rate": 1e-3}
+TABLE |= {"trace_decay": 0.5, "ent_coef": 3, "gamma": 0.98}
+
+
+@dataclass(frozen=True)
+class Leg:
+    """
+    A part of a run that starts from a reset.
+
+    :param settings: For the constructor, in a first leg.
+    :param factors: By which attributes of the model are multiplied.
+    :param imitates: Whether it starts from the baseline.
+    :param biases: What to add to some of the actor's last biases, so that it starts near one action.
+    :param cooling: The run's ``ent_coef`` is multiplied by this at each later stage of the race.
+    """
+
+    label: str
+    seed: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)
+    factors: dict[str, float] = field(default_factory=dict)
+    imitates: bool = False
+    biases: dict[int, float] = field(default_factory=dict)
+    cooling: float = 1.0
+    n_steps: int = 0
+
+    def begin(self, model: STAC | None, env: gym.Env, baseline: Any) -> STAC:
+        """Does what :meth:`lines` says, up to ``learn``."""
+        if model is None:
+            model = STAC(policy_name(env.observation_space), env, **copy.deepcopy(self.settings), seed=self.seed)
+        else:
+            model.set_env(env)
+            model.set_random_seed(self.seed)
+        for name, factor in self.factors.items():
+            setattr(model, name, getattr(model, name) * factor)
+        if self.biases:
+            last: Any = model.policy.actor.layers[-1]
+            last.bias.data[list(self.biases)] += torch.tensor(list(self.biases.values()))
+        return model.imitate(baseline, TEACHER_STEPS) if self.imitates else model
+
+    def lines(self, is_first: bool, policy: str, env: str) -> Iterator[str]:
+        if is_first:
+            settings = "".join(f"{name}={value!r}, " for name, value in self.settings.items())
+            yield f"model = STAC({policy!r}, {env}, {settings}seed={self.seed})"
+        else:
+            yield f"model.set_env({env}); model.set_random_seed({self.seed})"
+        yield from (f"model.{name} *= {factor:g}" for name, factor in self.factors.items())
+        if self.biases:
+            yield f"model.policy.actor.layers[-1].bias.data[{list(self.biases)}] += torch.tensor({[*self.biases.values()]})"
+        if self.imitates:
+            yield f"model.imitate(baseline, {TEACHER_STEPS})"
+        yield f"model.learn({self.n_steps:_}{', reset_num_timesteps=False' * (not is_first)})"
+
+
+Recipe = tuple[Leg, ...]
+
+
+def as_code(recipe: Recipe, policy: str, env: str) -> str:
+    return "\n".join(line for index, leg in enumerate(recipe) for line in leg.lines(index == 0, policy, env))
+
+
+def describe(recipe: Recipe) -> str:
+    return ", then ".join(dict.fromkeys(leg.label for leg in recipe if leg.label))
+
+
+def policy_name(space: spaces.Space) -> str:
+    return (
+        "MultiInputPolicy" if isinstance(space, spaces.Dict) else "CnnPolicy" if is_image_space(space) else "MlpPolicy"
+    )
+
+
+def default(goal: Goal) -> Leg:
+    settings: dict[str, Any] = {} if goal.per == STEP else {"per": goal.per}
+    return Leg("the defaults", settings=settings | ({"limits": goal.limits} if goal.limits else {}))
+
+
+def challengers(world: World, terminates: bool, steady: Leg) -> Iterator[Leg]:
+    """The likeliest to help come first, since a short search tries only those."""
+    base, goal = default(world.goal), world.goal
+    may_change_unit = goal.per == EPISODE and not goal.limits
+    # Where the observation does not show the time left, an episode's return is harder to learn than its rate.
+    by_step = {} if may_change_unit else base.settings
+
+    def variant(label: str, settings: dict[str, Any] = base.settings, **more: Any) -> Leg:
+        return Leg(label, settings=settings | more)
+
+    if isinstance(world.env.observation_space, spaces.Discrete):
+        yield replace(variant("a table that explores much at first", **TABLE), cooling=0.5)
+    if len(world.head) > 1:
+        yield steady
+    yield variant("no reward for exploring", ent_coef=0)
+    if not world.has_masks:
+        yield variant("actions held for 4 steps", by_step, action_repeat=4)
+        yield variant("actions held for 16 steps", by_step, action_repeat=16)
+    if may_change_unit:
+        yield variant("reward per step", by_step)
+    elif terminates and goal.per == STEP:
+        yield variant("no idle steps", reset_delay=0)
+    yield replace(base, label="larger steps", factors={"learning_rate": 3, "critic_learning_rate": 3})
+    if len(world.head) == 1:
+        yield steady
+    yield variant("a short horizon", gamma=0.95)
+    yield replace(base, label="more exploring", factors={"ent_coef": 3})
+
+
+def from_baseline(goal: Goal) -> Leg:
+    """Exploring would undo what the baseline gives."""
+    return replace(default(goal), label="a start from the baseline", imitates=True, factors={"ent_coef": 0.25})
+
+
+def from_constant(goal: Goal, untrained: STAC, row: np.ndarray) -> Leg:
+    """Where noise in any one component costs as much as noise in all, only a narrow policy sees what its parts do."""
+    head, biases = untrained.policy.parts().head.components(untrained.action_space), {}
+    stay = STAY ** (1 / max(np.count_nonzero(head["n_values"]), 1))
+    for part, value in zip(head, row, strict=True):
+        if part["n_values"]:
+            biases[part["at"] + value - part["low"]] = np.log(stay / (1 - stay) * max(part["n_values"] - 1, 1))
+        else:
+            biases[part["at"]] = (value - part["centre"]) / part["radius"] - part["mean_offset"]
+            biases[part["spread_at"]] = np.log(NARROW)
+    rounded = {int(index): float(f"{bias:.4g}") for index, bias in biases.items()}
+    return Leg(
+        "a start from the best constant action", settings=default(goal).settings | {"ent_coef": 0}, biases=rounded
+    )
+
+
+def finishes(recipe: Recipe) -> Iterator[Leg]:
+    """Other ways to go on from a good checkpoint."""
+    if recipe[0].settings.get("ent_coef") != 0:
+        yield Leg("less exploring", factors={"ent_coef": 0.25})
+    yield Leg("smaller steps", factors={"learning_rate": 0.3})
+    yield Leg("less exploring in smaller steps", factors={"ent_coef": 0.25, "learning_rate": 0.3})
+
+
+def plain(action: Any) -> Any:
+    """An action as Python's own numbers, which print as code."""
+    if isinstance(action, dict):
+        return {key: plain(part) for key, part in action.items()}
+    return tuple(map(plain, action)) if isinstance(action, tuple) else np.asarray(action).tolist()

@@ -1,0 +1,1 @@
+"""Scoring policies on a simulator, all on the same random futures."""
