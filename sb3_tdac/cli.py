@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from sb3_tdac.comparison.compare import compare
 from sb3_tdac.comparison.task import METRICS
@@ -17,6 +18,14 @@ def _count(text: str) -> int:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number; write it like 100000 or 1e5")
+
+
+def _limit(text: str) -> tuple[str, float]:
+    name, _, most = text.rpartition("=")
+    with suppress(ValueError):
+        if name.strip():
+            return name.strip(), float(most)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a limit; write it like short=0.25")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +45,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--settings", metavar="FILE", help="TOML file with a table of settings for each algorithm or variant")
     add("--target", type=float, metavar="SCORE", help="report the steps and seconds to reach this score")
     add("--metric", choices=METRICS, help="auto: reward per step if the task never ends or knows its optimum")
+    add("--per", metavar="UNIT", help="count reward per step, episode, or a duration in info; STAC learns by it too")
+    add(
+        "--limits",
+        nargs="+",
+        action="extend",
+        type=_limit,
+        metavar="NAME=MOST",
+        help="the most that numbers in info may average",
+    )
     add("--evaluations", type=_count, help="evaluations during each run (default 10)")
     add("--eval-episodes", type=_count, help="episodes in an evaluation of the return (default 20)")
     add("--eval-steps", type=_count, help="steps in an evaluation of the reward per step (default 20000)")
@@ -46,8 +64,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 if every run finished, 1 if some did not, and 2 on bad input."""
-    arguments = vars(_parser().parse_args(argv))
+    parser = _parser()
+    arguments = vars(parser.parse_args(argv))
     del arguments["command"]
+    if pairs := arguments.get("limits"):
+        if len(dict(pairs)) < len(pairs):
+            parser.error("--limits names one number twice; give each name once")
+        arguments["limits"] = dict(pairs)
     sys.path.append(os.getcwd())  # for the user's own environments and heuristics
     try:
         result = compare(**arguments)

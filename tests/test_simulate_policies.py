@@ -189,13 +189,13 @@ def test_a_rare_large_cost_seldom_makes_an_equal_policy_better():
 
 def test_global_generators_are_paired_and_left_as_they_were():
     def make():
-        return Python(lambda env, a: a + random.random() + np.random.normal(), 20)  # noqa: NPY002
+        return Python(lambda env, a: a + random.random() + np.random.normal(), 20)
 
-    before = random.getstate(), np.random.get_state()[1].tolist()  # noqa: NPY002
+    before = random.getstate(), np.random.get_state()[1].tolist()
     first, second = (simulate_policies(make, QUICK_OR_SLOW, n_steps=3000)["slow"] for _ in range(2))
     assert first == second
     assert first.gain_interval == pytest.approx((1, 1))
-    assert before == (random.getstate(), np.random.get_state()[1].tolist())  # noqa: NPY002
+    assert before == (random.getstate(), np.random.get_state()[1].tolist())
 
 
 def test_sb3s_models_see_what_they_saw_in_training():

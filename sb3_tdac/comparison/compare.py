@@ -51,6 +51,8 @@ def compare(
     settings: Mapping[str, Any] | str | os.PathLike | None = None,
     target: float | None = None,
     metric: str = "auto",
+    per: str | None = None,
+    limits: dict[str, float] | None = None,
     evaluations: int = 10,
     eval_episodes: int = 20,
     eval_steps: int = 20_000,
@@ -73,6 +75,10 @@ def compare(
     :param target: A score, to report the steps and seconds that it takes.
     :param metric: ``"return"`` or ``"reward_per_step"``. ``"auto"`` takes the latter if the task never ends or knows
         its optimum.
+    :param per: In place of ``metric``: ``"step"``, ``"episode"``, or the name of a duration in ``info``. STAC is given
+        it, and every algorithm is scored by it.
+    :param limits: For names in ``info``, the most that each may average per the same unit. STAC is given them, and the
+        table says how many runs of each algorithm met them.
     :param evaluations: How many times to evaluate each run, besides at the start.
     :param eval_episodes: Episodes in an evaluation of the return.
     :param eval_steps: Steps in an evaluation of the reward per step.
@@ -93,9 +99,10 @@ def compare(
     if callbacks is not None and not callable(callbacks):
         raise TypeError("Every run needs callbacks of its own. Pass a function that returns a list of them.")
     steps, evaluations = check_count("steps", steps), check_count("evaluations", evaluations)
-    task = make_task(env, metric, eval_episodes, eval_steps)
-    shared = {"env": env, "steps": steps, "metric": task.metric, "evaluations": evaluations, "callbacks": callbacks}
-    shared |= {"eval_episodes": task.eval_episodes, "eval_steps": task.eval_steps}
+    task = make_task(env, metric, eval_episodes, eval_steps, per, limits)
+    shared: dict[str, Any] = {"env": env, "steps": steps, "metric": task.metric, "evaluations": evaluations}
+    shared |= {"callbacks": callbacks, "eval_episodes": task.eval_episodes, "eval_steps": task.eval_steps}
+    shared |= {} if task.goal is None else {"per": task.goal.per, "limits": task.goal.limits}
     jobs = []
     for entry in entries:
         work = Training(entry, task, steps, evaluations, callbacks)

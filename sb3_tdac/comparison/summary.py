@@ -11,6 +11,7 @@ import scipy
 
 from sb3_tdac.comparison.runner import Run
 from sb3_tdac.comparison.task import Task
+from sb3_tdac.simulation.scores import is_over
 
 WINDOW = 20  # training episodes whose mean must reach the target
 
@@ -53,7 +54,15 @@ def summarise(name: str, runs: Sequence[Run], task: Task, target: float | None) 
         if np.isfinite(medians := np.median(times, axis=0)).all():
             row["steps_to_target"], row["seconds_to_target"] = medians.tolist()
     row["gap_to_optimum"] = task.optimum - row["iqm"] if scores and task.optimum is not None else None
+    if task.goal is not None and task.goal.limits:
+        row |= _limited([run.data["numbers"] for run in finished], task.goal.limits)
     return row
+
+
+def _limited(means: list[dict[str, float]], limits: dict[str, float]) -> dict[str, Any]:
+    n_met = sum(not any(is_over(run[name], limit) for name, limit in limits.items()) for run in means)
+    worst = {f"worst {name}": max((run[name] for run in means), default=None) for name in limits}
+    return {"met_limits": n_met, **worst}
 
 
 def as_csv(rows: Sequence[dict[str, Any]]) -> bytes:
@@ -76,6 +85,9 @@ def as_table(rows: Sequence[dict[str, Any]], runs: Sequence[Run]) -> str:
     extras = ["reached_target", *extras] if extras else []
     extras += ["gap_to_optimum"] * any(row["gap_to_optimum"] is not None for row in rows)
     lines[0] += [key.replace("_", " ") for key in extras]
+    if "met_limits" in rows[0]:
+        worst = [key for key in rows[0] if key.startswith("worst ")]
+        extras, lines[0] = [*extras, "met_limits", *worst], [*lines[0], "met limits", *worst]
     for row in rows:
         counts = ", ".join(f"{row[key]} {key}" for key in ("ok", "diverged", "failed", "lost") if row[key])
         spread = "-" if row["iqm_low"] is None else f"{number(row['iqm_low'])} to {number(row['iqm_high'])}"

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -14,9 +14,16 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_tdac.comparison.user_code import environment_digests
+from sb3_tdac.core.actions.rows import COMPOSITE
+from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_choice, check_count
+from sb3_tdac.core.goal import EPISODE, STEP, Goal
 from sb3_tdac.fixed.policy import BoundPolicy
-from sb3_tdac.sb3.scoring import evaluate_average_reward, takes_masks
+from sb3_tdac.kernels.futures import CUT, Futures
+from sb3_tdac.sb3.scoring import evaluate_average_reward, score, takes_masks
+from sb3_tdac.simulation.players import Uniform
+from sb3_tdac.simulation.vectors import Tally
+from sb3_tdac.simulation.world import World
 
 METRICS = ("auto", "return", "reward_per_step")
 LONGEST_EPISODE = 10_000  # steps, where the environment has no time limit of its own
@@ -25,12 +32,20 @@ SEED_SPACING = 1000  # a vector of environments takes the seeds that follow its 
 EVALUATION_SEED = 2**31
 
 
+class Measured(NamedTuple):
+    """:param numbers: The means of the named numbers, if the goal names any."""
+
+    value: float
+    numbers: dict[str, float]
+
+
 @dataclass(frozen=True)
 class Task:
     """
     :param optimum: The best reward per step, if that is the metric and the environment knows it.
     :param masked: Whether the environment has ``action_masks()``.
     :param code: Digests of the user's code behind the environment.
+    :param goal: If the user gave one.
     """
 
     make: Callable[[], gym.Env]
@@ -41,19 +56,24 @@ class Task:
     eval_steps: int
     masked: bool = False
     code: dict[str, str] = field(default_factory=dict)
+    goal: Goal | None = None
 
     def evaluation_env(self) -> VecEnv:
         return DummyVecEnv([self.make_for_evaluation] * min(EVALUATION_ENVS, self.eval_episodes))
 
-    def score(self, model: Any, env: VecEnv, seed: int, normalizer: VecNormalize | None = None) -> float:
+    def score(self, model: Any, env: VecEnv, seed: int, normalizer: VecNormalize | None = None) -> Measured:
         """Deterministic, allowed actions and raw rewards, on starts that depend only on the run's seed."""
         masking = env if self.masked and takes_masks(model) else None
         actor = _AsTrained(model, normalizer, masking) if normalizer or masking else model
         seed = EVALUATION_SEED + SEED_SPACING * seed
+        if self.goal is not None and self.goal.names:
+            tally = Tally(self.goal, -(-self.eval_episodes // env.num_envs))
+            score(actor, env, 1 if self.metric == "return" else self.eval_steps, True, Idling(), seed, tally)
+            return Measured(tally.score().reward.value, tally.score().numbers())
         if self.metric == "reward_per_step":
-            return evaluate_average_reward(actor, env, self.eval_steps, seed=seed).mean
+            return Measured(evaluate_average_reward(actor, env, self.eval_steps, seed=seed).mean, {})
         env.seed(seed)
-        return float(evaluate_policy(actor, env, self.eval_episodes, warn=False)[0])  # type: ignore[arg-type]
+        return Measured(float(evaluate_policy(actor, env, self.eval_episodes, warn=False)[0]), {})  # type: ignore[arg-type]
 
 
 @dataclass
@@ -71,8 +91,16 @@ class _AsTrained:
         return self.model.predict(seen, **options)
 
 
-def make_task(env: str | Callable[[], gym.Env], metric: str, eval_episodes: int, eval_steps: int) -> Task:
+def make_task(
+    env: str | Callable[[], gym.Env],
+    metric: str,
+    eval_episodes: int,
+    eval_steps: int,
+    per: str | None = None,
+    limits: Any = None,
+) -> Task:
     check_choice("metric", metric, METRICS)
+    goal = _goal(metric, per, limits)
     if not (isinstance(env, str) or callable(env)):
         raise TypeError("Every run needs an environment of its own. Pass an id, or a function that makes one.")
     try:
@@ -83,9 +111,13 @@ def make_task(env: str | Callable[[], gym.Env], metric: str, eval_episodes: int,
         raise TypeError(f"The environment factory returned a {type(probe).__name__}. Make it return one gym.Env.")
     with probe:
         code, masked, solver = environment_digests(probe), is_masking_supported(probe), _solver(probe.unwrapped)
-        if metric == "auto":
+        if goal is not None:
+            metric = _metric(goal.per)
+            _check_goal(probe, goal)
+        elif metric == "auto":
             metric = "return" if solver is None and _ends(probe) else "reward_per_step"
-        optimum = _optimum(solver) if solver is not None and metric == "reward_per_step" else None
+        is_solved = solver is not None and metric == "reward_per_step" and not limits
+        optimum = _optimum(solver) if is_solved else None
         # The spec travels to the workers, where the id may not be registered.
         spec: EnvSpec | None = probe.spec if isinstance(env, str) else None
         has_limit = probe.spec is not None and probe.spec.max_episode_steps is not None
@@ -96,7 +128,26 @@ def make_task(env: str | Callable[[], gym.Env], metric: str, eval_episodes: int,
     elif metric == "reward_per_step" and spec and solver is not None:
         scored = partial(make, max_episode_steps=-1)
     sizes = check_count("eval_episodes", eval_episodes), check_count("eval_steps", eval_steps)
-    return Task(make, scored, metric, optimum, *sizes, masked, code)
+    return Task(make, scored, metric, optimum, *sizes, masked, code, goal)
+
+
+def _metric(per: str) -> str:
+    return "return" if per == EPISODE else f"reward_per_{per}"
+
+
+def _goal(metric: str, per: str | None, limits: Any) -> Goal | None:
+    if per is None and limits is None:
+        return None
+    goal = Goal.checked(per if per is not None else EPISODE if metric == "return" else STEP, limits)
+    if metric not in ("auto", _metric(goal.per)):
+        raise ValueError(f"metric is {metric!r} and per is {per!r}, which are different scores. Leave out metric.")
+    return goal
+
+
+def _check_goal(env: gym.Env, goal: Goal) -> None:
+    """One step shows a name that ``info`` lacks, before any run has started."""
+    world = World(env, goal)
+    world.run(Uniform(world), Futures(0, 1, 1, False))
 
 
 def _limited(make: Callable[[], gym.Env]) -> gym.Env:
@@ -120,6 +171,9 @@ def _optimum(solver: Any) -> float | None:
 def _ends(env: gym.Env) -> bool:
     if env.spec is not None and env.spec.max_episode_steps is not None:
         return True
+    if isinstance(env.action_space, COMPOSITE):
+        world = World(env, Goal())
+        return not world.run(Uniform(world), Futures(0, 1, LONGEST_EPISODE, False))[0, CUT]
     env.reset(seed=0)
     env.action_space.seed(0)
     draw = _allowed_actions(env) if is_masking_supported(env) else env.action_space.sample

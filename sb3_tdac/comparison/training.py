@@ -2,6 +2,7 @@
 
 import copy
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
@@ -22,6 +23,8 @@ from sb3_tdac.comparison.task import SEED_SPACING, Task
 from sb3_tdac.core.errors import DivergenceError, check_count, check_flag
 from sb3_tdac.sb3.algorithm import Learner
 from sb3_tdac.sb3.scoring import Heuristic
+from sb3_tdac.stac import STAC
+from sb3_tdac.stac.alarms import RunWarning
 
 
 class Recorder(BaseCallback):
@@ -73,6 +76,10 @@ class Recorder(BaseCallback):
         self._started = time.perf_counter() - seconds
 
 
+def _with_numbers(numbers: dict[str, float]) -> dict[str, Any]:
+    return {"numbers": numbers} if numbers else {}
+
+
 @dataclass(frozen=True)
 class Training:
     entry: Entry
@@ -86,7 +93,8 @@ class Training:
             if isinstance(self.entry.algo, type):
                 data = self._train(env, seed, folder)
             else:
-                data = {"evaluations": [[0, 0, self.task.score(Heuristic(self.entry.algo), env, seed)]]}
+                measured = self.task.score(Heuristic(self.entry.algo, env.action_space), env, seed)
+                data = {"evaluations": [[0, 0, measured.value]], **_with_numbers(measured.numbers)}
         steps, seconds, score = data["evaluations"][-1]
         if not np.isfinite(score):
             raise DivergenceError(f"The final score is {score}. Lower the learning rate, or check the rewards.")
@@ -94,13 +102,20 @@ class Training:
 
     def _train(self, evaluation_env: VecEnv, seed: int, folder: Path) -> dict[str, Any]:
         if issubclass(self.entry.algo, Learner):  # Loading the kernels is start-up, like importing torch.
-            self._build(seed).learn(1).env.close()  # type: ignore[union-attr]
+            with warnings.catch_warnings(action="ignore", category=RunWarning):
+                self._build(seed).learn(1).env.close()  # type: ignore[union-attr]
         model = self._build(seed)
         model.set_logger(configure(str(folder / "tensorboard"), ["tensorboard"]))
-        normalizer = model.get_vec_normalize_env()
-        recorder = Recorder(
-            lambda: self.task.score(model, evaluation_env, seed, normalizer), self.steps, self.n_evaluations
-        )
+        normalizer, numbers = model.get_vec_normalize_env(), dict[str, float]()
+
+        def score() -> float:
+            measured = self.task.score(model, evaluation_env, seed, normalizer)
+            for name, mean in measured.numbers.items():
+                numbers[name] = mean
+                model.logger.record(f"eval/{name}", mean)
+            return measured.value
+
+        recorder = Recorder(score, self.steps, self.n_evaluations)
         callbacks = self.callbacks() if self.callbacks else []
         with closing(model.logger), closing(model.env):  # type: ignore[type-var]
             try:
@@ -117,10 +132,13 @@ class Training:
         for callback in callbacks:
             kept = getattr(callback, "history", {})
             history |= {key: [kept["timesteps"], values] for key, values in kept.items() if key != "timesteps"}
-        return {"evaluations": recorder.evaluations, "episodes": recorder.episodes, "history": history}
+        found = {"evaluations": recorder.evaluations, "episodes": recorder.episodes, "history": history}
+        return found | _with_numbers(numbers)
 
     def _build(self, seed: int) -> BaseAlgorithm:
         algo, settings = self.entry.algo, dict(self.entry.settings)
+        if (goal := self.task.goal) is not None and issubclass(algo, STAC):
+            settings = {"per": goal.per, "limits": goal.limits or None, **settings}
         n_envs = check_count("n_envs", settings.pop("n_envs", 1))
         normalize = check_flag("normalize", settings.pop("normalize", False))
         if "policy_kwargs" in settings:  # SB3 writes into it.

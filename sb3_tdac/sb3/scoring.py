@@ -4,15 +4,18 @@ import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import scipy
+from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
+from sb3_tdac.core.actions.rows import COMPOSITE
 from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_count, check_range
+from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.spaces import Batch, batch_size, take
 from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.sb3.vec_env import as_vec_env, frozen_statistics
@@ -28,14 +31,25 @@ class AverageReward:
     interval: tuple[float, float]
 
 
+class Watcher(Protocol):
+    """It sees each step of :func:`score`, and may have the run go on."""
+
+    goal: Goal
+
+    def begin(self, boundary: Boundary, length: int) -> None: ...
+    def add(self, rewards: np.ndarray, boundary: Boundary) -> None: ...
+    def wants_more(self) -> bool: ...
+
+
 class Heuristic:
     """Gives a function from one observation to one action the ``predict`` of a model."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[[Any], Any], action_space: spaces.Space | None = None) -> None:
+        self.function, self._is_composite = function, isinstance(action_space, COMPOSITE)
 
     def predict(self, observation: Batch, state: Any = None, **_: Any) -> tuple[np.ndarray, Any]:
-        return np.array([self.function(take(observation, row)) for row in range(batch_size(observation))]), state
+        actions = [self.function(take(observation, row)) for row in range(batch_size(observation))]
+        return np.fromiter(actions, object) if self._is_composite else np.array(actions), state
 
 
 def evaluate_average_reward(
@@ -64,28 +78,40 @@ def evaluate_average_reward(
 
 
 def score(
-    model: Any, env: GymEnv | str, n_steps: int, deterministic: bool, idling: Idling, seed: int | None
+    model: Any,
+    env: GymEnv | str,
+    n_steps: int,
+    deterministic: bool,
+    idling: Idling,
+    seed: int | None,
+    watcher: Watcher | None = None,
 ) -> AverageReward:
     """:func:`evaluate_average_reward`, with any kind of idle steps."""
-    actor, venv = model if hasattr(model, "predict") else Heuristic(model), as_vec_env(env)
+    venv = as_vec_env(env)
+    actor = model if hasattr(model, "predict") else Heuristic(model, venv.action_space)
     length = -(-check_count("n_steps", n_steps) // venv.num_envs)
     if seed is not None:
         venv.seed(seed)
-    boundary, normalizer = Boundary(venv), unwrap_vec_normalize(venv)
+    boundary, normalizer = Boundary(venv, goal=watcher.goal if watcher else None), unwrap_vec_normalize(venv)
     predict = _predictor(actor, boundary)
     paid, elapsed = np.zeros((2, min(N_BATCHES, length)))
     last_rewards: list[list[float]] = [[] for _ in paid]  # of the episodes that terminated
     with frozen_statistics(venv):
         boundary.reset()
-        state = None
-        for step in range(length):
+        state, step = None, 0
+        if watcher:
+            watcher.begin(boundary, length)
+        while step < length or (watcher and watcher.wants_more()):
             actions, state = predict(state=state, episode_start=boundary.starts, deterministic=deterministic)
-            steps, batch = boundary.step(actions), step * len(paid) // length
+            steps, batch = boundary.step(actions), min(step * len(paid) // length, len(paid) - 1)
             rewards = normalizer.get_original_reward() if normalizer else steps.rewards
             paid[batch] += sum(rewards.tolist())
             elapsed[batch] += venv.num_envs
             if idling.delay and True in boundary.starts.tolist():
                 last_rewards[batch] += steps.rewards[steps.terminations].tolist()
+            if watcher:
+                watcher.add(rewards, boundary)
+            step += 1
     idle = np.array([idling.delays(np.array(rewards), paid.sum()).sum() for rewards in last_rewards])
     return _ratio_estimate(paid + idling.pay * idle, elapsed + idle)
 

@@ -78,7 +78,7 @@ def _portable(make_env: Maker) -> Maker:
     """An id may not be registered in another process, so its spec travels."""
     if not isinstance(make_env, str):
         return make_env if callable(make_env) else make(make_env)  # type: ignore[return-value]  # It raises.
-    with make(make_env) as env:
+    with closing(make(make_env)) as env:
         return partial(gym.make, env.spec)  # type: ignore[arg-type]
 
 

@@ -2,7 +2,8 @@
 Sharing the time among runs.
 
 In each stage the run that leads has a core to itself, so a search loses little beside one plain run. The others share
-the remaining cores, and fewer of them go on each time. In the last stages the best checkpoint is finished in several ways.
+the remaining cores, and fewer of them go on each time. In the last stages the best checkpoint is finished in several
+ways.
 """
 
 import itertools

@@ -16,7 +16,7 @@ from sb3_tdac.simulation.world import World
 from sb3_tdac.stac import STAC
 
 TEACHER_STEPS = 4000
-STAY, NARROW = 0.5, 0.25  # near a constant action: the chance of its discrete parts, and the share of the usual spread
+STAY, NARROW = 0.8, 0.5  # near a constant action: the chance of its discrete parts, and the share of the usual spread
 # A network that learns to shun an action in most states shuns it in all, and never finds the few in which it pays.
 TABLE: dict[str, Any] = {"policy_kwargs": {"net_arch": []}, "learning_rate": 3e-3, "critic_learning_rate": 1e-3}
 TABLE |= {"trace_decay": 0.5, "ent_coef": 3, "gamma": 0.98}
@@ -65,7 +65,8 @@ class Leg:
             yield f"model.set_env({env}); model.set_random_seed({self.seed})"
         yield from (f"model.{name} *= {factor:g}" for name, factor in self.factors.items())
         if self.biases:
-            yield f"model.policy.actor.layers[-1].bias.data[{list(self.biases)}] += torch.tensor({[*self.biases.values()]})"
+            places, amounts = map(list, zip(*self.biases.items(), strict=True))
+            yield f"model.policy.actor.layers[-1].bias.data[{places}] += torch.tensor({amounts})"
         if self.imitates:
             yield f"model.imitate(baseline, {TEACHER_STEPS})"
         yield f"model.learn({self.n_steps:_}{', reset_num_timesteps=False' * (not is_first)})"
@@ -130,7 +131,7 @@ def from_baseline(goal: Goal) -> Leg:
 def from_constant(goal: Goal, untrained: STAC, row: np.ndarray) -> Leg:
     """Where noise in any one component costs as much as noise in all, only a narrow policy sees what its parts do."""
     head, biases = untrained.policy.parts().head.components(untrained.action_space), {}
-    stay = STAY ** (1 / max(np.count_nonzero(head["n_values"]), 1))
+    stay = STAY ** (1 / max(int(np.count_nonzero(head["n_values"])), 1))
     for part, value in zip(head, row, strict=True):
         if part["n_values"]:
             biases[part["at"] + value - part["low"]] = np.log(stay / (1 - stay) * max(part["n_values"] - 1, 1))

@@ -108,7 +108,9 @@ class Worker:
         if before and not job.leg.factors and _place(before) in self._live:
             return self._live.pop(_place(before)), before
         with redirect_stdout(io.StringIO()):  # `imitate` prints.
-            model = job.leg.begin(job.parent and job.parent.load(), make(self.task.make_env), self.task.baseline)
+            model = job.leg.begin(
+                job.parent.load() if job.parent else None, make(self.task.make_env), self.task.baseline
+            )
         return model, (*before, job.leg)
 
     def _score(self, model: STAC, futures: Futures) -> Score:

@@ -32,7 +32,7 @@ def judge_rounds(rounds: list[Round], baseline: str, miss: float, is_endless: bo
     ends = any(score.count(TERMINATIONS) for score in scores.values()) and last[baseline].goal.per == STEP
     shared, base, rows = [Doubt(TERMINATING, "terminations")] * ends, scores[baseline], {}
     for name, score in scores.items():
-        breaches, cuts = list(_breaches(score)), _named(_cuts(score), name)
+        breaches, cuts = list(_breaches(score, miss)), _named(_cuts(score), name)
         moves = _named(drifts[name], name)
         if name == baseline:
             row = Row(as_baseline(score.reward, []))
@@ -59,10 +59,10 @@ def _named(doubts: Iterator[Doubt] | list[Doubt], name: str, inherited: bool = F
     return [doubt.about(name, f"Of the baseline {name!r}: " * inherited) for doubt in doubts]
 
 
-def _breaches(score: Score) -> Iterator[Doubt]:
+def _breaches(score: Score, miss: float) -> Iterator[Doubt]:
     for name, limit in score.goal.limits.items():
         mean = score.number(name)
-        low, high = mean.interval()
+        low, high = mean.interval(miss)
         fact = f"{name!r} averages {mean.value:.4g} per {score.goal.per} ({low:.4g} to {high:.4g})"
         if is_over(low, limit):
             yield Doubt(f"It breaks a limit: {fact}, which is {mean.value - limit:.3g} above {limit:g}.", "limit")

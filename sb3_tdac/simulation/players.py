@@ -30,7 +30,7 @@ class Player:
     def __init__(self, world: World) -> None:
         self.world, self._given = world, GivenAction(world.env.action_space)
         space = world.env.action_space
-        self._listed = range(int(space.start), int(space.start + space.n)) if type(space) is spaces.Discrete else ()
+        self._listed = range(space.start, space.start + space.n) if type(space) is spaces.Discrete else range(0)
 
     def choose(self, observation: Any, mask: np.ndarray | None, is_start: bool) -> Any:
         raise NotImplementedError
@@ -38,9 +38,11 @@ class Player:
     def act(self, observation: Any, mask: np.ndarray | None, is_start: bool) -> tuple[Any, bool]:
         """An element of the action space, and whether it had to be clipped."""
         action = self.choose(observation, mask, is_start)
-        if self._listed and isinstance(action, int | float | np.number) and action.__float__().is_integer():
-            if int(action) in self._listed and (mask is None or mask[int(action) - self._listed[0]]):  # the usual case
-                return np.int64(action), False
+        is_listed = (
+            isinstance(action, int | float | np.number) and float(action) % 1 == 0 and int(action) in self._listed
+        )
+        if is_listed and (mask is None or mask[int(action) - self._listed[0]]):  # the usual case
+            return np.int64(action), False
         try:
             return self._checked(action, mask)
         except Misfit as misfit:
@@ -84,7 +86,7 @@ class Uniform(Player):
 
     def act(self, observation: Any, mask: np.ndarray | None, is_start: bool) -> tuple[Any, bool]:
         head = self.world.head
-        row = np.random.uniform(head["low"], head["high"] + (head["n_values"] > 0))  # noqa: NPY002
+        row = np.random.uniform(head["low"], head["high"] + (head["n_values"] > 0))
         row = self.world.nearest_allowed(np.where(head["n_values"] > 0, np.floor(row), row), mask)
         return self.world.rows.actions(row[None])[0], False
 
@@ -157,7 +159,7 @@ class _Fixed(Player):
 
     def choose(self, observation: Any, mask: np.ndarray | None, is_start: bool) -> Any:
         if is_start:
-            self._generator = np.random.default_rng(np.random.randint(2**31))  # noqa: NPY002
+            self._generator = np.random.default_rng(np.random.randint(2**31))
         batch = map_batch(lambda value: np.asarray(value)[None], observation)
         return self._bound.act(batch, self._generator, None if mask is None else mask[None])[0]
 
@@ -195,6 +197,6 @@ def _check_spaces(model: BaseAlgorithm, world: World) -> None:
         or model.action_space != chosen
     ):
         raise ValueError(
-            f"The model sees {model.observation_space} and acts in {model.action_space}, but the environment has {seen} "
-            f"and {chosen}, so it cannot be scored. Give the environment the wrappers that it had in training."
+            f"The model sees {model.observation_space} and acts in {model.action_space}, but the environment has "
+            f"{seen} and {chosen}, so it cannot be scored. Give the environment the wrappers that it had in training."
         )

@@ -80,16 +80,23 @@ class Score(NamedTuple):
     def number(self, name: str) -> Mean:
         return self._mean(NUMBERS + self.names.index(name))
 
-    def numbers(self) -> dict[str, float]:
+    def numbers(self, keep_unknown: bool = False) -> dict[str, float]:
         """The mean of each named number that every step had."""
         spans, sums = self._spans().sum(), self.totals[:, NUMBERS:].sum(0)
         pairs = zip(self.names, (sums / spans).tolist(), strict=True)
-        return {name: mean for name, mean in pairs if np.isfinite(mean) and name != self.goal.duration}
+        return {
+            name: mean for name, mean in pairs if (keep_unknown or np.isfinite(mean)) and name != self.goal.duration
+        }
 
     def excess(self, miss: float = MISS) -> float:
-        """How far the limited numbers may lie above their limits, each as a share of its size; 0 if they surely do not."""
-        tops = [(self.number(name).interval(miss)[1], limit) for name, limit in self.goal.limits.items()]
+        """How far the limited numbers may lie above their limits, each as a share of its size. At 1, their means."""
+        means = [(self.number(name), limit) for name, limit in self.goal.limits.items()]
+        tops = [(mean.interval(miss)[1] if miss < 1 else mean.value, limit) for mean, limit in means]
         return sum((top - limit) / (abs(top) + abs(limit) + 1) for top, limit in tops if is_over(top, limit))
+
+    def standing(self) -> tuple[float, bool]:
+        """Larger is better: meeting the limits, and then doing so surely."""
+        return -self.excess(1), not self.excess()
 
     def rank(self, miss: float = MISS) -> tuple[float, ...]:
         """Larger is better: ending its episodes, then meeting the limits, then the value, and last the return."""

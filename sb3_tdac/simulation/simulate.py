@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ def simulate_policies(
     goal, generator = _goal(policies, per, limits), np.random.default_rng(checked_seed(seed))
     most = None if n_steps is None else check_count("n_steps", n_steps)
     seconds, shown = check_seconds(seconds), check_flag("progress_bar", progress_bar)
-    with make(make_env) as env:
+    with closing(make(make_env)) as env:
         world, players, per_step = World(env, goal), {}, 0.0
         for name, policy in policies.items():
             with blaming(name):

@@ -185,7 +185,7 @@ class World:
         """Some environments and rules draw from the global generators, so those are seeded too."""
         seeds = np.random.SeedSequence([key, at[FUTURE], at[EPISODE]]).generate_state(3).tolist()
         if at[STEP] == 0:
-            np.random.seed(seeds[1])  # noqa: NPY002
+            np.random.seed(seeds[1])
             random.seed(seeds[2])
         if self.stage is not None:
             self._roll(self.stage.group.dice, key, at[FUTURE], at[EPISODE], 0)
@@ -202,9 +202,9 @@ class World:
 
 @contextmanager
 def own_global_generators() -> Iterator[None]:
-    before = np.random.get_state(), random.getstate()  # noqa: NPY002
+    before = np.random.get_state(), random.getstate()
     try:
         yield
     finally:
-        np.random.set_state(before[0])  # noqa: NPY002
+        np.random.set_state(before[0])
         random.setstate(before[1])

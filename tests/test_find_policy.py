@@ -1,0 +1,143 @@
+"""`find_policy`. Its searches are timed, so these tasks are learnt in far less time than they get."""
+
+import _thread
+import itertools
+import threading
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
+
+from helpers import weights
+from sb3_tdac import STAC, find_policy
+from sb3_tdac.core.goal import Goal
+from sb3_tdac.kernels.futures import Futures
+from sb3_tdac.search import recipes
+from sb3_tdac.search.constants import ConstantSearch
+from sb3_tdac.search.lanes import Lanes
+from sb3_tdac.search.recipes import Leg
+from sb3_tdac.search.worker import Job, Task, Worker
+from sb3_tdac.simulation.world import World
+from tdac_envs import CompiledEnv
+
+
+def toss(state, params, rng):
+    state[0] = rng.random() < 0.3
+
+
+def guess(state, action, params, rng):
+    """Naming the coin pays 1. The best constant action earns 0.7."""
+    reward, state[0] = 1.0 * (action[0] == state[0]), rng.random() < 0.3
+    return reward, False, (action[0],)
+
+
+def coin():
+    return CompiledEnv(toss, guess, spaces.Dict(coin=spaces.Box(0, 1, (1,))), spaces.Discrete(2), info=["heads"])
+
+
+def test_it_beats_the_best_constant_and_the_printed_lines_train_the_same_model(tmp_path):
+    before = torch.get_rng_state()
+    found = find_policy(coin, seconds=3, workers=1)
+    assert torch.equal(before, torch.get_rng_state())
+    assert (found.result.verdict, found.result.value, found.result.gain) == ("better", 1, pytest.approx(0.3, abs=0.03))
+    assert "constant action 0" in str(found) and found.code.splitlines()[-1] in str(found)
+    exec(found.code, names := {"STAC": STAC, "make_env": coin, "torch": torch})
+    assert (weights(names["model"]) == weights(found.model)).all()
+    figure = found.plot(tmp_path / "policy.png", ["$coin_", "call"])
+    assert (figure.axes[0].get_xlabel(), figure.axes[0].get_ylabel()) == ("$coin_", "call")
+    assert (tmp_path / "policy.png").read_bytes().startswith(b"\x89PNG")
+    found.model.learn(10)
+
+
+def test_a_perfect_baseline_is_not_beaten_and_a_limit_is_not_broken_for_a_gain():
+    assert find_policy(coin, baseline=lambda seen: seen["coin"][0], seconds=1, workers=1).result.verdict != "better"
+    found = find_policy(coin, limits={"heads": 0.1}, seconds=2, workers=1)
+    heads = found.report.to_frame()["heads"]["found"]
+    assert found.result.verdict != "better" and (heads == 0 or found.result.warnings[0].kind == "limit")
+
+
+def test_a_run_of_several_legs_on_several_workers_can_be_repeated():
+    task, futures = Task("tdac/LostSales-v0", Goal(), None), Futures(1, 2, 10, False)
+    one, other = Worker(task), Worker(task)
+    last, first = None, recipes.from_constant(Goal(), one.untrained, np.array([4.0]))
+    for worker, leg in (
+        (one, first),
+        (one, Leg("", 1)),
+        (other, Leg("", 2)),
+        (other, Leg("", 3, factors={"learning_rate": 0.3})),
+    ):
+        last = worker.train(Job(last, leg, 0.4, futures))
+    assert [leg.seed for leg in last.recipe] == [0, 2, 3]
+    code = recipes.as_code(last.recipe, "MlpPolicy", "gym.make('tdac/LostSales-v0')")
+    exec(code, names := {"STAC": STAC, "gym": gym, "torch": torch})
+    assert (weights(names["model"]) == weights(last.load())).all()
+
+
+def test_the_best_constant_is_found_inside_a_generous_bound():
+    def aim(state, action, params, rng):
+        return -abs(action[0] - 37) - abs(action[1] - 3), False
+
+    chosen = spaces.Tuple([spaces.Box(0, 5000, (1,), np.int64), spaces.Discrete(9)])
+    world = World(CompiledEnv(toss, aim, spaces.Box(0, 1, (1,)), chosen), Goal())
+    assert ConstantSearch(world, Futures(1, 2, 5, True), 60).best.tolist() == [37, 3]
+
+
+class Fragile(gym.Wrapper):
+    """The environments with these serial numbers call ``fault`` at their hundredth step."""
+
+    def __init__(self, serial, faulty, fault):
+        super().__init__(TimeLimit(coin(), 20))
+        self.fault, self.steps = fault if next(serial) in faulty else lambda: None, itertools.count()
+
+    def step(self, action):
+        if next(self.steps) == 100:
+            self.fault()
+        return super().step(action)
+
+
+def test_a_run_that_fails_is_reported_and_does_not_end_the_search():
+    serial = itertools.count()  # The first scores, the second compiles, and the third is the default run's.
+    found = find_policy(lambda: Fragile(serial, [2], lambda: 1 / 0), seconds=2, workers=1)
+    assert "1 of the runs failed, the first with ZeroDivisionError" in str(found)
+    serial = itertools.count()
+    with pytest.raises(ZeroDivisionError, match="Every run"):
+        find_policy(lambda: Fragile(serial, range(2, 99), lambda: 1 / 0), seconds=2, workers=1)
+
+
+def test_ctrl_c_returns_the_best_so_far():
+    serial = itertools.count()
+    found = find_policy(lambda: Fragile(serial, [3], _thread.interrupt_main), seconds=8, workers=1)
+    assert "interrupted" in str(found) and isinstance(found.model, STAC) and found.result.value > 0
+
+
+def test_another_process_trains_from_a_lambda_and_a_task_that_cannot_travel_stays_here():
+    lanes = Lanes(Task(lambda: coin(), Goal(), None), 2)
+    try:
+        lanes.far[0].started.result()
+        assert lanes.far[0].call("train", Job(None, Leg(""), 0.2, Futures(1, 2, 10, True))).n_new > 0
+    finally:
+        lanes.close()
+    lock = threading.Lock()
+    assert "Not every core was used" in str(find_policy(lambda: lock and coin(), seconds=0.5, workers=2))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"seconds": -1}, ValueError, "seconds is -1"),
+        ({"workers": 0}, ValueError, "workers is 0"),
+        ({"per": "hours"}, ValueError, "without 'hours'"),
+        ({"per": "episode"}, ValueError, "no episode ended"),
+        ({"baseline": "today"}, TypeError, "chooses no actions"),
+        ({"baseline": lambda seen: seen["stock"]}, KeyError, "policy 'baseline'"),
+        ({"make_env": gym.make("CartPole-v1")}, TypeError, "an environment of its own"),
+        ({"make_env": "NoSuch-v0"}, ValueError, "cannot be made"),
+        ({"make_env": lambda env=gym.make("CartPole-v1"): env}, ValueError, "same environment twice"),  # noqa: B008
+    ],
+)
+def test_bad_input_is_refused_at_once(arguments, error, words):
+    with pytest.raises(error, match=words):
+        find_policy(**{"make_env": coin, "workers": 1, **arguments})
