@@ -5,9 +5,16 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sb3_tdac.core.spaces import Batch, concatenate, take
+from tdac_envs.compiler.jit import helper
 
 # How a step ended. One that is both terminated and truncated is a termination.
 CONTINUED, TRUNCATED, TERMINATED = range(3)
+
+
+@helper
+def leads_to_restart(ending: int, per_episode: bool) -> bool:
+    """Whether a step's successor is the next episode's first state. A time limit only counts if episodes do."""
+    return ending == TERMINATED or (per_episode and ending == TRUNCATED)
 
 
 class Steps(NamedTuple):
@@ -54,7 +61,7 @@ class Steps(NamedTuple):
 class Exchange(NamedTuple):
     """
     The present step of each stream, encoded as float64 vectors. A driver fills in ``observations`` and ``masks``, and
-    the engine ``actions``. The driver then fills in the rest; after a termination, ``observations`` too, with the next
+    the engine ``actions``. The driver then fills in the rest; after an episode's end, ``observations`` too, with the next
     episode's first.
 
     :param masks: Has no columns if the task has no masks.

@@ -25,7 +25,8 @@ from sb3_tdac.core.checks import (
     check_flags,
     check_reward,
 )
-from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED
+from sb3_tdac.core.goal import EPISODE
+from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, leads_to_restart
 from sb3_tdac.core.schedules import ByUpdate
 from sb3_tdac.core.spaces import Batch
 from sb3_tdac.sb3.algorithm import ROLLOUT_STEPS, Learner
@@ -44,7 +45,7 @@ class Turn:
     :param action: The one that awaits ``observe``, if any does.
     :param may_skip: Whether a call has been refused or the model loaded since that action, so that ``act`` may give
         its step up.
-    :param last_reward: That of a termination, whose update waits for the next episode's first observation.
+    :param last_reward: That of an episode's last step, if its update waits for the next episode's first observation.
     :param last_numbers: Those of its ``info``.
     :param episode_return: NaN if some of the episode's steps were not seen.
     :param n_overridden: Since the last log dump.
@@ -56,6 +57,7 @@ class Turn:
     episode_return: float = 0.0
     episode_length: int = 0
     n_overridden: int = 0
+    last_ending: int = TERMINATED
     last_numbers: list[float] = field(default_factory=list)
 
 
@@ -116,7 +118,7 @@ class OwnLoop(Learner):
             self._begin_episodes(batch)
         if turn.last_reward is not None:
             reward, turn.last_reward = turn.last_reward, None
-            self._learn_from(turn, reward, batch, TERMINATED, turn.last_numbers)
+            self._learn_from(turn, reward, batch, turn.last_ending, turn.last_numbers)
         turn.action, turn.may_skip = self._act(batch, masks), False
         return copy.deepcopy(turn.action[0]) if turn.action.dtype == object else turn.action[0].copy()
 
@@ -163,8 +165,8 @@ class OwnLoop(Learner):
             self._disown_action()
         turn.action = None
         self._count(turn, reward, ending, numbers)
-        if ending == TERMINATED:
-            turn.last_reward, turn.last_numbers = reward, numbers
+        if leads_to_restart(ending, self._goal.per == EPISODE):
+            turn.last_reward, turn.last_ending, turn.last_numbers = reward, ending, numbers
         else:
             self._learn_from(turn, reward, batch, ending, numbers)
 

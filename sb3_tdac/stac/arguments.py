@@ -32,7 +32,8 @@ class Arguments(NamedTuple):
         settings.action_repeat = self.action_repeat
 
         settings.per_episode, settings.has_durations = goal.per == EPISODE, goal.duration is not None
-        settings.eta_from_reward = self.average_reward_from == "reward" or settings.per_episode
+        settings.stops_at_endings = goal.per == EPISODE and gamma < 1
+        settings.eta_from_reward = self.average_reward_from == "reward" or settings.stops_at_endings
         settings.eta_is_automatic = eta_is_automatic
         settings.reset_delay = delay = self.reset_delay if goal.per == STEP else 0
         settings.idle_is_automatic = isinstance(self.idle_reward, str)
@@ -40,7 +41,7 @@ class Arguments(NamedTuple):
         settings.idle_discount = gamma**delay
         settings.idle_duration = (1 - gamma**delay) / (1 - gamma) if gamma < 1 else delay
 
-        settings.anchor = tuning.anchor if gamma == 1 and normalised_steps and not settings.per_episode else 0
+        settings.anchor = tuning.anchor if gamma == 1 and normalised_steps else 0
         settings.forgetting, settings.persistence = tuning.forgetting, tuning.persistence
         settings.outlier, settings.follows_jumps = tuning.outlier, tuning.follows_jumps
         settings.long_shot_loss = tuning.long_shot_loss

@@ -35,6 +35,7 @@ class Settings:
     idle_duration: float  # 1 + gamma + ... + gamma^(reset_delay - 1)
     idle_discount: float  # gamma^reset_delay
     per_episode: bool
+    stops_at_endings: bool  # A discounted episode is not followed by the next.
     has_durations: bool  # as the last of the exchange's infos
     forgetting: float
     outlier: float
@@ -84,7 +85,7 @@ class Stream:
     elapsed: float
     td_error: float
     episode_steps: int
-    episode_return: float
+    episode_share: float  # of the one unit that an episode lasts, if that is what reward is counted per
 
 
 class Tally(NamedTuple):

@@ -11,7 +11,7 @@ from sb3_tdac.core.actions.heads import Head
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.normalization import Normalizer
-from sb3_tdac.core.record import TERMINATED, Exchange, Steps
+from sb3_tdac.core.record import CONTINUED, Exchange, Steps
 from sb3_tdac.core.spaces import Batch
 from sb3_tdac.stac.book import ESTIMATES, SETTINGS, TALLY, Book
 
@@ -104,7 +104,7 @@ class Engine(ABC):
         """
         :meth:`learn` from the step that followed :meth:`act`.
 
-        :param restarts: For a stream that has terminated, its next episode's first observation.
+        :param restarts: For a stream whose episode has ended, its next episode's first observation.
         """
         exchange, encode = self.exchange, self._encode
         exchange.next_observations[...] = encode(steps.next_observations) if encode else steps.next_observations
@@ -112,19 +112,19 @@ class Engine(ABC):
         exchange.endings[...] = steps.endings
         for column, name in enumerate(self.info_names):
             exchange.infos[:, column] = steps.infos[name]  # type: ignore[index]
-        if TERMINATED in steps.endings.tolist():
+        if any(steps.endings.tolist()):
             exchange.observations[...] = self.parts.encoder(restarts)
         return self.learn()
 
     def update_one(self, reward: float, following: Batch, ending: int, numbers: list[float]) -> bool:
-        """:meth:`update` for a lone stream. After a termination ``following`` is the next episode's first state."""
+        """:meth:`update` for a lone stream. Where ``leads_to_restart``, ``following`` is a new episode's first state."""
         exchange = self.exchange
         exchange.next_observations[...] = self._encode(following) if self._encode else following
         exchange.rewards[0] = exchange.raw_rewards[0] = float(np.float32(reward))  # as SB3's vectors round it
         exchange.endings[0] = ending
         if numbers:
             exchange.infos[0] = numbers
-        if ending == TERMINATED:
+        if ending != CONTINUED:
             exchange.observations[...] = exchange.next_observations
         return self.learn()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sb3_tdac.core.actions.heads import MIN_STD, ActionHead, Head, by_part
 from sb3_tdac.core.actions.rows import ActionRows
-from sb3_tdac.core.record import TERMINATED, Steps
+from sb3_tdac.core.record import Steps, leads_to_restart
 from sb3_tdac.core.spaces import take
 from sb3_tdac.stac.engine import Engine, Parts
 from sb3_tdac.stac.review import Reviewer
@@ -83,14 +83,14 @@ def _n_replayed(n_rows: int) -> int:
 
 def _replay(engine: Engine, lessons: Steps, advance: Callable[[int], Any]) -> bool:
     """Learn from the steps as if each of our actions had been overridden; False if the critic has diverged."""
-    n_rows, infos = len(lessons.rewards), lessons.infos or {}
+    n_rows, infos, per_episode = len(lessons.rewards), lessons.infos or {}, bool(engine.book.settings.per_episode)
     for count in range(_n_replayed(n_rows)):
         row, after = count % n_rows, (count + 1) % n_rows
         if engine.act(take(lessons.observations, slice(row, row + 1)), None) is None:
             return False
         engine.disown()
         ending = lessons.endings[row]
-        source, at = (lessons.observations, after) if ending == TERMINATED else (lessons.next_observations, row)
+        source, at = (lessons.observations, after) if leads_to_restart(ending, per_episode) else (lessons.next_observations, row)
         numbers = [infos[name][row] for name in engine.info_names]
         if not engine.update_one(lessons.rewards[row], take(source, slice(at, at + 1)), ending, numbers):
             return False

@@ -37,14 +37,11 @@ class Reviewer:
     def review(self) -> None:
         """If the two actors are to differ from now on, the publisher is no longer current afterwards."""
         block = Tally(*self._tally.tolist())
-        if block.span == 0:  # There is nothing to score yet, so the block goes on.
+        if min(block.span, block.elapsed) <= 0:  # There is nothing to score yet, so the block goes on.
             self._tally[0] = 0
-        elif self.reviews.trials.length:
-            self._review_trial(block)
-        else:
-            self._review_learning(block)
-        if block.span > 0:
-            self._clear()
+            return
+        (self._review_trial if self.reviews.trials.length else self._review_learning)(block)
+        self._clear()
         self.instruct()
 
     def instruct(self) -> None:

@@ -12,7 +12,7 @@ An action that is held for several steps makes one update, with the discounted s
 from numpy import ndarray
 
 from sb3_tdac.core.normalization import MEAN_SQUARE, SCALE, UNIT, sample_weight
-from sb3_tdac.core.record import CONTINUED, TERMINATED
+from sb3_tdac.core.record import CONTINUED, TERMINATED, leads_to_restart
 from sb3_tdac.stac.book import AVERAGE_REWARD_RATE, N_REFERENCES, Book, Estimates, Stream
 from sb3_tdac.stac.surplus import enter_reward
 from tdac_envs.compiler.jit import helper
@@ -51,7 +51,7 @@ def enter_step(book: Book) -> int:
     for index in range(len(book.streams)):
         stream, ending = book.streams[index], exchange.endings[index]
         enter_reward(book, index)
-        if ending == TERMINATED:  # It leads on to the next episode's first state. A time limit does not.
+        if leads_to_restart(ending, settings.per_episode):
             copy(exchange.observations[index], exchange.next_observations[index])
         _count_event(book.estimates, exchange.raw_rewards[index], ending, book.clock[0] + index + stream.n_steps == 0)
         book.tally.n_endings += ending != CONTINUED

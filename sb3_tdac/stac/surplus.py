@@ -17,78 +17,72 @@ ROUNDING = 1e-6  # of a reward, which SB3 keeps in float32
 @helper
 def enter_reward(book: Book, index: int) -> None:
     """Add a stream's last step to its action and to the tally."""
-    settings, exchange, tally = book.settings, book.exchange, book.tally
-    duration = exchange.infos[index, -1] if settings.has_durations else 1.0
-    span = (1.0 if exchange.endings[index] != CONTINUED else 0.0) if settings.per_episode else duration
-    charge = 0.0
-    for k in range(len(book.prices)):
-        book.totals[k] += exchange.infos[index, k]
-        charge += book.prices[k] * (exchange.infos[index, k] - book.aims[k] * span)
-    tally.n_rewards += 1
-    tally.span += span
-    tally.elapsed += span
-    if settings.per_episode:
-        _enter_in_episode(book, index, charge)
-    else:
-        _enter_in_long_run(book, index, charge, duration)
-
-
-@helper
-def _enter_in_long_run(book: Book, index: int, charge: float, duration: float) -> None:
-    settings, estimates, stream = book.settings, book.estimates, book.streams[index]
-    paid = book.exchange.rewards[index]
+    settings, estimates, stream, tally = book.settings, book.estimates, book.streams[index], book.tally
+    paid, ending, before = book.exchange.rewards[index], book.exchange.endings[index], stream.gap
+    duration = _duration(book, index)
+    charge = _charge(book, index, duration)
     if not settings.is_on_trial and book.reward_stats[UNIT] > 0:
         if duration > 0 and _has_jumped(book, paid - charge - estimates.average_reward * duration):
             estimates.average_reward = (paid - charge) / duration
         paid -= _excess(book, paid - charge - estimates.average_reward * duration, estimates.average_reward * duration)
-    eta, before = estimates.average_reward, stream.gap
-    _add(stream, _softened(book, stream, paid - charge - eta * duration), 1.0, 1.0, settings.gamma)
-    stream.elapsed += duration
-    book.tally.paid += paid
-    if book.exchange.endings[index] != TERMINATED:
+    _add(book, stream, _softened(book, stream, paid - charge, duration), duration, 1.0, settings.gamma)
+    tally.paid += paid
+    if settings.per_episode:
+        _follow_episode(book, stream, ending, duration)
+    elif ending != TERMINATED:
         _count_ordinary(estimates, paid, settings.forgetting if book.reward_stats[UNIT] > 0 else FORGETTING)
-    elif _is_followed_by_idling(book, paid):
-        _add(stream, settings.idle_reward - eta, settings.reset_delay, settings.idle_duration, settings.idle_discount)
-        stream.elapsed += settings.reset_delay
-        book.tally.paid += settings.idle_reward * settings.reset_delay
-        book.tally.elapsed += settings.reset_delay
+    elif _is_followed_by_idling(book, paid) and settings.reset_delay > 0:
+        delay, pay = settings.reset_delay, settings.idle_reward * settings.reset_delay
+        _add(book, stream, pay, delay, settings.idle_duration / delay, settings.idle_discount)
+        tally.paid += pay
     _measure(book, stream.gap - before)
 
 
 @helper
-def _enter_in_episode(book: Book, index: int, charge: float) -> None:
-    """
-    Nothing follows an episode's end. Under a time limit each step is charged an equal share of eta, and an early end
-    is charged for the steps that it leaves out. Every episode thus loses the same, and values need not know the time.
-    """
-    settings, estimates, stream = book.settings, book.estimates, book.streams[index]
-    paid, ending = book.exchange.rewards[index], book.exchange.endings[index]
-    is_centred = estimates.n_truncations > 0 and settings.gamma == 1
-    share = estimates.average_reward / estimates.longest_episode if is_centred else 0.0
-    if not settings.is_on_trial and book.reward_stats[UNIT] > 0:
-        paid -= _excess(book, paid - charge - share, share)
-    surplus = _softened(book, stream, paid - charge - share)
-    stream.episode_steps += 1
-    stream.episode_return += paid
-    stream.gap -= charge
-    if ending != CONTINUED:
-        surplus -= share * (estimates.longest_episode - stream.episode_steps)
-        stream.gap += stream.episode_return - estimates.average_reward
-        stream.elapsed += 1
-        book.tally.paid += stream.episode_return
-        estimates.longest_episode = max(estimates.longest_episode, stream.episode_steps)
-        estimates.n_truncations += ending == TRUNCATED
-        stream.episode_steps, stream.episode_return = 0, 0.0
-    stream.surplus += stream.discount * surplus
-    stream.discount *= settings.gamma if ending == CONTINUED else 0.0
-    _measure(book, surplus)
+def _add(book: Book, stream: Stream, paid: float, duration: float, weight: float, discount: float) -> None:
+    """:param weight: The mean discount within this stretch of time, and ``discount`` that at its end."""
+    gap = paid - book.estimates.average_reward * duration
+    stream.surplus += stream.discount * weight * (paid if book.settings.stops_at_endings else gap)
+    stream.gap += gap
+    stream.discount *= discount
+    stream.elapsed += duration
+    book.tally.elapsed += duration
 
 
 @helper
-def _add(stream: Stream, surplus: float, n_steps: float, n_discounted: float, discount: float) -> None:
-    stream.surplus += stream.discount * surplus * n_discounted
-    stream.gap += surplus * n_steps
-    stream.discount *= discount
+def _duration(book: Book, index: int) -> float:
+    """
+    Per episode, each episode lasts one unit. Under a time limit each step takes an equal share, so that values need not
+    know the time. The ending takes the rest.
+    """
+    settings, estimates = book.settings, book.estimates
+    if settings.per_episode:
+        return 1 / estimates.longest_episode if estimates.n_truncations > 0 else 0.0
+    return book.exchange.infos[index, -1] if settings.has_durations else 1.0
+
+
+@helper
+def _follow_episode(book: Book, stream: Stream, ending: int, duration: float) -> None:
+    stream.episode_steps += 1
+    stream.episode_share += duration
+    if ending != CONTINUED:
+        _add(book, stream, 0.0, 1 - stream.episode_share, 1.0, 0.0 if book.settings.stops_at_endings else 1.0)
+        book.estimates.longest_episode = max(book.estimates.longest_episode, stream.episode_steps)
+        book.estimates.n_truncations += ending == TRUNCATED
+        stream.episode_steps, stream.episode_share = 0, 0.0
+
+
+@helper
+def _charge(book: Book, index: int, duration: float) -> float:
+    """Count the step and its limited numbers, and return their price."""
+    exchange, charge = book.exchange, 0.0
+    span = (1.0 if exchange.endings[index] != CONTINUED else 0.0) if book.settings.per_episode else duration
+    book.tally.n_rewards += 1
+    book.tally.span += span
+    for k in range(len(book.prices)):
+        book.totals[k] += exchange.infos[index, k]
+        charge += book.prices[k] * (exchange.infos[index, k] - book.aims[k] * span)
+    return charge
 
 
 @helper
@@ -109,11 +103,12 @@ def _excess(book: Book, surplus: float, level: float) -> float:
 
 
 @helper
-def _softened(book: Book, stream: Stream, surplus: float) -> float:
+def _softened(book: Book, stream: Stream, paid: float, duration: float) -> float:
     """A long shot is not what the policy would do. It is enough to learn that it was bad, and not how bad."""
-    if not stream.is_long_shot or stream.is_overridden or book.reward_stats[MEAN_SQUARE] <= 0:
-        return surplus
-    return max(surplus, -book.settings.long_shot_loss * math.sqrt(book.reward_stats[MEAN_SQUARE]))
+    square = book.reward_stats[MEAN_SQUARE]
+    if not stream.is_long_shot or stream.is_overridden or square <= 0:
+        return paid
+    return max(paid, book.estimates.average_reward * duration - book.settings.long_shot_loss * math.sqrt(square))
 
 
 @helper
