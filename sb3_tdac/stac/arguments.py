@@ -32,8 +32,7 @@ class Arguments(NamedTuple):
         settings.action_repeat = self.action_repeat
 
         settings.per_episode, settings.has_durations = goal.per == EPISODE, goal.duration is not None
-        settings.stops_at_endings = goal.per == EPISODE and gamma < 1
-        settings.eta_from_reward = self.average_reward_from == "reward" or settings.stops_at_endings
+        settings.eta_from_reward = self.average_reward_from == "reward"
         settings.eta_is_automatic = eta_is_automatic
         settings.reset_delay = delay = self.reset_delay if goal.per == STEP else 0
         settings.idle_is_automatic = isinstance(self.idle_reward, str)

@@ -35,7 +35,6 @@ class Settings:
     idle_duration: float  # 1 + gamma + ... + gamma^(reset_delay - 1)
     idle_discount: float  # gamma^reset_delay
     per_episode: bool
-    stops_at_endings: bool  # A discounted episode is not followed by the next.
     has_durations: bool  # as the last of the exchange's infos
     forgetting: float
     outlier: float

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from sb3_tdac.core.normalization import OBSERVATIONS
+from sb3_tdac.core.normalization import OBSERVATIONS, REWARDS
 from sb3_tdac.stac.alarms import Alarms
 from sb3_tdac.stac.book import Tally
 from sb3_tdac.stac.course import Course, score_and_spread
@@ -78,13 +78,20 @@ class Reviewer:
         alarms.review(block, score, book.exchange.next_observations[0])
         if not self._has_limits:  # Under limits, the reward falls whenever a price rises.
             if course.has_changed(score, spread) and self.tuning.restarts:
-                course.age = self.reviews.n_averaged = 0.0
+                self._restart()
             alarms.review_level(course, score)
         if book.mean_places.size and block.n_updates:
             self.set_mean_paces(book.spread_totals / block.n_updates)
         self._average(block.n_updates, course.pace(self.tuning))
         if self._has_limits:
             self._steer(block, spread, course.pace(self.tuning))
+
+    def _restart(self) -> None:
+        """The task has changed, so take large steps again, and forget what its rewards used to be."""
+        estimates, counts = self.engine.book.estimates, self.engine.parts.normalizer.counts
+        self.reviews.course.age = self.reviews.n_averaged = estimates.next_reference = 0.0
+        estimates.memory = min(estimates.memory, self.tuning.forgetting * BLOCK)
+        counts[REWARDS] = min(counts[REWARDS].item(), self.tuning.forgetting * BLOCK)
 
     def _average(self, n_updates: float, pace: float) -> None:
         """The average would lag behind a young policy, so it spans a larger share of the run as the pace falls."""

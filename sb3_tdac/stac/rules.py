@@ -14,7 +14,7 @@ from numpy import ndarray
 from sb3_tdac.core.normalization import MEAN_SQUARE, SCALE, UNIT, sample_weight
 from sb3_tdac.core.record import CONTINUED, TERMINATED, leads_to_restart
 from sb3_tdac.stac.book import AVERAGE_REWARD_RATE, N_REFERENCES, Book, Estimates, Stream
-from sb3_tdac.stac.surplus import enter_reward
+from sb3_tdac.stac.surplus import enter_reward, stops_at_endings
 from tdac_envs.compiler.jit import helper
 
 # Fresh noise at every step mostly cancels, so it seldom reaches a distant reward. Until enough events have been seen,
@@ -101,20 +101,21 @@ def anchor(book: Book) -> float:
     total = 0.0
     for value in book.reference_values:
         total += value
-    return book.settings.anchor * total / N_REFERENCES
+    return 0.0 if stops_at_endings(book) else book.settings.anchor * total / N_REFERENCES
 
 
 @helper
 def finish_update(book: Book, n_due: int, critic_norm: float, actor_norm: float) -> None:
     """Once the networks have moved: move eta, keep the sums for the logs, and free the streams that were due."""
     settings, eta, share = book.settings, book.estimates.average_reward, 1 / len(book.streams)
+    ignores_values = settings.eta_from_reward or stops_at_endings(book)
     from_rewards = from_values = elapsed = error_sq = 0.0
     for index in range(len(book.streams)):
         stream = book.streams[index]
         if stream.is_due:
             delta = stream.td_error * book.reward_stats[SCALE]
-            from_rewards += share * (stream.gap if settings.eta_from_reward else stream.surplus)
-            from_values += share * (0.0 if settings.eta_from_reward else delta - stream.surplus)
+            from_rewards += share * (stream.gap if ignores_values else stream.surplus)
+            from_values += share * (0.0 if ignores_values else delta - stream.surplus)
             elapsed, error_sq = elapsed + share * stream.elapsed, error_sq + delta * delta / n_due
             book.estimates.n_overridden += stream.is_overridden
             stream.is_due = False

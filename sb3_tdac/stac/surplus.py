@@ -18,58 +18,71 @@ ROUNDING = 1e-6  # of a reward, which SB3 keeps in float32
 def enter_reward(book: Book, index: int) -> None:
     """Add a stream's last step to its action and to the tally."""
     settings, estimates, stream, tally = book.settings, book.estimates, book.streams[index], book.tally
-    paid, ending, before = book.exchange.rewards[index], book.exchange.endings[index], stream.gap
+    paid, ending = book.exchange.rewards[index], book.exchange.endings[index]
     duration = _duration(book, index)
     charge = _charge(book, index, duration)
     if not settings.is_on_trial and book.reward_stats[UNIT] > 0:
         if duration > 0 and _has_jumped(book, paid - charge - estimates.average_reward * duration):
             estimates.average_reward = (paid - charge) / duration
         paid -= _excess(book, paid - charge - estimates.average_reward * duration, estimates.average_reward * duration)
-    _add(book, stream, _softened(book, stream, paid - charge, duration), duration, 1.0, settings.gamma)
+    surplus = _add(book, stream, _softened(book, stream, paid - charge, duration), duration, 1.0, settings.gamma)
     tally.paid += paid
     if settings.per_episode:
-        _follow_episode(book, stream, ending, duration)
+        surplus += _follow_episode(book, stream, ending, duration)
     elif ending != TERMINATED:
         _count_ordinary(estimates, paid, settings.forgetting if book.reward_stats[UNIT] > 0 else FORGETTING)
     elif _is_followed_by_idling(book, paid) and settings.reset_delay > 0:
         delay, pay = settings.reset_delay, settings.idle_reward * settings.reset_delay
-        _add(book, stream, pay, delay, settings.idle_duration / delay, settings.idle_discount)
+        surplus += _add(book, stream, pay, delay, settings.idle_duration / delay, settings.idle_discount)
         tally.paid += pay
-    _measure(book, stream.gap - before)
+    _measure(book, surplus)
 
 
 @helper
-def _add(book: Book, stream: Stream, paid: float, duration: float, weight: float, discount: float) -> None:
-    """:param weight: The mean discount within this stretch of time, and ``discount`` that at its end."""
+def stops_at_endings(book: Book) -> bool:
+    """
+    Per episode, a value is the return still to come. But under a time limit that would depend on the time, which the
+    critic may not see. So once one has been met, each episode lasts one unit of time, and is followed by the next: each
+    step takes an equal share of the unit, and the ending takes the rest.
+    """
+    return book.settings.per_episode and (book.settings.gamma < 1 or book.estimates.n_truncations == 0)
+
+
+@helper
+def _add(book: Book, stream: Stream, paid: float, duration: float, weight: float, discount: float) -> float:
+    """
+    Returns the surplus.
+
+    :param weight: The mean discount within this stretch of time, and ``discount`` that at its end.
+    """
     gap = paid - book.estimates.average_reward * duration
-    stream.surplus += stream.discount * weight * (paid if book.settings.stops_at_endings else gap)
+    surplus = paid if stops_at_endings(book) else gap
+    stream.surplus += stream.discount * weight * surplus
     stream.gap += gap
     stream.discount *= discount
     stream.elapsed += duration
     book.tally.elapsed += duration
+    return surplus
 
 
 @helper
 def _duration(book: Book, index: int) -> float:
-    """
-    Per episode, each episode lasts one unit. Under a time limit each step takes an equal share, so that values need not
-    know the time. The ending takes the rest.
-    """
-    settings, estimates = book.settings, book.estimates
-    if settings.per_episode:
-        return 1 / estimates.longest_episode if estimates.n_truncations > 0 else 0.0
-    return book.exchange.infos[index, -1] if settings.has_durations else 1.0
+    if book.settings.per_episode:
+        return 0.0 if stops_at_endings(book) else 1 / book.estimates.longest_episode
+    return book.exchange.infos[index, -1] if book.settings.has_durations else 1.0
 
 
 @helper
-def _follow_episode(book: Book, stream: Stream, ending: int, duration: float) -> None:
+def _follow_episode(book: Book, stream: Stream, ending: int, duration: float) -> float:
     stream.episode_steps += 1
     stream.episode_share += duration
-    if ending != CONTINUED:
-        _add(book, stream, 0.0, 1 - stream.episode_share, 1.0, 0.0 if book.settings.stops_at_endings else 1.0)
-        book.estimates.longest_episode = max(book.estimates.longest_episode, stream.episode_steps)
-        book.estimates.n_truncations += ending == TRUNCATED
-        stream.episode_steps, stream.episode_share = 0, 0.0
+    if ending == CONTINUED:
+        return 0.0
+    rest, stream.episode_share = 1 - stream.episode_share, 0.0
+    book.estimates.longest_episode = max(book.estimates.longest_episode, stream.episode_steps)
+    book.estimates.n_truncations += ending == TRUNCATED
+    stream.episode_steps = 0
+    return _add(book, stream, 0.0, rest, 1.0, 0.0 if stops_at_endings(book) else 1.0)
 
 
 @helper
