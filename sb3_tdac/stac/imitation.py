@@ -24,6 +24,7 @@ HELD_OUT, MOST_HELD_OUT = 0.1, 5000  # the share of the rows on which the match 
 SPREAD = 0.125  # of the teacher's own standard deviation, for continuous actions
 WHOLE_SPREAD = 0.3  # the least for whole numbers, so that the neighbours are still tried
 DOUBT = 0.01  # the probability that is left for other values of an action's discrete components, all together
+BEYOND = 2.0  # spreads past a bound, where the teacher's action lay on it
 POOR_MATCH = 0.8
 
 
@@ -134,13 +135,15 @@ class _Pupil:
         spread = np.maximum(SPREAD * size, table["is_whole"] * WHOLE_SPREAD / radius)
         self.size, self.spread_outputs = size * radius, np.log(np.expm1(spread - least)) - table["std_offset"]
         targets = np.where(is_box, units, self.actions - table["low"])
-        self._columns = [self._tensor(array).to(self.like) for array in (targets, 1 / size, self.spread_outputs)]
+        sides = (self.actions >= table["high"]) * 1.0 - (self.actions <= table["low"])
+        targets += is_box * sides * BEYOND * spread
+        self._columns = [self._tensor(array).to(self.like) for array in (targets, sides, 1 / size, self.spread_outputs)]
 
     def loss(self, rows: np.ndarray) -> Tensor:
         """The mean over the action's components."""
-        head, (targets, *constants) = self.parts.head, self._columns
+        head, (targets, sides, *constants) = self.parts.head, self._columns
         widths = [part.n_components for part in head.parts]
-        columns = zip(*(tensor.split(widths, -1) for tensor in (targets[rows], *constants)), strict=True)
+        columns = zip(*(tensor.split(widths, -1) for tensor in (targets[rows], sides[rows], *constants)), strict=True)
         total: Any = 0
         for (part, outputs, flags), own in zip(
             by_part(head, self._outputs(rows), self._masks(rows)), columns, strict=True
@@ -170,9 +173,13 @@ class _Pupil:
         return torch.as_tensor(array, device=self.like.device)
 
 
-def _box_loss(head: ActionHead, outputs: Tensor, targets: Tensor, weights: Tensor, spread_outputs: Tensor) -> Tensor:
+def _box_loss(
+    head: ActionHead, outputs: Tensor, targets: Tensor, sides: Tensor, weights: Tensor, spread_outputs: Tensor
+) -> Tensor:
+    """:param sides: 1 or -1 where the teacher's action lay on a bound. A mean further out is then just as right."""
     means, spreads = outputs[:, : head.n_components], outputs[:, head.n_components :]
-    loss = ((means - targets) * weights).square().mean(0).sum()
+    errors = (means - targets) * weights
+    loss = (errors * (errors * sides <= 0)).square().mean(0).sum()
     return loss + 0.01 * (spreads - spread_outputs).square().mean(0).sum() if head.learn_std else loss
 
 
