@@ -14,7 +14,7 @@ PUBLIC += " register_jitable register_model type_callable typeof_impl unbox infe
 PUBLIC += " CompilerBase DefaultPassBuilder FunctionPass register_pass as_dtype prange OpaqueModel PrimitiveModel"
 PRIVATE = "AttributeTemplate arrayobj cgutils global_compiler_lock dumps GENERATOR BIT_GENERATOR"
 PRIVATE += " CompileResultCacheImpl FunctionCache UserProvidedCacheLocator UserWideCacheLocator"
-PRIVATE += " inline_closurecall ir_utils statements typed_passes untyped_passes"
+PRIVATE += " inline_closurecall ir_utils statements typed_passes untyped_passes Compiler JITCodeLibrary"
 
 
 class _Inert(type):
@@ -38,7 +38,8 @@ try:
     from numba.core import cgutils, inline_closurecall, ir_utils, typed_passes, untyped_passes
     from numba.core import ir as statements
     from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator, UserWideCacheLocator
-    from numba.core.compiler import CompilerBase, DefaultPassBuilder
+    from numba.core.codegen import JITCodeLibrary
+    from numba.core.compiler import Compiler, CompilerBase, DefaultPassBuilder
     from numba.core.compiler_lock import global_compiler_lock
     from numba.core.compiler_machinery import FunctionPass, register_pass
     from numba.core.datamodel.models import OpaqueModel, PrimitiveModel

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from tdac_envs.compiler.cache import Cache
+from tdac_envs.compiler.fragments import FragmentCompiler
 from tdac_envs.compiler.internals import MISSING, config, njit, register_jitable, typeof
 from tdac_envs.compiler.refusals import warn
 
@@ -39,7 +40,7 @@ def compiling(name: str) -> Iterator[None]:
 
 
 def _jitable(function: _Function, **options: Any) -> _Function:
-    register_jitable(no_cpython_wrapper=True, **_OPTIONS, **options)(function)
+    register_jitable(no_cpython_wrapper=True, pipeline_class=FragmentCompiler, **_OPTIONS, **options)(function)
     return function
 
 
