@@ -1,11 +1,22 @@
 """What follows a layer's sums: LayerNorm and the activation, each with its derivatives. ``work`` is one layer's."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from sb3_tdac.kernels.lanes import WIDTH, first, load, multiply_add, repeat, store, total, where_greater
+from sb3_tdac.kernels.lanes import (
+    WIDTH,
+    first,
+    load,
+    multiply_add,
+    over_root,
+    repeat,
+    repeat_total,
+    store,
+    where_greater,
+)
 from sb3_tdac.kernels.layout import (
     ADJOINT,
     BEFORE,
@@ -15,10 +26,10 @@ from sb3_tdac.kernels.layout import (
     LEAKY_RELU,
     NORMED,
     OUTPUT,
+    SHRINK,
     SIGMOID,
     SILU,
     SLOPE,
-    SPREAD,
     TANH,
 )
 from tdac_envs.compiler.jit import helper, inlined
@@ -29,7 +40,7 @@ def activate(layer: np.record, work: ndarray) -> None:
     """From the sums in ``work[NORMED]``, fill in the output and its slope. Rows are padded to whole lanes with 0."""
     n, sums = layer.n_out, work[NORMED]
     if layer.norm_epsilon > 0:
-        work[SPREAD, 0] = _layer_norm(sums, n, layer.norm_epsilon)
+        store(work[SHRINK], 0, WIDTH, _layer_norm(sums, n, layer.norm_epsilon))
     if layer.activation != IDENTITY and layer.activation != LEAKY_RELU:
         real = work.dtype.type
         _smooth(layer.activation, real(layer.slope), real(layer.shift), n, work)
@@ -53,28 +64,28 @@ def pull_back(layer: np.record, work: ndarray) -> None:
         store(before, i, WIDTH, adjoint)
         mean, alignment = mean + adjoint, multiply_add(adjoint, load(normed, i, WIDTH), alignment)
     if layer.norm_epsilon > 0:
-        mean, alignment = repeat(before, total(mean) / n), repeat(before, total(alignment) / n)
-        shrink = repeat(before, 1 / work[SPREAD, 0])
+        share, shrink = repeat(before, 1 / n), load(work[SHRINK], 0, WIDTH)
+        mean, alignment = share * repeat_total(mean), share * repeat_total(alignment)
         for i in range(0, n, WIDTH):
             adjoint = load(before, i, WIDTH) - mean - alignment * load(normed, i, WIDTH)
             store(before, i, WIDTH, first(adjoint * shrink, n - i))
 
 
 @inlined
-def _layer_norm(values: ndarray, n: int, epsilon: float) -> float:
-    """Standardise in place, and return the standard deviation."""
+def _layer_norm(values: ndarray, n: int, epsilon: float) -> Any:
+    """Standardise in place, and return one over the standard deviation in every lane."""
+    share = repeat(values, 1 / n)
     mean = variance = repeat(values, 0)
     for i in range(0, n, WIDTH):
         mean = mean + load(values, i, WIDTH)
-    mean = repeat(values, total(mean) / n)
+    mean = share * repeat_total(mean)
     for i in range(0, n, WIDTH):
         deviation = first(load(values, i, WIDTH) - mean, n - i)
         variance = multiply_add(deviation, deviation, variance)
-    spread = math.sqrt(total(variance) / n + epsilon)
-    shrink = repeat(values, 1 / spread)
+    shrink = over_root(repeat(values, 1), multiply_add(share, repeat_total(variance), repeat(values, epsilon)))
     for i in range(0, n, WIDTH):
         store(values, i, WIDTH, first((load(values, i, WIDTH) - mean) * shrink, n - i))
-    return spread
+    return shrink
 
 
 @helper

@@ -164,12 +164,33 @@ def totals(_: Any, eight: Any) -> Any:
     return eight.dtype(eight), emit
 
 
+def _everywhere(builder: Any, vector: Any) -> Any:
+    for distance in 4, 2, 1:
+        vector = builder.fadd(vector, _shuffle(builder, vector, vector, [i ^ distance for i in range(WIDTH)]))
+    return vector
+
+
 @intrinsic
 def total(_: Any, lanes: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        vector = values[0]
-        for distance in 4, 2, 1:
-            vector = builder.fadd(vector, _shuffle(builder, vector, vector, [i ^ distance for i in range(WIDTH)]))
-        return builder.extract_element(vector, _INDEX(0))
+        return builder.extract_element(_everywhere(builder, values[0]), _INDEX(0))
 
     return lanes.dtype(lanes), emit
+
+
+@intrinsic
+def repeat_total(_: Any, lanes: Any) -> Any:
+    """The sum, in every lane."""
+    return lanes(lanes), lambda _, builder, __, values: _everywhere(builder, values[0])
+
+
+@intrinsic
+def allow_rough_roots(_: Any) -> Any:
+    """In the function that calls this, :func:`over_root` may be right to only three digits in float32."""
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        set.add(builder.function.attributes, '"reciprocal-estimates"="vec-sqrtf:0"')  # llvmlite does not list this one.
+        builder.function.attributes.add("noinline")
+        return context.get_dummy_value()
+
+    return types.none(), emit

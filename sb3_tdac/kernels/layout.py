@@ -27,7 +27,7 @@ LAYER = np.dtype(
 
 # Rows of a workspace `[layer + 1, row, unit]`. `work[0, OUTPUT]` is the input, and `work[-1, ADJOINT]` says which
 # combination of the outputs to differentiate.
-OUTPUT, NORMED, SLOPE, CURVATURE, ADJOINT, BEFORE, TANGENT, TANGENT_BEFORE, TANGENT_ADJOINT, SPREAD = range(10)
+OUTPUT, NORMED, SLOPE, CURVATURE, ADJOINT, BEFORE, TANGENT, TANGENT_BEFORE, TANGENT_ADJOINT, SHRINK = range(10)
 
 _ACTIVATIONS = {
     nn.Identity: IDENTITY,
@@ -135,7 +135,7 @@ class CompiledNetwork:
         self.flat = FlatWeights(network, fixed=tuple(network.buffers()))
         self.weights = self.flat.storage.numpy()
         width = -(-max(self.layers["n_in"].max(), self.layers["n_out"].max()) // 16) * 16
-        shape = (n_workspaces, len(self.layers) + 1, SPREAD + 1, width)
+        shape = (n_workspaces, len(self.layers) + 1, SHRINK + 1, width)
         self.work = torch.zeros(shape, dtype=self.flat.storage.dtype).numpy()  # torch aligns it to a cache line
 
 

@@ -133,15 +133,21 @@ def _eight_rows(sums: Any, matrix: ndarray, start: int, stride: int, count: int,
 
 @inlined
 def _multiply_transposed(matrix: ndarray, layer: Any, vector: ndarray, out: ndarray) -> None:
-    """``out = gain * W' vector``. It takes 64 columns at a time while it can, so that eight sums run side by side."""
+    """``out = gain * W' vector``. It takes 32 columns at a time while it can, so that four sums run side by side."""
     n_in, n_out, offset, gain, zero = layer.n_in, layer.n_out, layer.offset, repeat(out, layer.gain), repeat(out, 0)
-    whole = n_in & -(WIDTH * WIDTH)
-    for j in range(0, whole, WIDTH * WIDTH):
-        sums = (zero, zero, zero, zero, zero, zero, zero, zero)
+    whole = n_in & -(4 * WIDTH)
+    for j in range(0, whole, 4 * WIDTH):
+        a = b = c = d = zero
         for i in range(n_out):
-            sums = _eight_rows(sums, matrix, offset + i * n_in + j, WIDTH, WIDTH, repeat(out, vector[i]))
-        for k in range(WIDTH):
-            store(out, j + k * WIDTH, WIDTH, gain * sums[k])
+            at, by = offset + i * n_in + j, repeat(out, vector[i])
+            a = multiply_add(load(matrix, at, WIDTH), by, a)
+            b = multiply_add(load(matrix, at + WIDTH, WIDTH), by, b)
+            c = multiply_add(load(matrix, at + 2 * WIDTH, WIDTH), by, c)
+            d = multiply_add(load(matrix, at + 3 * WIDTH, WIDTH), by, d)
+        store(out, j, WIDTH, gain * a)
+        store(out, j + WIDTH, WIDTH, gain * b)
+        store(out, j + 2 * WIDTH, WIDTH, gain * c)
+        store(out, j + 3 * WIDTH, WIDTH, gain * d)
     for j in range(whole, n_in, WIDTH):
         column = zero
         for i in range(n_out):

@@ -7,9 +7,18 @@ import numpy as np
 from numpy import ndarray
 
 from sb3_tdac.core.step_rules import ADAGRAD, FLOOR, SGD, square_weight
-from sb3_tdac.kernels.lanes import WIDTH, load, multiply_add, over_root, repeat, store, total, where_greater
+from sb3_tdac.kernels.lanes import (
+    WIDTH,
+    allow_rough_roots,
+    load,
+    multiply_add,
+    over_root,
+    repeat,
+    store,
+    total,
+    where_greater,
+)
 from sb3_tdac.kernels.layout import BEFORE, OUTPUT
-from sb3_tdac.kernels.network import decayed
 from tdac_envs.compiler.jit import helper, inlined, reordered
 
 
@@ -41,10 +50,11 @@ def trace_and_step(network: Any, decay: float, rule: int, factor: float, rate: f
 
     :param network: A pinned ``TracedNetwork``.
     """
+    allow_rough_roots()
     layers, work, scratch = network.layers, network.work[0], network.scratch
     arrays = network.weights, network.squares, network.traces[0]
     step, keep = _step(scratch, rule, factor, rate, n_updates), repeat(scratch, decay)
-    one, norm_sq = repeat(scratch, 1), repeat(scratch, 0)
+    one, norm_sq = repeat(scratch, 1), repeat(scratch, FLOOR)
     for index in range(len(layers)):
         layer, inputs, before = layers[index], work[index, OUTPUT], work[index + 1, BEFORE]
         n_in, n_rows, start, gain = layer.n_in, layer.n_out * layer.is_trained, layer.offset, layer.gain
@@ -82,7 +92,8 @@ def _step(like: ndarray, rule: int, factor: float, rate: float, n_updates: int) 
 @inlined
 def _follow(step: tuple, arrays: tuple, at: int, count: int, keep: Any, by: Any, inputs: Any, norm_sq: Any) -> Any:
     weights, squares, traces = arrays
-    trace = multiply_add(by, inputs, decayed(keep, load(traces, at, count)))
+    # The floor keeps a fading trace from becoming subnormal, which is very slow on some processors.
+    trace = multiply_add(keep, load(traces, at, count), multiply_add(by, inputs, repeat(by, FLOOR)))
     store(traces, at, count, trace)
     _move(step, weights, squares, at, count, trace)
     return multiply_add(trace, trace, norm_sq)
@@ -91,14 +102,14 @@ def _follow(step: tuple, arrays: tuple, at: int, count: int, keep: Any, by: Any,
 @inlined
 def _move(step: tuple, weights: ndarray, squares: ndarray, at: int, count: int, vector: Any) -> None:
     is_plain, size, gain, loss = step
+    factor = size
     if not is_plain:
-        # The floor holds the newest square, which rounding would lose if a much larger mean were replaced whole.
-        old, floor = load(squares, at, count), multiply_add(gain * vector, vector, repeat(vector, FLOOR))
-        mean_square = old + multiply_add(gain * vector, vector, loss * old)
+        old, floor = load(squares, at, count), repeat(vector, FLOOR)
+        mean_square = multiply_add(gain * vector, vector, multiply_add(loss, old, old))
         mean_square = where_greater(mean_square, floor, mean_square, floor)
         store(squares, at, count, mean_square)
-        vector = over_root(vector, mean_square)
-    store(weights, at, count, multiply_add(size, vector, load(weights, at, count)))
+        factor = over_root(size, mean_square)
+    store(weights, at, count, multiply_add(factor, vector, load(weights, at, count)))
 
 
 @reordered

@@ -205,7 +205,8 @@ class Learner(ConfiguredAlgorithm):
 
     def _catch_up(self, hooks: BaseCallback | None) -> None:
         """Take up whatever a callback has changed."""
-        self._refresh()
+        if hooks is not None or self._is_stale:
+            self._refresh()
         assert self.env is not None
         is_new = self.env is not self._boundary.env
         if is_new:
@@ -340,6 +341,13 @@ class Learner(ConfiguredAlgorithm):
     def dump_logs(self) -> None:
         """Write the means since the last dump to the logger."""
         self._flush()
+        if self.logger.output_formats or self._custom_logger:
+            self._record_logs()
+        self.logger.dump(step=self.num_timesteps)
+        self._train_sums[:] = 0
+        self._meter.clear(self._goal)
+
+    def _record_logs(self) -> None:
         seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
         record = self.logger.record
         if self.ep_info_buffer:
@@ -356,5 +364,3 @@ class Learner(ConfiguredAlgorithm):
         record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
         record("time/time_elapsed", int(seconds), exclude="tensorboard")
         record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
-        self.logger.dump(step=self.num_timesteps)
-        self._train_sums[:] = 0

@@ -25,8 +25,10 @@ class Meter:
         span = {STEP: self.n_steps, EPISODE: self.n_endings}.get(goal.per, self.numbers.get(goal.per, 0))
         if goal.duration and span:
             logger.record(f"rollout/reward_per_{goal.per}", self.reward / span)
-        if span or goal.per != EPISODE:  # Else the sums wait for an episode to end.
-            for name, total in self.numbers.items() if span else ():
-                logger.record(f"info/{name}", total / (self.n_steps if name == goal.duration else span))
-            self.numbers = {}
+        for name, total in self.numbers.items() if span else ():
+            logger.record(f"info/{name}", total / (self.n_steps if name == goal.duration else span))
+
+    def clear(self, goal: Goal) -> None:
+        """Sums that are counted per episode wait for one to end."""
+        self.numbers = self.numbers if goal.per == EPISODE and not self.n_endings else {}
         self.n_steps, self.n_endings, self.reward = 0, 0, 0.0

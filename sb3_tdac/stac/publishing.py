@@ -7,7 +7,9 @@ a copy of the actor and of the statistics. From then on only a review of the run
 """
 
 import copy
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
@@ -16,6 +18,8 @@ from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.watch import has_hooks
 from sb3_tdac.stac.engine import Parts
 from sb3_tdac.stac.state import NORMALIZER, State
+
+WEIGHTS, OBSERVATION_STATS, REWARD_STATS = range(3)  # among an actor's arrays
 
 
 class Publisher:
@@ -39,15 +43,17 @@ class Publisher:
 
     def follow(self, state: State, latest: Tensor, is_compiled: bool) -> None:
         """:param latest: The vector of which the learner's weights are views. It is saved with the state."""
-        if self.is_apart:
-            actor, normalizer = self.public.actor, self.public.normalizer
-            state.actor_latest = self._tensors["actor_latest"] = latest
-            self._weights = FlatWeights(actor, tuple(actor.buffers()) * is_compiled).vector
-            self._statistics = [(normalizer.get_buffer(name), self._tensors[f"latest_{name}"]) for name in NORMALIZER]
-            self._watched = [self._weights, normalizer.observation_stats]
-            if self._weights.is_cpu:
-                self._watched = [tensor.numpy() for tensor in self._watched]  # type: ignore[misc]
-            self._seen = self._look()
+        if not self.is_apart:
+            return
+        state.actor_latest = self._tensors["actor_latest"] = latest
+        actor, normalizer, tensors = self.public.actor, self.public.normalizer, self._tensors
+        weights = FlatWeights(actor, tuple(actor.buffers()) * is_compiled).vector
+        self._shown = [_array(weights), *(_array(normalizer.get_buffer(name)) for name in NORMALIZER)]
+        self._latest = [_array(latest), *(_array(tensors[f"latest_{name}"]) for name in NORMALIZER)]
+        self._average, self._record, self._set_aside = (
+            _array(tensors[name]) for name in ("actor_average", "shown", "set_aside")
+        )
+        self._seen = self._look()
 
     def is_current(self) -> bool:
         """False if the user has edited their policy, or loaded another state."""
@@ -64,45 +70,32 @@ class Publisher:
         self._reviews.is_apart = True
 
     def average(self, share: float) -> None:
-        self._tensors["actor_average"].lerp_(self._tensors["actor_latest"], share)
+        self._average += share * (self._latest[WEIGHTS] - self._average)
 
     def show_average(self) -> None:
         """Give the user the averaged actor, with the statistics as they are now."""
-        self._weights.copy_(self._tensors["actor_average"])
-        for public, latest in self._statistics:
-            public.copy_(latest)
-        self._write(self._tensors["shown"], self._weights, self._tensors["latest_observation_stats"])
+        for shown, new in zip(self._shown, [self._average, *self._latest[1:]], strict=True):
+            _assign(shown, new)
+        _join(self._record, self._shown)
         self._seen = self._look()
 
     def show_unit(self) -> None:
         """The user's critic is the learner's, so it needs the present unit even where their actor stays as it is."""
-        public, latest = self._statistics[NORMALIZER.index("reward_stats")]
-        public.copy_(latest)
+        _assign(self._shown[REWARD_STATS], self._latest[REWARD_STATS])
 
     def begin_trial(self, of_shown: bool) -> None:
         """Set the learner's own weights aside, and act by the user's actor or by the average."""
-        latest, statistics = self._tensors["actor_latest"], self._tensors["latest_observation_stats"]
-        self._write(self._tensors["set_aside"], latest, statistics)
+        _join(self._set_aside, self._latest)
         if of_shown:
-            self._take_up(self._tensors["shown"])
+            _split(self._record, self._latest)
         else:
-            latest.copy_(self._tensors["actor_average"])
+            _assign(self._latest[WEIGHTS], self._average)
 
     def end_trial(self) -> None:
-        self._take_up(self._tensors["set_aside"])
+        _split(self._set_aside, self._latest)
 
-    def _take_up(self, snapshot: Tensor) -> None:
-        latest, statistics = self._tensors["actor_latest"], self._tensors["latest_observation_stats"]
-        latest.copy_(snapshot[: len(latest)])
-        statistics.copy_(snapshot[len(latest) :].view_as(statistics))
-
-    @staticmethod
-    def _write(snapshot: Tensor, weights: Tensor, statistics: Tensor) -> None:
-        host = snapshot.numpy()
-        host[: len(weights)], host[len(weights) :] = weights.numpy(force=True), statistics.numpy().ravel()
-
-    def _look(self) -> list[bytes]:
-        return [(part.numpy(force=True) if type(part) is Tensor else part).tobytes() for part in self._watched]  # type: ignore[union-attr]
+    def _look(self) -> tuple[bytes, bytes]:
+        return _on_host(self._shown[WEIGHTS]).tobytes(), _on_host(self._shown[OBSERVATION_STATS]).tobytes()
 
     def _rejoin(self) -> None:
         """Learning goes on from the policy that the user saw, or made."""
@@ -122,3 +115,26 @@ def _snapshot(parts: Parts) -> Tensor:
     """All that decides what a policy does."""
     weights = parameters_to_vector(parts.actor.parameters()).detach()
     return torch.cat([weights.double(), parts.normalizer.observation_stats.ravel()]).cpu()
+
+
+def _array(tensor: Tensor) -> Any:
+    """A NumPy view where there can be one, since a call into torch takes as long as ten steps."""
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def _on_host(array: Any) -> np.ndarray:
+    return array if type(array) is np.ndarray else array.numpy(force=True)
+
+
+def _assign(target: Any, source: Any) -> None:
+    target[...] = _on_host(source) if type(target) is np.ndarray else torch.as_tensor(source)
+
+
+def _join(snapshot: np.ndarray, arrays: list[Any]) -> None:
+    np.concatenate([_on_host(arrays[WEIGHTS]), _on_host(arrays[OBSERVATION_STATS]).ravel()], out=snapshot)
+
+
+def _split(snapshot: np.ndarray, arrays: list[Any]) -> None:
+    weights, statistics = np.split(snapshot, [len(arrays[WEIGHTS])])
+    _assign(arrays[WEIGHTS], weights)
+    _assign(arrays[OBSERVATION_STATS], statistics.reshape(arrays[OBSERVATION_STATS].shape))

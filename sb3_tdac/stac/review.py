@@ -1,6 +1,7 @@
 """What happens between blocks of steps: the pace, the average, the limits' prices and trials, and the alarms."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,11 @@ class Reviewer:
         self.engine, self.publisher, self.reviews, self.tuning = engine, publisher, reviews, tuning
         self.automatic = False, False
         self._tally, self._has_limits = engine.tensors["tally"].numpy(), len(engine.book.prices) > 0
-        self._boxes = np.flatnonzero(engine.components["n_values"] == 0)
+        self._boxes = [
+            (index, float(part["std_offset"]), float(part["min_std"]))
+            for index, part in enumerate(engine.components)
+            if not part["n_values"]
+        ]
 
     def steps_left(self) -> int:
         """Until the next review."""
@@ -46,15 +51,17 @@ class Reviewer:
 
     def instruct(self) -> None:
         """Tell the engine what the reviews have decided."""
-        settings, pace = self.engine.book.settings, self.reviews.course.pace(self.tuning)
-        settings.actor_pace, settings.critic_pace = (pace if flag else 1.0 for flag in self.automatic)
-        settings.is_on_trial = self.reviews.trials.length > 0
+        settings: Any = self.engine.book.settings  # A record's items are set much faster than its attributes.
+        pace = self.reviews.course.pace(self.tuning)
+        settings["actor_pace"], settings["critic_pace"] = (pace if flag else 1.0 for flag in self.automatic)
+        settings["is_on_trial"] = self.reviews.trials.length > 0
 
     def set_mean_paces(self, spread_outputs: np.ndarray) -> None:
         """Each step shakes a mean by the same share of its range, which a narrow policy cannot afford."""
-        parts = self.engine.components[self._boxes]
-        spreads = np.logaddexp(spread_outputs[self._boxes] + parts["std_offset"], 0) + parts["min_std"]
-        self.engine.book.mean_paces[self._boxes] = np.minimum(spreads / self.tuning.full_pace_spread, 1)
+        paces = self.engine.book.mean_paces
+        for index, offset, least in self._boxes:
+            spread = math.log1p(math.exp(min(spread_outputs[index] + offset, 1))) + least
+            paces[index] = min(spread / self.tuning.full_pace_spread, 1)
 
     def start_from_teacher(self) -> None:
         """A policy that starts out good needs no search, small steps, and statistics that stay put."""

@@ -24,7 +24,7 @@ EVENTS_NEEDED, SPELL, N_HOLDS = 20, 1024, 7
 
 ETA_RATE = 1e-3  # what "auto" stands for; a multiple of it scales eta's automatic rate
 RECENT = 100  # updates over which an error of eta must persist
-REVALUE_EVERY = 4  # updates, one of the reference states
+REVALUE_EVERY = 8  # updates, one of the reference states
 
 
 @helper
