@@ -21,7 +21,7 @@ def choose(head: ndarray, outputs: ndarray, mask: ndarray, uniform: ndarray, act
         if part.n_values:
             action[i] = part.low + _category(outputs[part.at : part.at + part.n_values], mask[part.mask_at :], share)
         else:
-            mean = unit = outputs[part.at] + part.mean_offset
+            mean = unit = np.float64(outputs[part.at])
             if share >= 0:
                 std = spread(part, outputs)[0]
                 unit = mean + std * quantile((-1 - mean) / std, (1 - mean) / std, share)
@@ -43,7 +43,7 @@ def score(head: ndarray, outputs: ndarray, mask: ndarray, action: ndarray, bonus
         else:
             std, slope = spread(part, outputs)
             unit, margin = (action[i] - part.centre) / part.radius, part.is_whole / (2 * part.radius)
-            out[part.at], by_std = _gaussian_score(outputs[part.at] + part.mean_offset, std, unit, margin, bonus)
+            out[part.at], by_std = _gaussian_score(np.float64(outputs[part.at]), std, unit, margin, bonus)
             if part.std == 0:
                 out[part.spread_at] = by_std * slope
 

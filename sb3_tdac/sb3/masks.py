@@ -1,11 +1,12 @@
 """Finding an environment's action masks, however they are offered."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 
 from sb3_tdac.core.checks import MaskCheck
 from sb3_tdac.sb3.vec_env import has_attribute
@@ -36,9 +37,17 @@ def has_masks(env: VecEnv) -> bool:
 def warn_if_misnamed(env: VecEnv) -> None:
     if MaskCheck(env.action_space).size and mask_reader(env) is None:
         for name in filter(partial(has_attribute, env), _MISNAMED):
+            if isinstance(env.unwrapped, DummyVecEnv) and _needs_arguments(env.get_attr(name, 0)[0]):
+                continue
             warnings.warn(
                 f"The environment has {name}, but masks are read only from a method called action_masks, so every "
                 "action will be tried. If some are forbidden, add that method: it returns a flag for each action.",
                 stacklevel=5,
             )
             return
+
+
+def _needs_arguments(found: Any) -> bool:
+    """Such a method is a tool of the environment's, and not the present state's mask."""
+    parameters = inspect.signature(found).parameters.values() if inspect.ismethod(found) else ()
+    return any(parameter.default is parameter.empty for parameter in parameters)

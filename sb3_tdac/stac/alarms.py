@@ -30,6 +30,7 @@ class Alarms:
     :param n_records: Blocks that ended further out than any before, and paid about the least.
     :param first_fines: Fined endings in the first block, and ``n_seeking`` the blocks in a row with far more.
     :param n_down: Blocks in which most of the gain was lost.
+    :param n_stalled: Blocks in a row in which time limits ended all episodes, and nearly all steps cost the same.
     :param n_rewards: Transitions since an untrained start, if it was one.
     """
 
@@ -42,6 +43,8 @@ class Alarms:
     n_down: float = 0.0
     n_rewards: float = 0.0
     n_blocks: int = 0
+    n_stalled: int = 0
+    has_been_fined: bool = False
     is_untaught: bool = True
     has_run_away: bool = False
     has_sought_fines: bool = False
@@ -53,6 +56,9 @@ class Alarms:
         self.n_rewards += block.n_rewards
         self._look_for_runaway(block, score, np.abs(observation))
         self._look_for_fines(block.n_fined)
+        is_flat = block.n_changes < 0.02 * block.n_rewards and block.paid < 0 and block.n_terminations == 0
+        self.n_stalled = self.n_stalled + int(block.n_endings > 0) if is_flat else 0
+        self.has_been_fined |= block.n_fined > 0
 
     def review_level(self, course: Course, score: float) -> None:
         """A collapse has lost most of what was gained, stays there, and is not just a constant in the rewards."""
@@ -65,6 +71,7 @@ class Alarms:
         if self.is_untaught and self.n_rewards >= LONG_RUN:
             most_gained = best.mean - course.first + best.noise
             self.has_no_gain, self.is_untaught = most_gained <= LEAST_GAIN * course.spread.mean, False
+            self.has_no_gain |= self.n_stalled >= SEEKING_BLOCKS and not self.has_been_fined
 
     def raised(self, course: Course, unit: str, idle_reward: float | str) -> Iterator[RunWarning]:
         """A poor level is not reported if one of the other alarms explains it."""
@@ -81,7 +88,7 @@ class Alarms:
         if self.has_collapsed:
             yield RunWarning(_COLLAPSE.format(levels, course.best.mean), "collapse")
         elif self.has_no_gain:
-            yield RunWarning(_NO_GAIN.format(levels), "no_gain")
+            yield RunWarning(_NO_GAIN.format(_STALLED if self.n_stalled else levels), "no_gain")
 
     def _look_for_runaway(self, block: Tally, score: float, sizes: np.ndarray) -> None:
         if block.n_endings > 0 or self.n_blocks == 1:
@@ -115,6 +122,7 @@ _COLLAPSE = (
     "The policy has collapsed and is not recovering: {} and {:.4g} at best. Unless the task itself now pays less, do "
     "not use it. Load an earlier checkpoint, or let find_policy try other ways to train and keep the best."
 )
+_STALLED = "every episode runs to its time limit at the same cost a step, so it has at most learnt to avoid penalties"
 _NO_GAIN = (
     "The policy has not improved on the untrained one: {}. Do not use it yet. Let find_policy try other ways to train, "
     "such as held actions, or start from a rule with model.imitate."

@@ -67,6 +67,7 @@ class Estimates:
     n_overridden: float  # updates that the actor had no part in
     longest_episode: float
     n_truncations: float
+    last_reward: float
 
 
 class Stream:
@@ -95,7 +96,8 @@ class Tally(NamedTuple):
     :param paid: The rewards, with those of idle steps and without the prices of limits.
     :param elapsed: The units that ``per`` names, with idle steps; ``span`` is the same without them.
     :param surplus: The rewards' distances from eta, and ``squares`` their squares.
-    :param n_fined: Terminations with an unusually low reward, and ``n_prized`` with an unusually high one.
+    :param n_changes: Raw rewards that differed from the one before.
+    :param n_fined: Terminations with an unusually low reward.
     """
 
     n_steps: float
@@ -106,10 +108,10 @@ class Tally(NamedTuple):
     span: float
     surplus: float
     squares: float
+    n_changes: float
     n_endings: float
     n_terminations: float
     n_fined: float
-    n_prized: float
 
 
 class Book(NamedTuple):

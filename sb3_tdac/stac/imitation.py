@@ -91,7 +91,9 @@ def _replay(engine: Engine, lessons: Steps, advance: Callable[[int], Any]) -> bo
             return False
         engine.disown()
         ending = lessons.endings[row]
-        source, at = (lessons.observations, after) if leads_to_restart(ending, per_episode) else (lessons.next_observations, row)
+        source, at = (
+            (lessons.observations, after) if leads_to_restart(ending, per_episode) else (lessons.next_observations, row)
+        )
         numbers = [infos[name][row] for name in engine.info_names]
         if not engine.update_one(lessons.rewards[row], take(source, slice(at, at + 1)), ending, numbers):
             return False
@@ -130,7 +132,7 @@ class _Pupil:
         self.is_box = is_box = table["n_values"] == 0
         self.doubt = DOUBT / max(np.sum(~is_box), 1)
         radius, least = np.where(is_box, table["radius"], 1), np.where(is_box, table["min_std"], MIN_STD)
-        units = (self.actions - table["centre"]) / radius - table["mean_offset"]
+        units = (self.actions - table["centre"]) / radius
         size = np.maximum(units.std(0), 2 * least / SPREAD)
         spread = np.maximum(SPREAD * size, table["is_whole"] * WHOLE_SPREAD / radius)
         self.size, self.spread_outputs = size * radius, np.log(np.expm1(spread - least)) - table["std_offset"]

@@ -40,7 +40,7 @@ class MlpPolicy(ActingPolicy):
     :param layer_norm: Whether LayerNorm, without parameters, comes before each activation of an ordinary network.
     :param network: ``"mlp"``, or ``"equation_5"`` for the paper's network with its fixed output layer.
     :param log_std_init: Log of the Gaussian's first spread, as a share of half the action range. If it is not given,
-        STAC starts a wide range that holds 0 near 0.
+        STAC first looks for the part of a wide range that matters.
     :param learn_std: False keeps the spread at that value.
     :param ortho_init: Whether to draw orthogonal weights, with A2C's gains.
     :param share_features_extractor: Only False is possible.
@@ -99,8 +99,6 @@ class MlpPolicy(ActingPolicy):
 
         self.actor = build("pi", self._head.n_outputs, 0.01, ACTOR)
         self.critic = build("vf", 1, 1.0, CRITIC)
-        if _first_radius < math.inf:
-            self._narrow_means()
         self.to(self._arguments["dtype"])
 
     @property
@@ -190,14 +188,6 @@ class MlpPolicy(ActingPolicy):
         if is_cloned := bool(is_fresh and self._traced_at != self._checksum()):
             normalizer.observation_stats[MODE] = UNTOUCHED
         return is_cloned
-
-    def _narrow_means(self) -> None:
-        """The first weights of a mean shrink with the range in which it starts."""
-        table = self._head.components(self.action_space)
-        boxes = table[table["n_values"] == 0]
-        windows = np.concatenate([part.window for part in self._head.parts if part.is_box])
-        last: Any = self.actor.layers[-1]
-        last.weight.data[boxes["at"].tolist()] *= torch.as_tensor(windows[:, None])
 
     def _checksum(self) -> float:
         return sum(weights.detach().double().sum().item() for weights in self.actor.parameters())

@@ -45,7 +45,12 @@ class Reviewer:
         if min(block.span, block.elapsed) <= 0:  # There is nothing to score yet, so the block goes on.
             self._tally[0] = 0
             return
-        (self._review_trial if self.reviews.trials.length else self._review_learning)(block)
+        if self.reviews.ladder.radius:
+            self._review_rung(block)
+        elif self.reviews.trials.length:
+            self._review_trial(block)
+        else:
+            self._review_learning(block)
         self._clear()
         self.instruct()
 
@@ -54,6 +59,7 @@ class Reviewer:
         settings: Any = self.engine.book.settings  # A record's items are set much faster than its attributes.
         pace = self.reviews.course.pace(self.tuning)
         settings["actor_pace"], settings["critic_pace"] = (pace if flag else 1.0 for flag in self.automatic)
+        settings["actor_pace"] *= not self.reviews.ladder.radius
         settings["is_on_trial"] = self.reviews.trials.length > 0
 
     def set_mean_paces(self, spread_outputs: np.ndarray) -> None:
@@ -72,11 +78,24 @@ class Reviewer:
         book.estimates.n_events = EVENTS_NEEDED
         counts = self.engine.parts.normalizer.counts
         counts[OBSERVATIONS] = max(counts[OBSERVATIONS].item(), age * self.tuning.forgetting)
-        self.reviews.course, self.reviews.n_averaged = Course(age), 0.0
+        self.reviews.course, self.reviews.n_averaged, self.reviews.ladder.radius = Course(age), 0.0, 0.0
         self.reviews.alarms = Alarms(self.reviews.alarms.farthest, is_untaught=False)
 
     def _clear(self) -> None:
         self._tally[:] = self.engine.book.totals[:] = self.engine.book.spread_totals[:] = 0
+
+    def _review_rung(self, block: Tally) -> None:
+        """The actor has been held still, so its steps are sized afresh after each rung."""
+        engine, ladder, (score, spread) = self.engine, self.reviews.ladder, score_and_spread(block)
+        ladder.stop_if_edited(engine.parts.actor)
+        if ladder.radius:
+            counts = bool((engine.book.totals <= self.reviews.trials.bounds * block.span).all())
+            per_unit = spread * block.n_rewards / block.elapsed
+            ladder.climb(engine.parts.actor, engine.components, self.tuning.first_radius, score, per_unit, counts)
+        biases = engine.actor_vector[engine.book.mean_places[0, -1] - engine.components[0]["at"] :].numpy(force=True)
+        self.set_mean_paces(biases[engine.components["spread_at"] * (engine.components["n_values"] == 0)])
+        engine.book.estimates.n_overridden = float(engine.book.clock[0])
+        engine.clear_traces()
 
     def _review_learning(self, block: Tally) -> None:
         book, course, alarms = self.engine.book, self.reviews.course, self.reviews.alarms

@@ -55,6 +55,9 @@ def enter_step(book: Book) -> int:
             copy(exchange.observations[index], exchange.next_observations[index])
         _count_event(book.estimates, exchange.raw_rewards[index], ending, book.clock[0] + index + stream.n_steps == 0)
         book.tally.n_endings += ending != CONTINUED
+        book.tally.n_terminations += ending == TERMINATED
+        book.tally.n_changes += exchange.raw_rewards[index] != book.estimates.last_reward
+        book.estimates.last_reward = exchange.raw_rewards[index]
         stream.n_steps += 1
         stream.ending = ending
         if ending != CONTINUED or stream.n_steps >= settings.action_repeat:

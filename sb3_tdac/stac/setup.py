@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from torch.nn.utils import parameters_to_vector
 
+from sb3_tdac.core.actions.heads import make_head
 from sb3_tdac.core.errors import check_choice, check_count, check_flag, check_range
 from sb3_tdac.core.goal import STEP, Goal
 from sb3_tdac.core.networks import hidden_sizes
@@ -19,13 +20,13 @@ from sb3_tdac.stac.automatic import AutomaticRate, automatic_rate, default_entro
 from sb3_tdac.stac.engine import Engine, Workshop
 from sb3_tdac.stac.export import describe_inputs, describe_spaces
 from sb3_tdac.stac.kernel import CompiledEngine
+from sb3_tdac.stac.ladder import wide_components
 from sb3_tdac.stac.policies import MlpPolicy, MultiInputPolicy
 from sb3_tdac.stac.publishing import Publisher
 from sb3_tdac.stac.reference import TorchEngine
 from sb3_tdac.stac.review import Reviewer
 from sb3_tdac.stac.state import State, new_decisions, restored_decisions
 from sb3_tdac.stac.tuning import Tuning
-from tdac_envs.vectors import parts_of
 
 SHAPING = ("net_arch", "features_extractor_class", "network")  # policy arguments that rule out the default width
 
@@ -141,9 +142,12 @@ class Setup(OwnLoop):
         """Only an actor whose steps shrink with its spread can start in a small part of a wide range."""
         is_free = self.policy_kwargs.keys().isdisjoint(("log_std_init", "network"))
         is_free &= self.policy_kwargs.get("learn_std", True) and self._is_automatic
-        boxes = [part for part in parts_of(self.action_space) if isinstance(part, spaces.Box)]
-        radius = self._tuning.first_radius
-        return radius if is_free and any((box.high / 2 - box.low / 2 > radius - 0.5).any() for box in boxes) else None
+        radius, space = self._tuning.first_radius, self.action_space
+        return (
+            radius
+            if is_free and len(wide_components(make_head(space, 1, True, radius).components(space), radius))
+            else None
+        )
 
     def _setup_model(self) -> None:
         self._check_arguments()
@@ -164,6 +168,9 @@ class Setup(OwnLoop):
             self._inputs = describe_inputs(self.env)
         self._bind()
         self._reviewer.set_mean_paces(np.zeros(policy.parts().head.n_components))
+        if self._first_radius is not None and self._engine.book.mean_places.size:
+            self._state.reviews.ladder.begin(policy.actor, self._engine.components, self._first_radius)
+            self._reviewer.instruct()
 
     def _make_engine(self, compiled: bool) -> Engine:
         policy, state = self.policy, self._state
@@ -213,6 +220,8 @@ class Setup(OwnLoop):
         self._schedules = [entry for entry in rates if callable(entry[2])]
         self._state.reviews.trials.set_bounds(list(self._goal.limits.values()))
         self._reviewer.automatic = automatic[0], automatic[1]
+        self._state.reviews.ladder.radius *= automatic[0]
+        self._state.reviews.ladder.stop_if_edited(self.policy.actor)
         self._reviewer.instruct()
 
     def _has_same_policy(self) -> bool:

@@ -13,6 +13,7 @@ from sb3_tdac.stac.alarms import Alarms
 from sb3_tdac.stac.book import ESTIMATES, N_REFERENCES, STREAM, Estimates, Tally
 from sb3_tdac.stac.course import Course
 from sb3_tdac.stac.engine import Parts
+from sb3_tdac.stac.ladder import Ladder
 from sb3_tdac.stac.limits import Trials
 
 NORMALIZER = ("observation_stats", "reward_stats", "counts")
@@ -30,6 +31,7 @@ class Reviews:
     course: Course
     alarms: Alarms
     trials: Trials
+    ladder: Ladder
     is_apart: bool = False
     n_averaged: float = 0.0
 
@@ -57,7 +59,7 @@ class State(LearnerState):
             critic_traces=critic.new_zeros(n_streams, len(critic)),
         )
         self.get_buffer("mean_paces").fill_(1)
-        self.reviews = Reviews(Course(), Alarms(np.zeros(parts.encoder.size)), Trials.zeros(n_limits))
+        self.reviews = Reviews(Course(), Alarms(np.zeros(parts.encoder.size)), Trials.zeros(n_limits), Ladder())
 
     @property
     def estimates(self) -> Estimates:
@@ -87,6 +89,7 @@ class State(LearnerState):
         age = tensors["health"][_OLD_AGE] if "health" in tensors else torch.zeros(())
         kept = {name: tensor for name, tensor in tensors.items() if name.endswith(("_squares", "_traces", "_centre"))}
         reviews = {"course.age": age, "is_apart": False, "n_averaged": 0, "alarms.is_untaught": False}
+        reviews["ladder.radius"] = 0
         fresh = {name: torch.zeros_like(tensor) for name, tensor in self.named_buffers()}
         fresh["mean_paces"] += 1
         return fresh | kept | {"learnt": learnt} | {f"reviews.{k}": torch.as_tensor(v) for k, v in reviews.items()}

@@ -145,9 +145,7 @@ def _is_followed_by_idling(book: Book, reward: float) -> bool:
     """Judge and count a termination."""
     estimates = book.estimates
     low, high = ending_bounds(estimates.n_ordinary, estimates.ordinary_mean, estimates.ordinary_variance)
-    book.tally.n_terminations += 1
     book.tally.n_fined += reward < low
-    book.tally.n_prized += reward > high
     return not (book.settings.idle_is_automatic and is_neutral(reward, estimates.average_reward, low, high))
 
 

@@ -22,7 +22,7 @@ class Tuning:
     :param youth: Automatic rates keep their size for this many updates, and then fall as the cube root of the age.
     :param averaging: The user's actor is the mean of about the last ``1 / (averaging * pace)`` of the run.
     :param full_pace_spread: Below this spread, as a share of half its range, a mean's steps shrink in proportion.
-    :param first_radius: See ``ActionHead``.
+    :param first_radius: Half the width of the narrowest range near 0 that is tried in a wide Box.
     :param restarts: Whether the age starts again when the task has changed.
     :param teacher_age: The age of a policy that has just imitated a teacher.
     """
@@ -38,6 +38,6 @@ class Tuning:
     youth: float = 20_000
     averaging: float = 24.0
     full_pace_spread: float = 0.5
-    first_radius: float = 8.0
+    first_radius: float = 2.0
     restarts: bool = True
     teacher_age: float = 1_000_000

@@ -21,7 +21,7 @@ from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
 from sb3_tdac.core.spaces import bounds, centre_and_radius, choices
 from tdac_envs.vectors import parts_of
 
-MIN_STD = 1e-3  # of a learnt spread, as a share of the range in which the actions start
+MIN_STD = 1e-3  # of a learnt spread, as a share of half the action range
 FORBIDDEN = -1e30  # the logit of a masked action; it is finite, so that gradients are
 
 # One record for each component of an action. `at` is the output with its mean or its first logit, `spread_at` that with
@@ -29,7 +29,7 @@ FORBIDDEN = -1e30  # the logit of a masked action; it is finite, so that gradien
 COMPONENT = np.dtype(
     [
         *((name, np.int64) for name in ("at", "spread_at", "mask_at", "n_values", "is_whole", "is_single")),
-        *((name, np.float64) for name in ("low", "high", "centre", "radius", "mean_offset")),
+        *((name, np.float64) for name in ("low", "high", "centre", "radius")),
         *((name, np.float64) for name in ("std", "std_offset", "min_std")),
     ]
 )
@@ -41,15 +41,12 @@ class ActionHead:
     bounds are 2 apart, and then the spreads before a softplus, if those are learnt. An integer Box is half a unit wider
     at each end, so that every number has as much room. For discrete spaces they are the logits of each component.
 
-    :param std: The spread when the output is 0, as a share of half the range in which the actions start.
-    :param first_radius: A Box's component that may be 0 starts in the part of its range that is twice this wide and
-        nearest to 0. The others start in their whole range.
-    :ivar window: The share of each component's range in which it starts.
+    :param std: The spread when the output is 0, as a share of half the action range.
+    :param first_radius: In a wider range than this, a spread may become as small as it could in this one.
     """
 
     is_whole = False
-    window: Any = 1.0
-    mean_offset: Any = 0.0
+    min_std: Any = MIN_STD
 
     def __init__(self, space: spaces.Space, std: float, learn_std: bool, first_radius: float = math.inf) -> None:
         self.shape = space.shape or ()
@@ -67,9 +64,8 @@ class ActionHead:
         self.is_whole = np.dtype(space.dtype).kind != "f"
         if self.is_whole:
             self.radius = (high - low + 1) / 2
-        self.window = np.where((low <= 0) & (high >= 0), np.minimum(first_radius / self.radius, 1), 1.0)
-        self.mean_offset = np.clip(-self.centre / self.radius, self.window - 1, 1 - self.window)
-        self.std_offset = np.log(np.expm1((std - MIN_STD) * self.window)) if learn_std else 0.0
+        self.min_std = MIN_STD * np.minimum(first_radius / self.radius, 1)
+        self.std_offset = math.log(math.expm1(std - MIN_STD)) if learn_std else 0.0
         self.n_outputs = self.n_components * (2 if learn_std else 1)
 
     @property
@@ -89,9 +85,8 @@ class ActionHead:
             table["at"] = np.arange(self.n_components)
             table["spread_at"] = table["at"] + self.n_components
             table["is_whole"], table["is_single"] = self.is_whole, space.dtype == np.float32
-            table["centre"], table["radius"], table["mean_offset"] = self.centre, self.radius, self.mean_offset
+            table["centre"], table["radius"], table["min_std"] = self.centre, self.radius, self.min_std
             table["std"], table["std_offset"] = 0 if self.learn_std else self.std, self.std_offset
-            table["min_std"] = MIN_STD * self.window
         else:
             table["n_values"] = self.sizes
             table["at"] = table["mask_at"] = np.cumsum(self.sizes) - self.sizes
@@ -104,16 +99,16 @@ class ActionHead:
             outputs = outputs if masks is None else torch.where(masks, outputs, FORBIDDEN)
             parts = [Categorical(logits=logits, validate_args=False) for logits in outputs.split(self.sizes, 1)]
             return DiscreteActions(parts, self.starts, self.shape, dtype)
-        constants = self.centre, self.radius, self.mean_offset, self.std_offset, MIN_STD * self.window, *self.limits
+        constants = self.centre, self.radius, self.min_std, *self.limits
         table = torch.as_tensor(np.stack(np.broadcast_arrays(*constants)), device=outputs.device)
-        centre, radius, mean_offset, std_offset, min_std = table[:5]
-        mean, spread = outputs[:, : self.n_components] + mean_offset, outputs[:, self.n_components :]
+        centre, radius, min_std = table[:3]
+        mean, spread = outputs[:, : self.n_components], outputs[:, self.n_components :]
         if self.learn_std:
-            std = torch.nn.functional.softplus(spread + std_offset, threshold=40) + min_std
+            std = torch.nn.functional.softplus(spread + self.std_offset, threshold=40) + min_std
         else:
             std = torch.full_like(mean, self.std)
         normal = TruncatedNormal(centre + radius * mean, radius * std, centre - radius, centre + radius)
-        return (WholeActions if self.is_whole else BoxActions)(normal, table[5:], self.shape, dtype)
+        return (WholeActions if self.is_whole else BoxActions)(normal, table[3:], self.shape, dtype)
 
 
 class MixedHead:
