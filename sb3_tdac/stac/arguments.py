@@ -41,6 +41,7 @@ class Arguments(NamedTuple):
         settings.idle_duration = (1 - gamma**delay) / (1 - gamma) if gamma < 1 else delay
 
         settings.anchor = tuning.anchor if gamma == 1 and normalised_steps else 0
+        settings.long_episode, settings.episode_memory = tuning.long_episode, tuning.episode_memory
         settings.forgetting, settings.persistence = tuning.forgetting, tuning.persistence
         settings.outlier, settings.follows_jumps = tuning.outlier, tuning.follows_jumps
         settings.long_shot_loss = tuning.long_shot_loss

@@ -14,7 +14,7 @@ FIRST_RATES = {"learning_rate": 1e-4, "critic_learning_rate": 5e-4, "average_rew
 # Other step rules, and a user's optimizer, have units of their own. These rates stay constant.
 PLAIN_RATES = {"learning_rate": 2e-5, "critic_learning_rate": 2.5e-4, "average_reward_learning_rate": 1e-3}
 # A Gaussian that is pressed against a bound learns next to nothing, and the entropy term draws it back. Noise in many
-# components adds up, so they share one weight; for a Box, down to a least one each.
+# components adds up, so those of a Box share one weight, down to a least one each.
 BOX_ENTROPY, LEAST_BOX_ENTROPY, DISCRETE_ENTROPY = 0.18, 0.06, 0.12
 
 
@@ -34,12 +34,13 @@ def default_width(observation_space: spaces.Space) -> int:
     return NARROW if spaces.flatdim(observation_space) <= FEW_INPUTS else WIDE
 
 
-def default_entropy(action_space: spaces.Space) -> float:
+def default_entropy(action_space: spaces.Space, is_taught: bool = False) -> float:
+    """A teacher's components work together, and noise in any one may spoil them all, so it is kept far smaller."""
     parts = parts_of(action_space)
     n_components = sum(math.prod(part.shape or ()) for part in parts)
-    if any(isinstance(part, spaces.Box) for part in parts):
-        return max(BOX_ENTROPY / n_components, LEAST_BOX_ENTROPY)
-    return DISCRETE_ENTROPY / n_components
+    has_box = any(isinstance(part, spaces.Box) for part in parts)
+    weight = max(BOX_ENTROPY / n_components, LEAST_BOX_ENTROPY) if has_box else DISCRETE_ENTROPY
+    return weight / n_components**1.5 if is_taught else weight
 
 
 def automatic_rate(name: str, widest: int, is_rms: bool) -> float:

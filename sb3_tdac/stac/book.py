@@ -43,6 +43,8 @@ class Settings:
     long_shot_loss: float
     persistence: float
     anchor: float
+    long_episode: float
+    episode_memory: float
     actor_pace: float
     critic_pace: float
     is_on_trial: bool  # The actor takes its most likely actions, and nothing is learnt.
@@ -52,13 +54,14 @@ class Estimates:
     """They are saved as one vector of float64, so new fields go at the end."""
 
     average_reward: float  # eta, in the environment's units
-    memory: float  # the updates that eta and the reference states look back on
+    memory: float  # the updates that eta looks back on
     duration: float  # the running mean of an update's
     drift: float  # the recent mean of eta's error
     drift_square: float  # and of its square
     last_outlier: float  # the last reward's distance from eta, if that had to be cut; else 0
     n_references: float  # that have been taken
-    next_reference: float  # the `memory` at which another is
+    next_reference: float  # updates until another is
+    mean_value: float  # of the last states
     n_events: float  # of the search on flat rewards
     first_reward: float
     n_ordinary: float  # steps that do not terminate, and the running mean and variance of their rewards

@@ -23,7 +23,7 @@ HELD_OUT, MOST_HELD_OUT = 0.1, 5000  # the share of the rows on which the match 
 
 SPREAD = 0.125  # of the teacher's own standard deviation, for continuous actions
 WHOLE_SPREAD = 0.3  # the least for whole numbers, so that the neighbours are still tried
-DOUBT = 0.01  # the probability that is left for other values of an action's discrete components, all together
+DOUBT = 0.01  # the probability that is left for the other values of a discrete component
 BEYOND = 2.0  # spreads past a bound, where the teacher's action lay on it
 POOR_MATCH = 0.8
 
@@ -117,6 +117,7 @@ def _clone(pupil: "_Pupil", rng: np.random.Generator, advance: Callable[[int], A
         schedule.step()
         advance(FIT_WORK)
     with torch.no_grad():
+        pupil.sharpen()
         return pupil.match(held_out)
 
 
@@ -130,7 +131,6 @@ class _Pupil:
             parts.head.components(parts.action_space),
         )
         self.is_box = is_box = table["n_values"] == 0
-        self.doubt = DOUBT / max(np.sum(~is_box), 1)
         radius, least = np.where(is_box, table["radius"], 1), np.where(is_box, table["min_std"], MIN_STD)
         units = (self.actions - table["centre"]) / radius
         size = np.maximum(units.std(0), 2 * least / SPREAD)
@@ -153,9 +153,16 @@ class _Pupil:
             total += (
                 _box_loss(part, outputs, *own)
                 if part.is_box
-                else _choice_loss(part, outputs, flags, own[0], self.doubt)
+                else _choice_loss(part, outputs, flags, own[0])
             )
         return total / head.n_components
+
+    def sharpen(self) -> None:
+        """Where the clone is unsure, each component would waver on its own, and the action would be nobody's."""
+        last, table = [*self.parts.actor.modules()][-1], self.parts.head.components(self.parts.action_space)
+        rows = [row for part in table for row in range(part["at"], part["at"] + part["n_values"])]
+        for weights in last.parameters() if type(last) is torch.nn.Linear else ():
+            weights[rows] *= math.sqrt(np.sum(~self.is_box)) if weights.requires_grad else 1
 
     def match(self, rows: np.ndarray) -> Match:
         chosen = self.parts.head(self._outputs(rows), self._masks(rows)).mode().reshape(len(rows), -1).cpu().numpy()
@@ -185,10 +192,10 @@ def _box_loss(
     return loss + 0.01 * (spreads - spread_outputs).square().mean(0).sum() if head.learn_std else loss
 
 
-def _choice_loss(head: ActionHead, outputs: Tensor, masks: Tensor | None, targets: Tensor, doubt: float) -> Tensor:
+def _choice_loss(head: ActionHead, outputs: Tensor, masks: Tensor | None, targets: Tensor) -> Tensor:
     allowed = (torch.ones_like(outputs, dtype=torch.bool) if masks is None else masks).split(head.sizes, 1)
     losses = []
     for logits, flags, index in zip(outputs.split(head.sizes, 1), allowed, targets.long().split(1, 1), strict=True):
         logs = logits.masked_fill(~flags, -math.inf).log_softmax(1).masked_fill(~flags, 0)
-        losses.append(-(1 - doubt) * logs.gather(1, index).mean() - doubt * (logs.sum(1) / flags.sum(1)).mean())
+        losses.append(-(1 - DOUBT) * logs.gather(1, index).mean() - DOUBT * (logs.sum(1) / flags.sum(1)).mean())
     return torch.stack(losses).sum()

@@ -24,7 +24,7 @@ from sb3_tdac.stac.rules import (
     copy,
     enter_step,
     finish_update,
-    note_reference,
+    note_value,
     stale_reference,
     td_error,
 )
@@ -189,7 +189,7 @@ def _differentiate(groups: Groups, index: int, n_due: int) -> tuple[float, float
     next_value = _run(book, critic, index, book.exchange.next_observations[index])
     value = _run(book, critic, index, book.observations[index])
     error = td_error(book, stream, value, next_value)
-    note_reference(book, book.observations[index], value)
+    note_value(book, book.observations[index], value, n_due)
     critic.work[index, -1, ADJOINT, 0] = 1
     critic_sq = backward(critic.layers, critic.weights, critic.work[index])
     if not stream.is_fresh:

@@ -85,7 +85,7 @@ class TorchEngine(Engine):
         stream, decay = book.streams[index], book.settings.trace_decay
         value = self.parts.critic(self._inputs(book.observations[index])).sum()
         td_error = rules.td_error(book, stream, value.item(), self._value(book.exchange.next_observations[index]))
-        rules.note_reference(book, book.observations[index], value.item())
+        rules.note_value(book, book.observations[index], value.item(), n_due)
         self.tensors["critic_traces"][index].mul_(decay).add_(self.critic.gradient(value))
         pi, outputs = self._distribution(index)
         if book.mean_places.size:

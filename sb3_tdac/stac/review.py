@@ -10,6 +10,7 @@ from sb3_tdac.stac.alarms import Alarms
 from sb3_tdac.stac.book import Tally
 from sb3_tdac.stac.course import Course, score_and_spread
 from sb3_tdac.stac.engine import Engine
+from sb3_tdac.stac.ladder import Ladder
 from sb3_tdac.stac.publishing import Publisher
 from sb3_tdac.stac.rules import EVENTS_NEEDED
 from sb3_tdac.stac.state import Reviews
@@ -78,7 +79,7 @@ class Reviewer:
         book.estimates.n_events = EVENTS_NEEDED
         counts = self.engine.parts.normalizer.counts
         counts[OBSERVATIONS] = max(counts[OBSERVATIONS].item(), age * self.tuning.forgetting)
-        self.reviews.course, self.reviews.n_averaged, self.reviews.ladder.radius = Course(age), 0.0, 0.0
+        self.reviews.course, self.reviews.n_averaged, self.reviews.ladder = Course(age), 0.0, Ladder()
         self.reviews.alarms = Alarms(self.reviews.alarms.farthest, is_untaught=False)
 
     def _clear(self) -> None:
@@ -105,6 +106,8 @@ class Reviewer:
         if not self._has_limits:  # Under limits, the reward falls whenever a price rises.
             if course.has_changed(score, spread) and self.tuning.restarts:
                 self._restart()
+            if self.reviews.ladder.has_best and course.n_scores <= 2:  # Each rung was an untrained policy too.
+                course.first = max(course.first, self.reviews.ladder.best)
             alarms.review_level(course, score)
         if book.mean_places.size and block.n_updates:
             self.set_mean_paces(book.spread_totals / block.n_updates)

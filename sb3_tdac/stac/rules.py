@@ -23,7 +23,7 @@ from tdac_envs.compiler.jit import helper
 EVENTS_NEEDED, SPELL, N_HOLDS = 20, 1024, 7
 
 ETA_RATE = 1e-3  # what "auto" stands for; a multiple of it scales eta's automatic rate
-RECENT = 100  # updates over which an error of eta must persist
+RECENT = 100  # updates, of eta's errors and of the critic's values
 REVALUE_EVERY = 8  # updates, one of the reference states
 
 
@@ -54,7 +54,9 @@ def enter_step(book: Book) -> int:
         if leads_to_restart(ending, settings.per_episode):
             copy(exchange.observations[index], exchange.next_observations[index])
         _count_event(book.estimates, exchange.raw_rewards[index], ending, book.clock[0] + index + stream.n_steps == 0)
-        book.tally.n_endings += ending != CONTINUED
+        if ending != CONTINUED:
+            book.tally.n_endings += 1
+            book.estimates.memory = min(book.estimates.memory, settings.episode_memory)
         book.tally.n_terminations += ending == TERMINATED
         book.tally.n_changes += exchange.raw_rewards[index] != book.estimates.last_reward
         book.estimates.last_reward = exchange.raw_rewards[index]
@@ -75,23 +77,25 @@ def td_error(book: Book, stream: Stream, value: float, next_value: float) -> flo
 
 
 @helper
-def note_reference(book: Book, observation: ndarray, value: float) -> None:
-    """Now and then a visited state replaces the oldest reference, so that they span what the statistics do."""
+def note_value(book: Book, observation: ndarray, value: float, n_due: int) -> None:
+    """Follow the level of the values. Now and then a visited state replaces the oldest reference."""
     estimates = book.estimates
-    if book.settings.anchor == 0 or estimates.memory < estimates.next_reference:
+    estimates.mean_value += (value - estimates.mean_value) / (RECENT * n_due)
+    estimates.next_reference -= 1 / n_due
+    if book.settings.anchor == 0 or estimates.next_reference > 0:
         return
     oldest = int(estimates.n_references) % N_REFERENCES
     for slot in range(oldest, oldest + 1 if estimates.n_references else N_REFERENCES):
         copy(observation, book.references[slot])
         book.reference_values[slot] = value
     estimates.n_references += 1
-    estimates.next_reference = estimates.memory * (1 + 1 / (book.settings.forgetting * N_REFERENCES))
+    estimates.next_reference = estimates.memory / (book.settings.forgetting * N_REFERENCES)
 
 
 @helper
 def stale_reference(book: Book) -> int:
     """The reference state that the critic is to value anew in this update, or -1."""
-    is_due = book.settings.anchor > 0 and book.estimates.n_references > 0 and book.clock[0] % REVALUE_EVERY == 0
+    is_due = _is_long_episode(book) and book.clock[0] % REVALUE_EVERY == 0
     return book.clock[0] // REVALUE_EVERY % N_REFERENCES if is_due else -1
 
 
@@ -99,12 +103,20 @@ def stale_reference(book: Book) -> int:
 def anchor(book: Book) -> float:
     """
     What the critic's error loses. With gamma = 1 nothing else fixes the level of the values, and normalised steps
-    would push it one way for ever. It is read off a few fixed states, so a long bad spell does not move it.
+    would push it one way for ever. In a short episode the level is that of the last states, since each episode may be
+    another instance of the task. In a long one it is read off a few older states, so that a bad spell stays visible.
     """
-    total = 0.0
-    for value in book.reference_values:
-        total += value
-    return 0.0 if stops_at_endings(book) else book.settings.anchor * total / N_REFERENCES
+    level = book.estimates.mean_value
+    if _is_long_episode(book):
+        level = 0.0
+        for value in book.reference_values:
+            level += value / N_REFERENCES
+    return 0.0 if stops_at_endings(book) else book.settings.anchor * level
+
+
+@helper
+def _is_long_episode(book: Book) -> bool:
+    return book.estimates.memory > book.settings.long_episode and book.estimates.n_references > 0
 
 
 @helper
@@ -139,8 +151,8 @@ def copy(source: ndarray, out: ndarray) -> None:
 @helper
 def _move_eta(book: Book, from_rewards: float, from_values: float, elapsed: float) -> None:
     """
-    Eta's error has a part from the rewards and one from the critic's values. An automatic rate spans what the other
-    statistics do, since a quick eta would follow a long queue up and down and hide its cost. It rises with the share of
+    Eta's error has a part from the rewards and one from the critic's values. An automatic rate falls as an episode
+    grows long, since a quick eta would follow a long queue up and down and hide its cost. It rises with the share of
     the recent error that is one constant. The values are in a unit that eta itself sets, so they count only slowly.
     """
     settings, estimates, rate = book.settings, book.estimates, book.exchange.rates[AVERAGE_REWARD_RATE]

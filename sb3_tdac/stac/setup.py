@@ -51,6 +51,7 @@ class Setup(OwnLoop):
     _inputs: dict[str, Any]
     _width: int
     _first_radius: float | None
+    _automatic_entropy: float | None = None  # what "auto" became
     _limited: list[str] | None = None  # the names that the state was made for
     per: str
     limits: dict[str, float] | None
@@ -109,7 +110,7 @@ class Setup(OwnLoop):
     def _check_arguments(self) -> None:
         self._resolve_rates()
         if isinstance(self.ent_coef, str) and self.ent_coef == "auto":
-            vars(self)["ent_coef"] = default_entropy(self.action_space)
+            vars(self)["ent_coef"] = self._automatic_entropy = default_entropy(self.action_space)
         super()._check_arguments()
         self._check_goal()
         check_choice("average_reward_from", self.average_reward_from, ("td_error", "reward"))

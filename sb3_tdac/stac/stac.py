@@ -24,7 +24,7 @@ from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.sb3.compiled_loop import Stretch
 from sb3_tdac.stac import imitation, lessons
 from sb3_tdac.stac.alarms import LONG_RUN, RunWarning
-from sb3_tdac.stac.automatic import default_width
+from sb3_tdac.stac.automatic import default_entropy, default_width
 from sb3_tdac.stac.export import describe_inputs, export_policy
 from sb3_tdac.stac.holding import hold
 from sb3_tdac.stac.limits import Trials
@@ -62,8 +62,9 @@ class STAC(Setup):
         punish a paid goal: such an ending counts by its own reward alone.
     :param action_repeat: Steps for which each action is held, with one update for them all.
     :param trace_decay: Lambda of the eligibility traces. Any reset clears them.
-    :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error. ``"auto"`` is 0.12
-        divided by the number of an action's components; with a ``Box``, 0.18 divided by that, and at least 0.06.
+    :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error. ``"auto"`` is 0.12 for
+        discrete actions. For a ``Box`` it is 0.18 divided by the number of components, and at least 0.06.
+        :meth:`imitate` lowers it if there are several components.
     :param search_flat_rewards: Whether to hold the actions' noise over several steps, until the rewards have varied.
     :param step_rule: ``"rms"``, ``"adagrad"`` or ``"sgd"``. An ``optimizer_class`` in ``policy_kwargs`` replaces it.
     :param normalize_observations: Whether the policy standardises observations.
@@ -234,6 +235,8 @@ class STAC(Setup):
                 self._last_obs = None
                 steps = lessons.watch(teacher, self.env, self._goal, n_rows, rng, bar.update)  # type: ignore[arg-type]
             self.n_envs, self._last_obs = 1, None
+            if self.ent_coef == self._automatic_entropy:
+                self.ent_coef = self._automatic_entropy = default_entropy(self.action_space, is_taught=True)
             self._state.reviews.is_apart = False
             self._state.reviews.trials = Trials.zeros(len(self._goal.limits))
             self._bind()

@@ -18,7 +18,9 @@ class Tuning:
     :param long_shot: A discrete value with less than this share of the likeliest one's probability is a long shot.
     :param long_shot_loss: The most that a long shot is held to lose, in the same root mean squares.
     :param persistence: Eta's automatic rate when the recent TD errors are all one constant.
-    :param anchor: The share of the reference states' mean value that the critic's error loses.
+    :param anchor: The share of the mean value that the critic's error loses.
+    :param long_episode: Once eta looks back on more updates than this, that mean is of reference states.
+    :param episode_memory: After an episode's end, eta goes on as if the run had had at most this many updates.
     :param youth: Automatic rates keep their size for this many updates, and then fall as the cube root of the age.
     :param averaging: The user's actor is the mean of about the last ``1 / (averaging * pace)`` of the run.
     :param full_pace_spread: Below this spread, as a share of half its range, a mean's steps shrink in proportion.
@@ -35,6 +37,8 @@ class Tuning:
     long_shot_loss: float = 5.0
     persistence: float = 0.1
     anchor: float = 0.02
+    long_episode: float = 20_000
+    episode_memory: float = 10_000
     youth: float = 20_000
     averaging: float = 24.0
     full_pace_spread: float = 0.5
