@@ -196,5 +196,7 @@ def test_logs_values_and_runs_of_every_released_format_load(folder):
     assert {name: getattr(log, name).tolist() for name in expected["log"]} == expected["log"]
     for name in ("TDC", "TDRC", "GTD2", "TD"):
         estimate = getattr(sb3_tdac, name).load(folder / "models" / name).estimate(log.observations)
-        assert [estimate.value, *estimate.interval] == pytest.approx(expected[name]["estimate"], rel=1e-3)
+        value, low, high = expected[name]["estimate"]
+        assert estimate.value == pytest.approx(value, rel=1e-3)
+        assert estimate.interval == pytest.approx((low, high), abs=0.1 * (high - low))  # It is worked out anew.
     assert read_run(folder / "run.zip").data["score"] == expected["run_score"]

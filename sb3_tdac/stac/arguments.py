@@ -36,7 +36,7 @@ class Arguments(NamedTuple):
         settings.eta_is_automatic = eta_is_automatic
         settings.reset_delay = delay = self.reset_delay if goal.per == STEP else 0
         settings.idle_is_automatic = isinstance(self.idle_reward, str)
-        settings.idle_reward = 0.0 if isinstance(self.idle_reward, str) else self.idle_reward
+        settings.idle_reward = 0.0 if isinstance(self.idle_reward, str) or goal.per != STEP else self.idle_reward
         settings.idle_discount = gamma**delay
         settings.idle_duration = (1 - gamma**delay) / (1 - gamma) if gamma < 1 else delay
 
@@ -44,5 +44,5 @@ class Arguments(NamedTuple):
         settings.long_episode, settings.episode_memory = tuning.long_episode, tuning.episode_memory
         settings.forgetting, settings.persistence = tuning.forgetting, tuning.persistence
         settings.outlier, settings.follows_jumps = tuning.outlier, tuning.follows_jumps
-        settings.long_shot_loss = tuning.long_shot_loss
+        settings.long_shot_loss, settings.keeps_stake = tuning.long_shot_loss, tuning.keeps_stake
         settings.long_shot_log_odds = math.log(tuning.long_shot / book.actions.shape[1])

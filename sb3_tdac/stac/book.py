@@ -39,6 +39,7 @@ class Settings:
     forgetting: float
     outlier: float
     follows_jumps: bool
+    keeps_stake: bool
     long_shot_log_odds: float
     long_shot_loss: float
     persistence: float
@@ -70,6 +71,7 @@ class Estimates:
     n_overridden: float  # updates that the actor had no part in
     longest_episode: float
     n_truncations: float
+    n_terminations: float
     last_reward: float
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sb3_tdac.core.actions.heads import MIN_STD, ActionHead, Head, by_part
 from sb3_tdac.core.actions.rows import ActionRows
+from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.record import Steps, leads_to_restart
 from sb3_tdac.core.spaces import take
 from sb3_tdac.stac.engine import Engine, Parts
@@ -75,7 +76,11 @@ def doubts(match: Match, head: Head) -> Iterator[str]:
 
 
 def amount_of_work(n_rows: int) -> int:
-    return _n_replayed(n_rows) + FIT_WORK * FIT_STEPS
+    return _n_replayed(n_rows) + FIT_WORK * _n_fitted(n_rows)
+
+
+def _n_fitted(n_rows: int) -> int:
+    return min(max(n_rows // 6, FIT_STEPS // 4), FIT_STEPS)
 
 
 def _n_replayed(n_rows: int) -> int:
@@ -106,15 +111,15 @@ def _clone(pupil: "_Pupil", rng: np.random.Generator, advance: Callable[[int], A
     """Fit the actor to the teacher's actions, under the normaliser as it stands."""
     order = rng.permutation(len(pupil.actions))
     held_out, fitted = np.split(order, [min(round(HELD_OUT * len(order)), MOST_HELD_OUT)])
-    trainable = [weights for weights in pupil.parts.actor.parameters() if weights.requires_grad]
-    optimizer = torch.optim.Adam(trainable, FIT_RATE, betas=(0.9, 0.99))
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, FIT_RATE, FIT_STEPS, pct_start=0.1, cycle_momentum=False)
-    for _ in range(FIT_STEPS if trainable else 0):
+    flat, n_steps = FlatWeights(pupil.parts.actor), _n_fitted(len(order))
+    mean, square = torch.zeros(2, len(flat.vector)).to(flat.vector)
+    for step in range(1, n_steps + 1):  # Adam. The first use of torch's own takes longer than a short fit.
         with torch.enable_grad():
-            pupil.loss(rng.choice(fitted, BATCH)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
+            gradient = flat.gradient(pupil.loss(rng.choice(fitted, BATCH)))
+        mean.lerp_(gradient, max(0.1, 1 / step))
+        square.lerp_(gradient * gradient, max(0.01, 1 / step))
+        rate = FIT_RATE * min(10 * step / n_steps, (1 + math.cos(math.pi * step / n_steps)) / 2)
+        flat.vector.addcdiv_(mean, square.sqrt() + 1e-8, value=-rate)
         advance(FIT_WORK)
     with torch.no_grad():
         pupil.sharpen()

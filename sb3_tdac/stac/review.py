@@ -91,7 +91,7 @@ class Reviewer:
         ladder.stop_if_edited(engine.parts.actor)
         if ladder.radius:
             counts = bool((engine.book.totals <= self.reviews.trials.bounds * block.span).all())
-            per_unit = spread * block.n_rewards / block.elapsed
+            per_unit = spread / 2 * block.n_rewards / block.elapsed
             ladder.climb(engine.parts.actor, engine.components, self.tuning.first_radius, score, per_unit, counts)
         biases = engine.actor_vector[engine.book.mean_places[0, -1] - engine.components[0]["at"] :].numpy(force=True)
         self.set_mean_paces(biases[engine.components["spread_at"] * (engine.components["n_values"] == 0)])

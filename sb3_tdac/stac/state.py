@@ -96,7 +96,7 @@ class State(LearnerState):
 
 
 _OLD_ESTIMATES = ("average_reward", "mean_value", "n_events", "first_reward", "n_ordinary", "ordinary_mean", "ordinary_variance")
-_OLD_ESTIMATES += ("", "", "n_overridden")  # type: ignore[assignment]
+_OLD_ESTIMATES += ("n_terminations", "", "n_overridden")  # type: ignore[assignment]
 _OLD_AGE = 5
 
 

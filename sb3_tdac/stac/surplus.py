@@ -35,7 +35,8 @@ def enter_reward(book: Book, index: int) -> None:
         delay, pay = settings.reset_delay, settings.idle_reward * settings.reset_delay
         surplus += _add(book, stream, pay, delay, settings.idle_duration / delay, settings.idle_discount)
         tally.paid += pay
-    _measure(book, surplus)
+    estimates.n_terminations += ending == TERMINATED
+    _measure(book, surplus, _stake(book, duration))
 
 
 @helper
@@ -125,7 +126,15 @@ def _softened(book: Book, stream: Stream, paid: float, duration: float) -> float
 
 
 @helper
-def _measure(book: Book, surplus: float) -> None:
+def _stake(book: Book, duration: float) -> float:
+    """What each step's survival is worth, in a task that can end. It still is, once the policy never fails."""
+    if book.estimates.n_terminations == 0 or not (book.settings.per_episode or book.settings.reset_delay > 0):
+        return 0.0
+    return book.settings.keeps_stake * (book.estimates.average_reward * duration - book.settings.idle_reward)
+
+
+@helper
+def _measure(book: Book, surplus: float, stake: float) -> None:
     """Keep the critic's unit in proportion to the surpluses."""
     stats = book.reward_stats
     book.tally.surplus += surplus
@@ -135,7 +144,7 @@ def _measure(book: Book, surplus: float) -> None:
     book.counts[REWARDS] += 1
     weight = sample_weight(book.counts[REWARDS], book.settings.forgetting)
     stats[PEAK] = max(stats[PEAK] * (1 - weight / 2), abs(surplus))
-    stats[MEAN_SQUARE] += weight * (surplus * surplus - stats[MEAN_SQUARE])
+    stats[MEAN_SQUARE] += weight * (surplus * surplus + stake * stake - stats[MEAN_SQUARE])
     if stats[MEAN_SQUARE] > 0:
         stats[SCALE] = stats[UNIT] * max(math.sqrt(stats[MEAN_SQUARE]), FLOOR)
 

@@ -13,6 +13,7 @@ class Tuning:
     """
     :param forgetting: Running statistics span about the last ``1 / forgetting`` of the run.
     :param reward_unit: One unit of the critic's output, in root mean squares of the reward's distance from eta.
+    :param keeps_stake: Whether that unit also counts what a step's survival is worth, in a task that can end.
     :param outlier: That distance is cut to this many times the largest that is remembered.
     :param follows_jumps: Whether two outliers in a row, on one side, move eta to the second.
     :param long_shot: A discrete value with less than this share of the likeliest one's probability is a long shot.
@@ -31,6 +32,7 @@ class Tuning:
 
     forgetting: float = 10.0
     reward_unit: float = 15.0
+    keeps_stake: bool = True
     outlier: float = 4.0
     follows_jumps: bool = True
     long_shot: float = 0.1
