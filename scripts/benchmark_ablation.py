@@ -1,39 +1,100 @@
-"""What each departure from Algorithm 1 buys on Pendulum: the defaults with one of them undone at a time."""
+"""
+What each of STAC's mechanisms buys: the defaults with one switched off at a time. It prints a Markdown table.
+
+Each runs on three general tasks, and on the case that it was made for. Finished runs are kept, so it resumes.
+"""
 
 import argparse
+import contextlib
+import dataclasses
+import io
+import warnings
+from collections import defaultdict
+from functools import partial
+from math import inf
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+import numpy as np
 
-from sb3_tdac import compare, presets
+from learner_cases import CASES
+from sb3_tdac import STAC
+from sb3_tdac.comparison.runner import Job, run_jobs
+from sb3_tdac.stac.tuning import Tuning
 
-# SGD's rates are in other units than a normalised step's, so it gets a small grid.
-SGD = {
-    f"sgd-{rate:g}": {"step_rule": "sgd", "learning_rate": rate, "critic_learning_rate": rate} for rate in (3e-4, 3e-3)
+GENERAL = ("Pendulum", "CartPole", "lost sales")
+# For each mechanism: its own case, and the fields of `Tuning` or the arguments that switch it off.
+OFF: dict[str, tuple[str, dict[str, Any]]] = {
+    "Normalised steps": ("Pendulum", {"step_rule": "sgd", "learning_rate": 3e-3, "critic_learning_rate": 3e-3}),
+    "Normalised observations": ("lost sales", {"normalize_observations": False}),
+    "The rewards' unit": ("lost sales", {"normalize_rewards": False}),
+    "Traces": ("Pendulum", {"trace_decay": 0.0}),
+    "The entropy term": ("lost sales", {"ent_coef": 0.0}),
+    "Automatic idle steps": ("a tank that can trip", {"idle_reward": 0.0}),
+    "The search on flat rewards": ("mountain car", {"search_flat_rewards": False}),
+    "Quick forgetting": ("a wild first reward", {"forgetting": 3.0}),
+    "Cutting outliers": ("a wild later reward", {"outlier": inf}),
+    "Following a jump": ("a new charge of 10,000", {"follows_jumps": False}),
+    "Following a persistent error": ("a new charge of 1", {"persistence": 0.0}),
+    "Softening long shots": ("a large fine", {"long_shot_loss": inf}),
+    "The stake in the unit": ("CartPole", {"keeps_stake": False}),
+    "The anchor": ("300 items", {"anchor": 0.0}),
+    "A long episode's memory": ("a busy queue", {"long_episode": inf}),
+    "A short episode's memory": ("300 items", {"episode_memory": inf}),
+    "Falling rates": ("lost sales, for longer", {"youth": inf}),
+    "Averaging": ("lost sales, for longer", {"averaging": inf}),
+    "Restarting on a change": ("a flipped actuator", {"restarts": False}),
+    "Trying ranges": ("orders up to 5,000", {"first_radius": inf}),
+    "Pacing a narrow mean": ("orders up to 5,000", {"full_pace_spread": 1e-9}),
+    "A teacher's age": ("after a good PID", {"teacher_age": 0.0}),
+    "A mean beyond the bound": ("after a rule, in a Box", {"beyond_bounds": 0.0}),
+    "Keeping components together": ("after a rule, in a MultiDiscrete", {"keeps_together": False}),
 }
-VARIANTS = {
-    "defaults": {},
-    "constant-rates": {"learning_rate": 1e-4, "critic_learning_rate": 5e-4, "average_reward_learning_rate": 1e-3},
-    "no-traces": {"trace_decay": 0.0},
-    "no-entropy": {"ent_coef": 0.0},
-    "eta-from-reward": {"average_reward_from": "reward"},
-    "fixed-spread": {"policy_kwargs": {"learn_std": False, "log_std_init": 0.0}},
-    "no-layer-norm": {"policy_kwargs": {"layer_norm": False}},
-    "tanh": {"policy_kwargs": {"activation_fn": nn.Tanh}},
-    "raw-observations": {"normalize_observations": False},
-    "raw-rewards": {"normalize_rewards": False},
-    **SGD,
-    "algorithm-1": presets.stac_algorithm_1(),
-}
+# These change nothing in the general tasks.
+ONLY_OWN = ("a tank", "mountain", "orders up to", "after a", "a busy", "a flipped")
+
+
+def build(changes: dict[str, Any], seed: int, env: Any, **arguments: Any) -> STAC:
+    fields = {field.name for field in dataclasses.fields(Tuning)}
+    kind: Any = type("STAC", (STAC,), {"_tuning": Tuning(**{key: changes[key] for key in changes.keys() & fields})})
+    arguments |= {key: changes[key] for key in changes.keys() - fields}
+    return kind("MlpPolicy", env, seed=seed, backend="compiled", **arguments)
+
+
+def run(case: str, mechanism: str, seed: int, _: Path) -> dict[str, float]:
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        return {"cost": min(CASES[case](partial(build, OFF[mechanism][1] if mechanism else {}, seed)), 1e9)}
+
+
+def cell(costs: list[float]) -> str:
+    return f"{np.mean(costs):,.4g} ± {np.std(costs, ddof=1) / len(costs) ** 0.5:,.2g}" if costs else ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mechanisms", nargs="+", choices=OFF, default=list(OFF))
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--own-only", action="store_true", help="leave out the general tasks")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("results/ablation"))
-    settings = {name: {"algo": "stac", **changes} for name, changes in VARIANTS.items()}
-    compare("tdac/Pendulum-v0", settings=settings, target=-250, evaluations=1, **vars(parser.parse_args()))
+    args, pairs = parser.parse_args(), set()
+    for name in args.mechanisms:
+        own = OFF[name][0]
+        cases = [own, *(() if args.own_only or own.startswith(ONLY_OWN) else GENERAL)]
+        pairs |= {(case, mechanism) for case in cases for mechanism in (name, "")}
+    todo = [(*pair, seed) for seed in range(args.seeds) for pair in sorted(pairs)]
+    jobs = [Job(f"{case}, {name or 'defaults'}", seed, partial(run, case, name), {}) for case, name, seed in todo]
+    costs = defaultdict(list)
+    for (case, name, _), done in zip(todo, run_jobs(jobs, args.out, workers=args.workers), strict=True):
+        if done.status != "ok":
+            raise SystemExit(f"{done.name}, seed {done.seed}: {done.error}")
+        costs[case, name].append(done.data["cost"])
+    print("| Without |", " | ".join(GENERAL), "| Its own case | With it | Without |\n" + "|---" * 7 + "|")
+    print("| Nothing |", " | ".join(cell(costs[case, ""]) for case in GENERAL), "| | | |")
+    for name in args.mechanisms:
+        own = OFF[name][0]
+        cells = [*(cell(costs[case, name]) for case in GENERAL), own, cell(costs[own, ""]), cell(costs[own, name])]
+        print(f"| {name} |", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

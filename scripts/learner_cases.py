@@ -52,17 +52,6 @@ def fined_battery() -> CompiledEnv:
     return CompiledEnv(empty, _trade, spaces.Box(0, 60, (3,)), spaces.Discrete(7))
 
 
-def _gamble(state: ndarray, action: ndarray, params: ndarray, rng: Generator) -> tuple:
-    """Action 1 pays 1 more. Where the state is positive, it also loses 1,000 once in 500 times."""
-    reward = action[0] * (1 - 1000 * (state[0] > 0 and rng.random() < 0.002))
-    state[0] = rng.uniform(-1, 1)
-    return reward + 0.3 * rng.normal(), False
-
-
-def gamble() -> CompiledEnv:
-    return CompiledEnv(empty, _gamble, spaces.Box(-1, 1, (1,)), spaces.Discrete(2))
-
-
 def _roll_into_valley(state: ndarray, params: ndarray, rng: Generator) -> None:
     state[0] = rng.uniform(-0.6, -0.4)
 
@@ -119,14 +108,13 @@ def changed(place: int, value: float, before: int, lasts: int, after: int, build
 
 
 def taught(teacher: str, build: Build) -> float:
-    """The mean cost of the first 200,000 steps after imitating a PID on the oven, in hundredths."""
-    return 100 * costs(build(outside.oven()).imitate(pid(*PIDS[teacher]), 8000), 100).mean()
+    """The mean cost of the first 100,000 steps after imitating a PID on the oven, in hundredths."""
+    return 100 * costs(build(outside.oven()).imitate(pid(*PIDS[teacher]), 4000), 50).mean()
 
 
-def risky_share(build: Build) -> float:
-    """The share of the dangerous states in which the policy gambles, in percent."""
-    model = build(gamble()).learn(300_000, log_interval=None)
-    return 100 * problems.decide(model, np.linspace(0.1, 1, 100)).mean()
+def taught_together(as_box: bool, build: Build) -> float:
+    """The cost of the first 20,000 steps after imitating the rule for ten items that share a truck."""
+    return costs(build(problems.joint_replenishment(as_box)).imitate(problems.truck_rule(), 6000), 10).mean()
 
 
 def scored(make: Callable[[], gym.Env], scorer: Callable, n_steps: int, build: Build, **arguments: Any) -> float:
@@ -134,21 +122,22 @@ def scored(make: Callable[[], gym.Env], scorer: Callable, n_steps: int, build: B
 
 
 CASES: dict[str, Callable[[Build], float]] = {
-    "pendulum": partial(episodic, "tdac/Pendulum-v0", 100_000),
-    "cartpole": partial(episodic, "tdac/CartPole-v0", 60_000),
-    "mountain car": partial(episodic, "car", 150_000),
-    "lost sales": partial(exact, "tdac/LostSales-v0", 500_000),
-    "queue": partial(exact, "tdac/CrissCross-v0", 1_500_000, load="IH"),
-    "servo": partial(changed, 1, 0, 60_000, 0, 0),
-    "charge of 1": partial(changed, 1, 1, 40_000, 20_000, 0),
-    "charge of 10,000": partial(changed, 1, 1e4, 40_000, 20_000, 0),
-    "wild first reward": partial(changed, 2, 1e9, 0, 1, 60_000),
-    "wild later reward": partial(changed, 2, 1e9, 40_000, 1, 20_000),
-    "wild first reading": partial(changed, 3, 1e9, 0, 1, 60_000),
-    "flipped actuator": partial(changed, 0, -1, 400_000, 60_000, 0),
-    "large fine": partial(continuing, fined_battery, 1_000_000, n_scored=960),
-    "rare loss": risky_share,
-    "generous bound": partial(scored, partial(problems.wide_orders, 5000), problems.wide_orders_gap, 500_000),
-    "good PID": partial(taught, "good"),
-    "machines": partial(continuing, outside.machines, 300_000),
+    "Pendulum": partial(episodic, "tdac/Pendulum-v0", 100_000),
+    "CartPole": partial(episodic, "tdac/CartPole-v0", 100_000),
+    "lost sales": partial(exact, "tdac/LostSales-v0", 250_000),
+    "lost sales, for longer": partial(exact, "tdac/LostSales-v0", 1_000_000),
+    "mountain car": partial(episodic, "car", 100_000),
+    "a tank that can trip": partial(continuing, outside.tank, 50_000),
+    "a busy queue": partial(exact, "tdac/CrissCross-v0", 500_000, load="IH"),
+    "300 items": partial(scored, partial(problems.many_skus, False), problems.many_skus_gap, 400_000),
+    "a new charge of 1": partial(changed, 1, 1, 100_000, 10_000, 0),
+    "a new charge of 10,000": partial(changed, 1, 1e4, 40_000, 20_000, 0),
+    "a wild first reward": partial(changed, 2, 1e9, 0, 1, 40_000),
+    "a wild later reward": partial(changed, 2, 1e9, 40_000, 1, 20_000),
+    "a flipped actuator": partial(changed, 0, -1, 300_000, 60_000, 0),
+    "a large fine": partial(continuing, fined_battery, 500_000, n_scored=960),
+    "orders up to 5,000": partial(scored, partial(problems.wide_orders, 5000), problems.wide_orders_gap, 200_000),
+    "after a good PID": partial(taught, "good"),
+    "after a rule, in a Box": partial(taught_together, True),
+    "after a rule, in a MultiDiscrete": partial(taught_together, False),
 }

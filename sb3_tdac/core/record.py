@@ -61,8 +61,8 @@ class Steps(NamedTuple):
 class Exchange(NamedTuple):
     """
     The present step of each stream, encoded as float64 vectors. A driver fills in ``observations`` and ``masks``, and
-    the engine ``actions``. The driver then fills in the rest; after an episode's end, ``observations`` too, with the next
-    episode's first.
+    the engine ``actions``. The driver then fills in the rest; after an episode's end, ``observations`` too, with the
+    next episode's first.
 
     :param masks: Has no columns if the task has no masks.
     :param raw_rewards: ``rewards`` before any ``VecNormalize`` scaled them.

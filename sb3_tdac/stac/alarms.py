@@ -69,7 +69,7 @@ class Alarms:
         self.n_down = self.n_down + 1 if is_down else self.n_down / 2
         self.has_collapsed |= self.n_down >= max(COLLAPSE_BLOCKS, self.n_blocks / 10)
         if self.is_untaught and self.n_rewards >= LONG_RUN:
-            most_gained = best.mean - course.first + best.noise
+            most_gained = max(course.level.mean, best.mean - 2 * best.noise) - course.first + course.level.jitter
             self.has_no_gain, self.is_untaught = most_gained <= LEAST_GAIN * course.spread.mean, False
             self.has_no_gain |= self.n_stalled >= SEEKING_BLOCKS and not self.has_been_fined
 

@@ -117,7 +117,7 @@ class Engine(ABC):
         return self.learn()
 
     def update_one(self, reward: float, following: Batch, ending: int, numbers: list[float]) -> bool:
-        """:meth:`update` for a lone stream. Where ``leads_to_restart``, ``following`` is a new episode's first state."""
+        """:meth:`update` for a lone stream. Where ``leads_to_restart``, ``following`` starts the next episode."""
         exchange = self.exchange
         exchange.next_observations[...] = self._encode(following) if self._encode else following
         exchange.rewards[0] = exchange.raw_rewards[0] = float(np.float32(reward))  # as SB3's vectors round it

@@ -15,6 +15,7 @@ from sb3_tdac.core.record import Steps, leads_to_restart
 from sb3_tdac.core.spaces import take
 from sb3_tdac.stac.engine import Engine, Parts
 from sb3_tdac.stac.review import Reviewer
+from sb3_tdac.stac.tuning import Tuning
 
 FEWEST_ROWS = 50
 CRITIC_UPDATES, MOST_PASSES = 60_000, 10
@@ -25,7 +26,6 @@ HELD_OUT, MOST_HELD_OUT = 0.1, 5000  # the share of the rows on which the match 
 SPREAD = 0.125  # of the teacher's own standard deviation, for continuous actions
 WHOLE_SPREAD = 0.3  # the least for whole numbers, so that the neighbours are still tried
 DOUBT = 0.01  # the probability that is left for the other values of a discrete component
-BEYOND = 2.0  # spreads past a bound, where the teacher's action lay on it
 POOR_MATCH = 0.8
 
 
@@ -59,7 +59,7 @@ def imitate(
         return None
     engine.interrupt()
     reviewer.start_from_teacher()
-    pupil = _Pupil(engine.parts, lessons)
+    pupil = _Pupil(engine.parts, lessons, reviewer.tuning)
     reviewer.set_mean_paces(pupil.spread_outputs)
     return _clone(pupil, rng, advance)
 
@@ -129,7 +129,7 @@ def _clone(pupil: "_Pupil", rng: np.random.Generator, advance: Callable[[int], A
 class _Pupil:
     """:ivar spread_outputs: For each component of a Box, the output that gives the spread to start from."""
 
-    def __init__(self, parts: Parts, lessons: Steps) -> None:
+    def __init__(self, parts: Parts, lessons: Steps, tuning: Tuning) -> None:
         self.parts, self.lessons, self.like = parts, lessons, next(parts.actor.parameters())
         self.actions, table = (
             ActionRows(parts.action_space).rows(lessons.actions),
@@ -143,7 +143,9 @@ class _Pupil:
         self.size, self.spread_outputs = size * radius, np.log(np.expm1(spread - least)) - table["std_offset"]
         targets = np.where(is_box, units, self.actions - table["low"])
         sides = (self.actions >= table["high"]) * 1.0 - (self.actions <= table["low"])
-        targets += is_box * sides * BEYOND * spread
+        sides *= tuning.beyond_bounds > 0
+        targets += is_box * sides * tuning.beyond_bounds * spread
+        self.sharpness = math.sqrt(np.sum(~is_box)) if tuning.keeps_together else 1.0
         self._columns = [self._tensor(array).to(self.like) for array in (targets, sides, 1 / size, self.spread_outputs)]
 
     def loss(self, rows: np.ndarray) -> Tensor:
@@ -155,11 +157,7 @@ class _Pupil:
         for (part, outputs, flags), own in zip(
             by_part(head, self._outputs(rows), self._masks(rows)), columns, strict=True
         ):
-            total += (
-                _box_loss(part, outputs, *own)
-                if part.is_box
-                else _choice_loss(part, outputs, flags, own[0])
-            )
+            total += _box_loss(part, outputs, *own) if part.is_box else _choice_loss(part, outputs, flags, own[0])
         return total / head.n_components
 
     def sharpen(self) -> None:
@@ -167,7 +165,7 @@ class _Pupil:
         last, table = [*self.parts.actor.modules()][-1], self.parts.head.components(self.parts.action_space)
         rows = [row for part in table for row in range(part["at"], part["at"] + part["n_values"])]
         for weights in last.parameters() if type(last) is torch.nn.Linear else ():
-            weights[rows] *= math.sqrt(np.sum(~self.is_box)) if weights.requires_grad else 1
+            weights[rows] *= self.sharpness if weights.requires_grad else 1
 
     def match(self, rows: np.ndarray) -> Match:
         chosen = self.parts.head(self._outputs(rows), self._masks(rows)).mode().reshape(len(rows), -1).cpu().numpy()

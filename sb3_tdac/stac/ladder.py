@@ -21,12 +21,14 @@ class Ladder:
     """
     :param radius: Half the width of the present rung; 0 unless the ladder is being climbed.
     :param factor: From one rung to the next.
+    :param nothing: The score of actions that are all next to 0. That comes first, and is only for the alarms.
     :param best: The highest score so far, and ``spread`` what counts as clearly less.
     :param checksum: Of the actor as the ladder left it. Weights that the user has set are not touched.
     """
 
     radius: float = 0.0
     factor: float = 0.0
+    nothing: float = 0.0
     best: float = 0.0
     spread: float = 0.0
     has_best: bool = False
@@ -39,7 +41,7 @@ class Ladder:
             _last(actor).weight[parts["at"].tolist()] *= torch.as_tensor(radius / parts["radius"][:, None]).to(
                 _last(actor).weight
             )
-        self._place(actor, parts, radius)
+        self._place(actor, parts, radius / LEAST_FACTOR**2)
 
     def climb(
         self, actor: nn.Module, components: np.ndarray, first: float, score: float, spread: float, counts: bool
@@ -51,7 +53,10 @@ class Ladder:
         :param counts: False if this score broke a limit, so that a wider rung need not match it.
         """
         parts = wide_components(components, first)
-        if self.has_best and score < self.best - self.spread:
+        if self.radius < first:
+            self.nothing = score
+            self._place(actor, parts, first)
+        elif self.has_best and score < self.best - self.spread:
             self._place(actor, parts, self.radius / self.factor)
             self.radius = 0.0
         elif self.radius >= parts["radius"].max():

@@ -107,7 +107,7 @@ class Reviewer:
             if course.has_changed(score, spread) and self.tuning.restarts:
                 self._restart()
             if self.reviews.ladder.has_best and course.n_scores <= 2:  # Each rung was an untrained policy too.
-                course.first = max(course.first, self.reviews.ladder.best)
+                course.first = max(course.first, self.reviews.ladder.best, self.reviews.ladder.nothing)
             alarms.review_level(course, score)
         if book.mean_places.size and block.n_updates:
             self.set_mean_paces(book.spread_totals / block.n_updates)

@@ -236,7 +236,9 @@ class STAC(Setup):
                 steps = lessons.watch(teacher, self.env, self._goal, n_rows, rng, bar.update)  # type: ignore[arg-type]
             self.n_envs, self._last_obs = 1, None
             if self.ent_coef == self._automatic_entropy:
-                self.ent_coef = self._automatic_entropy = default_entropy(self.action_space, is_taught=True)
+                self.ent_coef = self._automatic_entropy = default_entropy(
+                    self.action_space, self._tuning.keeps_together
+                )
             self._state.reviews.is_apart = False
             self._state.reviews.trials = Trials.zeros(len(self._goal.limits))
             self._bind()

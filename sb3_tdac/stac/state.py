@@ -95,7 +95,15 @@ class State(LearnerState):
         return fresh | kept | {"learnt": learnt} | {f"reviews.{k}": torch.as_tensor(v) for k, v in reviews.items()}
 
 
-_OLD_ESTIMATES = ("average_reward", "mean_value", "n_events", "first_reward", "n_ordinary", "ordinary_mean", "ordinary_variance")
+_OLD_ESTIMATES = (
+    "average_reward",
+    "mean_value",
+    "n_events",
+    "first_reward",
+    "n_ordinary",
+    "ordinary_mean",
+    "ordinary_variance",
+)
 _OLD_ESTIMATES += ("n_terminations", "", "n_overridden")  # type: ignore[assignment]
 _OLD_AGE = 5
 
