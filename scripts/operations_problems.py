@@ -6,7 +6,7 @@ problems at the end took no part in tuning.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -308,3 +308,130 @@ def many_skus_gap(model: Any) -> float:
         return np.maximum(np.round(SKU_MEANS + unit * decide(model, np.column_stack(seen))[:, 0]), 0)
 
     return above(_sku_costs(order, 1).sum(), _capped_base_stock_cost())
+
+
+# Held out. A lorry is offered one of twenty loads, and may wait an hour for the next offer.
+
+LOAD_HOURS, LOAD_FEES = (
+    np.linspace(1, 30, 20),
+    np.random.default_rng(1).uniform(5, 25, 20) * np.linspace(1, 30, 20) ** 0.8,
+)
+
+
+def _haul(state: ndarray, action: ndarray, params: ndarray, rng: Generator) -> tuple:
+    fee, hours, load = state[0], state[1], rng.integers(0, 20)
+    state[0], state[1] = LOAD_FEES[load], LOAD_HOURS[load]
+    return (fee, False, (hours * rng.exponential(1.0),)) if action[0] else (-2.0, False, (1.0,))
+
+
+def haulage() -> gym.Env:
+    return CompiledEnv(empty, _haul, spaces.Box(0, 500, (2,)), spaces.Discrete(2), info=["hours"])
+
+
+def haulage_gap(model: Any) -> float:
+    def rate(takes: ndarray) -> float:
+        return np.where(takes, LOAD_FEES, -2).sum() / np.where(takes, LOAD_HOURS, 1).sum()
+
+    best = 0.0
+    for _ in range(20):  # Dinkelbach's method
+        best = rate(LOAD_FEES - best * LOAD_HOURS > -2 - best)
+    return above(-rate(decide(model, np.column_stack([LOAD_FEES, LOAD_HOURS]))), -best)
+
+
+# Held out. An owner gets an offer from 0 to 100 each week, pays 1 a week to wait, and sells once.
+
+
+def _first_offer(state: ndarray, params: ndarray, rng: Generator) -> None:
+    state[0] = rng.uniform(0, 100)
+
+
+def _consider(state: ndarray, action: ndarray, params: ndarray, rng: Generator) -> tuple:
+    offer, state[0] = state[0], rng.uniform(0, 100)
+    return (offer, True) if action[0] else (-1.0, False)
+
+
+def selling() -> gym.Env:
+    return CompiledEnv(_first_offer, _consider, spaces.Box(0, 100, (1,)), spaces.Discrete(2))
+
+
+def selling_gap(model: Any) -> float:
+    offers = np.linspace(0.025, 99.975, 2000)
+    sells = decide(model, offers)
+    return above(-(sells @ offers - (1 - sells).sum()) / max(sells.sum(), 1), 200**0.5 - 101)
+
+
+# Held out. A server picks one of five speeds at a cost of their square, and must keep the mean queue below 3.
+
+MOST_WAITING = 3.0
+
+
+def _serve(state: ndarray, action: ndarray, params: ndarray, rng: Generator) -> tuple:
+    waiting = state[0]
+    state[0] = min(max(waiting - (rng.random() < action[0] / 4), 0.0) + (rng.random() < 0.4), 20)
+    return -(action[0] ** 2), False, (waiting,)
+
+
+def server() -> gym.Env:
+    return CompiledEnv(empty, _serve, spaces.Box(0, 20, (1,)), spaces.Discrete(5), info=["waiting"])
+
+
+def server_gap(model: Any) -> tuple[float, float]:
+    tables, (waiting, speed) = Tables.zeros(21, 5), np.indices((21, 5))
+    for served, arrived in np.ndindex(2, 2):
+        chance = (speed / 4 if served else 1 - speed / 4) * (0.4 if arrived else 0.6)
+        tables.moves[waiting, speed, np.minimum(np.maximum(waiting - served, 0) + arrived, 20)] += chance
+    tables.costs[:], tables.uses[:] = speed**2, waiting
+    cost, queue = tables.rates(model)
+    return above(cost, tables.least_cost(MOST_WAITING)), queue
+
+
+# Held out. A cash machine is topped up each night with up to a million. A day's withdrawals are about 3,000.
+
+
+def _top_up(state: ndarray, action: ndarray, params: ndarray, rng: Generator) -> tuple:
+    net = min(state[0] + action[0], 50_000) - rng.normal(3000, 500)
+    state[0] = max(net, 0.0)
+    return -max(net, -9 * net) / 1000, False
+
+
+def cash_machine() -> gym.Env:
+    return CompiledEnv(empty, _top_up, spaces.Box(0, 50_000, (1,)), spaces.Box(0, 1e6, (1,)))
+
+
+def cash_machine_gap(model: Any) -> float:
+    """The best rule fills up to the 90th percentile of a day's withdrawals."""
+
+    def best(cash: ndarray) -> ndarray:
+        return np.maximum(stats.norm.ppf(0.9, 3000, 500) - cash, 0)
+
+    return above(simulated_cost(model, cash_machine()), simulated_cost(best, cash_machine()))
+
+
+# Held out. Eight pumps wear, and each can get one of three kinds of care. The crew's visit costs 15.
+
+
+def _care(state: ndarray, action: ndarray, params: ndarray, rng: Generator) -> tuple:
+    cost = 15.0 * (action.max() > 0)
+    for pump in range(8):
+        state[pump] = min((state[pump], state[pump] // 2, 0.0)[int(action[pump])] + rng.poisson(0.2 + pump / 10), 20)
+        cost += 1.5 * action[pump] + state[pump] ** 2 / 50
+    return -cost, False
+
+
+def pumps() -> gym.Env:
+    return CompiledEnv(empty, _care, spaces.Box(0, 20, (8,)), spaces.MultiDiscrete([3] * 8))
+
+
+def _pump_rule(call: float, overhaul: float, wear: ndarray) -> ndarray:
+    return 2 * (wear >= overhaul) * (np.square(wear).sum() >= call)
+
+
+@cache
+def pump_rule() -> Callable[[ndarray], ndarray]:
+    """Call the crew at some total of squared wear, and overhaul the pumps above some wear: the best of twelve."""
+    rules = [partial(_pump_rule, call, overhaul) for call in (200, 275, 350, 425) for overhaul in (3, 4, 5)]
+    return min(rules, key=lambda rule: -evaluate_average_reward(rule, pumps(), 3000, seed=0).mean)
+
+
+def pumps_gap(model: Any) -> float:
+    return above(simulated_cost(model, pumps()), simulated_cost(pump_rule(), pumps()))

@@ -33,6 +33,15 @@ def pump(state, action, params, rng):
     return (-50.0 if trips else -1 - state[0] ** 2), trips
 
 
+def idle(state, action, params, rng):
+    state[0] = (state[0] + 1) // 1 % 4
+    return state[0] - params[0], False
+
+
+def stall(state, action, params, rng):
+    return -1.0 - 9 * action[0], False
+
+
 def plant():
     return CompiledEnv(start, follow, spaces.Box(-9, 9, (2,)), spaces.Box(-1, 1, (1,)), [1.0, 0.0])
 
@@ -123,6 +132,21 @@ def test_a_lasting_collapse_is_told():
     env.params[:] = 0, 1
     (message,) = alarms(model, 100_000)
     assert "collapsed" in message
+
+
+@pytest.mark.parametrize("charge", [0.0, 100.0])
+def test_a_long_run_with_no_gain_is_told_and_a_short_one_is_not(charge):
+    env = CompiledEnv(start, idle, spaces.Box(-9, 9, (1,)), spaces.Discrete(2), [charge])
+    model = STAC("MlpPolicy", env, seed=0)
+    assert alarms(model, 50_000) == []
+    (message,) = alarms(model, 50_000)
+    assert "has not improved" in message and "find_policy" in message
+
+
+def test_a_policy_that_only_learns_to_avoid_penalties_is_told():
+    env = TimeLimit(CompiledEnv(start, stall, spaces.Box(-9, 9, (1,)), spaces.Discrete(2)), 200)
+    (message,) = alarms(STAC("MlpPolicy", env, seed=0), 100_000)
+    assert "runs to its time limit" in message
 
 
 @pytest.mark.parametrize(

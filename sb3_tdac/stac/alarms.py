@@ -60,7 +60,7 @@ class Alarms:
         self.n_stalled = self.n_stalled + int(block.n_endings > 0) if is_flat else 0
         self.has_been_fined |= block.n_fined > 0
 
-    def review_level(self, course: Course, score: float) -> None:
+    def review_level(self, course: Course, block: Tally, score: float) -> None:
         """A collapse has lost most of what was gained, stays there, and is not just a constant in the rewards."""
         best = course.best
         lost = best.mean - max(course.level.mean, score)
@@ -70,7 +70,8 @@ class Alarms:
         self.has_collapsed |= self.n_down >= max(COLLAPSE_BLOCKS, self.n_blocks / 10)
         if self.is_untaught and self.n_rewards >= LONG_RUN:
             most_gained = max(course.level.mean, best.mean - 2 * best.noise) - course.first + course.level.jitter
-            self.has_no_gain, self.is_untaught = most_gained <= LEAST_GAIN * course.spread.mean, False
+            spread = course.spread.mean * min(block.n_rewards / block.elapsed, 1)  # A step may last many units.
+            self.has_no_gain, self.is_untaught = most_gained <= LEAST_GAIN * spread, False
             self.has_no_gain |= self.n_stalled >= SEEKING_BLOCKS and not self.has_been_fined
 
     def raised(self, course: Course, unit: str, idle_reward: float | str) -> Iterator[RunWarning]:

@@ -137,9 +137,9 @@ class Trials:
         outcome, is_retrial = self._outcome(), self.is_retrial
         self.length = self.n_blocks = 0
         if is_retrial:
-            outcome.has_passed |= self.kept.has_passed and self._passes(outcome.means)
+            outcome.has_passed |= self.kept.has_passed and self._passes(outcome.means - outcome.margins / 2)
         else:
-            gaps = (outcome.means + outcome.margins / 2)[:-1] - self.prices.explored_means
+            gaps = (outcome.means + outcome.margins)[:-1] - self.prices.explored_means
             self.prices.gaps += (gaps - self.prices.gaps) / RETRIAL_EVERY
         if is_kept := is_retrial or outcome.is_better(self.kept, self.bounds):
             self.kept = outcome

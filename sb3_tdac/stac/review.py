@@ -108,7 +108,7 @@ class Reviewer:
                 self._restart()
             if self.reviews.ladder.has_best and course.n_scores <= 2:  # Each rung was an untrained policy too.
                 course.first = max(course.first, self.reviews.ladder.best, self.reviews.ladder.nothing)
-            alarms.review_level(course, score)
+            alarms.review_level(course, block, score)
         if book.mean_places.size and block.n_updates:
             self.set_mean_paces(book.spread_totals / block.n_updates)
         self._average(block.n_updates, course.pace(self.tuning))

@@ -1,0 +1,88 @@
+"""Each of STAC's rules of thumb does its job, on the case that it was made for, and the job is not done without it."""
+
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from helpers import ROOT, weights
+from sb3_tdac import STAC
+from tdac_envs import CompiledEnv
+from test_stac_health import alarms, plant
+
+sys.path.append(str(ROOT / "scripts"))
+from benchmark_ablation import OFF, build
+from learner_cases import CASES
+
+pytestmark = pytest.mark.filterwarnings("ignore::sb3_tdac.stac.alarms.RunWarning")
+# The most that the mean cost of some seeds may be. It is higher than that without the mechanism.
+BOUNDS = {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BOUNDS)
+def test_a_mechanism_keeps_its_case_within_a_bound(name):
+    (case, off), (most, n_seeds) = OFF[name], BOUNDS[name]
+    with_it, without = (
+        np.mean([CASES[case](partial(build, changes, seed)) for seed in range(n_seeds)]) for changes in ({}, off)
+    )
+    assert with_it < most < without
+
+
+@pytest.mark.parametrize("charge", [-100.0, 0.5, 1000.0])
+def test_a_constant_from_the_start_changes_nothing_but_the_rounding(charge):
+    def run(charge):
+        env = plant()
+        env.params[1] = charge
+        return STAC("MlpPolicy", env, seed=0).learn(300)
+
+    plain, charged = run(0.0), run(charge)
+    assert weights(charged) == pytest.approx(weights(plain), abs=2e-3)
+    assert charged.average_reward == pytest.approx(plain.average_reward - charge, abs=1e-3)
+
+
+@pytest.mark.parametrize("charge", [-1e4, 0.5, 30.0])
+def test_a_constant_in_mid_run_is_no_change_of_the_task(charge):
+    env = plant()
+    model = STAC("MlpPolicy", env, seed=0).learn(100_000)
+    env.params[1], rate = charge, model.current_learning_rate
+    assert alarms(model, 60_000) == []
+    assert model.current_learning_rate < rate
+    assert -model.average_reward - charge < 0.025
+
+
+def short_episode(state, action, params, rng):
+    state[0] += 1
+    return action[0] + rng.random(), state[0] >= 10
+
+
+@pytest.mark.parametrize("rate", ["auto", 1e-3])
+def test_a_long_reset_delay_does_not_diverge(rate):
+    env = CompiledEnv(lambda state, params, rng: None, short_episode, spaces.Box(0, 10, (1,)), spaces.Discrete(2))
+    model = STAC("MlpPolicy", env, reset_delay=10_000, average_reward_learning_rate=rate, seed=0).learn(20_000)
+    assert abs(model.average_reward) < 0.1
+    assert rate != "auto" or model.predict(np.arange(10.0)[:, None], deterministic=True)[0].mean() > 0.7
+
+
+def aim(state, action, params, rng):
+    return -min(abs(action[0] / params[0] - 1), 3) + 0.1 * rng.normal(), False
+
+
+@pytest.mark.parametrize("target", [3.0, 300.0, 40_000.0])
+def test_a_wide_box_finds_its_scale_whether_that_is_small_or_large(target):
+    env = CompiledEnv(lambda state, params, rng: None, aim, spaces.Box(0, 1, (1,)), spaces.Box(0, 1e5, (1,)), [target])
+    model = STAC("MlpPolicy", env, seed=0).learn(60_000)
+    assert model.predict([0.0], deterministic=True)[0] == pytest.approx(target, rel=0.1)
+
+
+def test_weights_that_the_user_sets_end_the_trying_of_ranges():
+    def make():
+        return CompiledEnv(
+            lambda state, params, rng: None, aim, spaces.Box(0, 1, (1,)), spaces.Box(0, 1e3, (1,)), [300.0]
+        )
+
+    trained, fresh = (STAC("MlpPolicy", make(), seed=seed) for seed in (0, 1))
+    fresh.policy.load_state_dict(trained.learn(40_000).policy.state_dict())
+    assert fresh.learn(1500).predict([0.0], deterministic=True)[0] == pytest.approx(300, rel=0.15)
