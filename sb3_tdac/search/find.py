@@ -32,8 +32,8 @@ from sb3_tdac.simulation.world import Maker, make, own_global_generators
 from sb3_tdac.stac import STAC
 
 # Shares of the time: to score one checkpoint, to find a constant, for the last choice, and for the verdict.
-SCORING, CONSTANTS, CHOOSING, JUDGING = 0.005, 0.03, 0.05, 0.06
-SAVING, IMITATING = 0.05, 6.0  # about the seconds that these take
+SCORING, CONSTANTS, CHOOSING, JUDGING = 0.005, 0.03, 0.07, 0.05
+SAVING, IMITATING = 0.05, 8.0  # about the seconds that these take
 HASTY = 1.0  # seconds for a verdict after Ctrl-C
 SEED_SPACING = 1000  # A search gives each leg a seed of its own.
 
@@ -119,7 +119,7 @@ class _Search:
         legs = list(recipes.challengers(self.world, self.start.count(TERMINATIONS) > 0, steady))
         end, choice, is_interrupted = self.began + self.seconds * (1 - CHOOSING - JUDGING), None, False
         try:
-            self.race.run(recipes.default(self.task.goal), legs, self._late_starts, end)
+            self.race.run(recipes.default(self.task.goal), legs, self._late_starts, self.floor, end)
             self._check_any_run_worked()
             n_steps, half_time = self._steps(CHOOSING * self.seconds, self.model_pace), (self.began + end) / 2
             choice = choose(self.race, self.shape, new_key(self.generator), n_steps, half_time)
@@ -153,8 +153,9 @@ class _Search:
         cost = time.perf_counter() - began + SAVING
         self.race = Race(self.lanes, futures, cost, self.first_seed, partial(self._show_progress, bar))
         self.constants = ConstantSearch(world, self._shortened(futures, 0.25), CONSTANTS * self.seconds)
-        if self.task.baseline is None:
-            self.baseline = Constant(world, self.constants.best)
+        steady = Constant(world, self.constants.best)
+        self.floor = self._score(steady, futures).rank(RACE_MISS)
+        self.baseline = steady if self.task.baseline is None else self.baseline
 
     def _shortened(self, futures: Futures, share: float) -> Futures:
         if futures.is_endless:
@@ -167,7 +168,7 @@ class _Search:
     def _late_starts(self) -> list[Leg]:
         """Imitating takes seconds, which are well spent only if the baseline still leads."""
         cost = IMITATING + recipes.TEACHER_STEPS * max(self.model_pace, self.baseline_pace)
-        if self.task.baseline is None or cost > self.seconds / 4:
+        if self.task.baseline is None or cost > self.seconds / 5:
             return []
         with blaming(BASELINE):
             futures = self._shortened(self.race.futures, min(self.model_pace / self.baseline_pace, 1))

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from sb3_tdac.kernels.futures import Futures
 from sb3_tdac.search import recipes
-from sb3_tdac.search.lanes import Lane, Lanes
+from sb3_tdac.search.lanes import GLANCE, Lane, Lanes
 from sb3_tdac.search.recipes import Leg
 from sb3_tdac.search.worker import Checkpoint, Job
 
@@ -58,24 +58,26 @@ class Race:
         self.checkpoints: list[tuple[float, Checkpoint]] = []
         self._seeds, self._lock, self._end = itertools.count(first_seed), threading.Lock(), 0.0
 
-    def run(self, default: Leg, others: list[Leg], late: Callable[[], list[Leg]], end: float) -> None:
-        """:param late: Starts that are worth their time, given how the first stage went."""
+    def run(
+        self, default: Leg, others: list[Leg], late: Callable[[], list[Leg]], floor: tuple[float, ...], end: float
+    ) -> None:
+        """
+        :param late: Starts that are worth their time, given how the first two stages went.
+        :param floor: The rank of the best constant action. Until a run is above it, the scores say little about which
+            will be, so the runs go on in the order of their entry.
+        """
         self._end = end
         for index, (share, n_kept) in enumerate(STAGES):
             seconds = (end - time.perf_counter()) * share / sum(later for later, _ in STAGES[index:])
             n_lanes, standing = self.lanes.count(only_ready=index > 0), self.standing()
-            is_finishing, n_kept = not n_kept, max(n_kept, n_lanes - 1)
+            is_open = bool(standing) and standing[0].rank() <= floor
             if not standing:
-                n_affordable = int(seconds * max(n_lanes - 1, 0.5) / (3 * self.slice_cost))
-                legs = [
-                    *others[: max(n_affordable, 1)],
-                    *[replace(default, label="another seed")] * (n_kept - len(others)),
-                ]
-                entered = self._enter([default, *legs])
-            elif is_finishing:
-                entered = self._finishers(n_lanes)
+                entered = self._starters(default, others, seconds, n_lanes)
+            elif n_kept or is_open:
+                ordered = sorted(standing, key=self.runs.index) if is_open else standing
+                entered = ordered[: max(n_kept + 1, n_lanes, 2)] + self._enter(late() if index == 2 else [])
             else:
-                entered = standing[: 1 + n_kept] + self._enter(late() if index == 1 else [])
+                entered = self._finishers(n_lanes)
             for run in entered:
                 if run.recent and (cooling := run.recent[-1].recipe[0].cooling) < 1:
                     run.leg = replace(run.leg, factors={"ent_coef": cooling})
@@ -94,6 +96,12 @@ class Race:
         self.runs += runs
         return runs
 
+    def _starters(self, default: Leg, others: list[Leg], seconds: float, n_lanes: int) -> list[Run]:
+        """As many as can each learn for longer than it takes to score them. Spare cores get other seeds."""
+        n_affordable = max(int(seconds * max(n_lanes - 1, 0.5) / (3 * self.slice_cost)), n_lanes - 1, 1)
+        spare = [replace(default, label="another seed")] * (n_lanes - 1 - len(others))
+        return self._enter([default, *others[:n_affordable], *spare])
+
     def _finishers(self, n_lanes: int) -> list[Run]:
         best = self.best()[0]
         legs = itertools.islice(itertools.cycle(recipes.finishes(best.recipe)), max(n_lanes - 1, 1))
@@ -103,24 +111,34 @@ class Race:
         leaders_share = 1.0 if n_lanes > 1 or len(runs) == 1 else 0.6
         others_share = min((n_lanes - leaders_share) / max(len(runs) - 1, 1), 1.0)
         queue = {run: seconds * (others_share if index else leaders_share) for index, run in enumerate(runs)}
-        ends: dict[Lane, tuple[float, Run]] = {}
+        busy: dict[Lane, float] = {}  # until when, by the plan
+        last: dict[Lane, Run] = {}
 
         def work(lane: Lane) -> bool:
             with self._lock:
-                now = time.perf_counter()
+                busy.pop(lane, None)
                 # A run goes on where its model is, unless that would leave a core idle.
                 free = (run for run in queue if run.lane in (lane, None))
                 if run := next(free, None) or next(iter(queue), None):
-                    allowed = queue.pop(run)
-                    ends[lane] = now + allowed, run
-                elif lane in ends:
-                    run, allowed = ends.pop(lane)[1], max((end for end, _ in ends.values()), default=0) - now
-                    run = run if allowed > 3 * self.slice_cost else None
+                    busy[lane], last[lane] = time.perf_counter() + queue.pop(run), run
+                others_end = max(busy.values(), default=None)
             if run is not None:
-                self._train(run, lane, min(now + allowed, self._end))
-            return run is not None
+                self._train(run, lane, min(busy[lane], self._end))
+                return True
+            return others_end is not None and lane in last and self._fill_in(last[lane], lane, others_end)
 
         self.lanes.each(work, lambda: max(self._end + GRACE - time.perf_counter(), 0))
+
+    def _fill_in(self, run: Run, lane: Lane, others_end: float) -> bool:
+        """A core that is done goes on with its last run while the others are early, or late. False if it may not."""
+        now, least = time.perf_counter(), 3 * self.slice_cost
+        if run.error or now + least > self._end:
+            return False
+        if abs(others_end - now) < least:
+            time.sleep(GLANCE)
+        else:
+            self._train(run, lane, min(others_end if others_end > now else now + 3 * least, self._end))
+        return True
 
     def _train(self, run: Run, lane: Lane, end: float) -> None:
         n_slices = min(max(int((end - time.perf_counter()) / (6 * self.slice_cost)), 1), MOST_SLICES)

@@ -50,12 +50,14 @@ class Leg:
         else:
             model.set_env(env)
             model.set_random_seed(self.seed)
+        if self.imitates:
+            model.imitate(baseline, TEACHER_STEPS)
         for name, factor in self.factors.items():
             setattr(model, name, getattr(model, name) * factor)
         if self.biases:
             last: Any = model.policy.actor.layers[-1]
             last.bias.data[list(self.biases)] += torch.tensor(list(self.biases.values()))
-        return model.imitate(baseline, TEACHER_STEPS) if self.imitates else model
+        return model
 
     def lines(self, is_first: bool, policy: str, env: str) -> Iterator[str]:
         if is_first:
@@ -63,12 +65,12 @@ class Leg:
             yield f"model = STAC({policy!r}, {env}, {settings}seed={self.seed})"
         else:
             yield f"model.set_env({env}); model.set_random_seed({self.seed})"
+        if self.imitates:
+            yield f"model.imitate(baseline, {TEACHER_STEPS})"
         yield from (f"model.{name} *= {factor:g}" for name, factor in self.factors.items())
         if self.biases:
             places, amounts = map(list, zip(*self.biases.items(), strict=True))
             yield f"model.policy.actor.layers[-1].bias.data[{places}] += torch.tensor({amounts})"
-        if self.imitates:
-            yield f"model.imitate(baseline, {TEACHER_STEPS})"
         yield f"model.learn({self.n_steps:_}{', reset_num_timesteps=False' * (not is_first)})"
 
 
@@ -106,12 +108,12 @@ def challengers(world: World, terminates: bool, steady: Leg) -> Iterator[Leg]:
 
     if isinstance(world.env.observation_space, spaces.Discrete):
         yield replace(variant("a table that explores much at first", **TABLE), cooling=0.5)
-    if len(world.head) > 1:
-        yield steady
-    yield variant("no reward for exploring", ent_coef=0)
     if not world.has_masks:
         yield variant("actions held for 4 steps", by_step, action_repeat=4)
         yield variant("actions held for 16 steps", by_step, action_repeat=16)
+    yield variant("no reward for exploring", ent_coef=0)
+    if len(world.head) > 1:
+        yield steady
     if may_change_unit:
         yield variant("reward per step", by_step)
     elif terminates and goal.per == STEP:
