@@ -1,4 +1,4 @@
-"""The tasks of the benchmark of `find_policy`. The three simulators here were written after the search was fixed."""
+"""The tasks of the benchmark of `find_policy`. The three simulators here took no part in any tuning."""
 
 import itertools
 from collections.abc import Callable

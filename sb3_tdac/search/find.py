@@ -194,7 +194,7 @@ class _Search:
         model = choice.winner.load(make(self.task.make_env))
         players = {BASELINE: self.baseline, FOUND: as_player(model, self.world)}
         budget = self._steps(seconds, self.model_pace + self.baseline_pace)
-        return model, compare_players(self.world, players, BASELINE, self.shape, budget, self.generator)
+        return model, compare_players(self.world, players, BASELINE, self.shape, budget, self.generator, may_stop=False)
 
     def _found(self, model: STAC, report: Report, choice: Choice, is_interrupted: bool, env_code: str) -> Found:
         race, winner, elapsed = self.race, choice.winner, time.perf_counter() - self.began

@@ -101,7 +101,7 @@ def challengers(world: World, terminates: bool, steady: Leg) -> Iterator[Leg]:
     base, goal = default(world.goal), world.goal
     may_change_unit = goal.per == EPISODE and not goal.limits
     # Where the observation does not show the time left, an episode's return is harder to learn than its rate.
-    by_step = {} if may_change_unit else base.settings
+    by_step = {} if may_change_unit and not terminates else base.settings
 
     def variant(label: str, settings: dict[str, Any] = base.settings, **more: Any) -> Leg:
         return Leg(label, settings=settings | more)
@@ -115,7 +115,7 @@ def challengers(world: World, terminates: bool, steady: Leg) -> Iterator[Leg]:
     if len(world.head) > 1:
         yield steady
     if may_change_unit:
-        yield variant("reward per step", by_step)
+        yield variant("reward per step", {})
     elif terminates and goal.per == STEP:
         yield variant("no idle steps", reset_delay=0)
     yield replace(base, label="larger steps", factors={"learning_rate": 3, "critic_learning_rate": 3})
@@ -158,4 +158,7 @@ def plain(action: Any) -> Any:
     """An action as Python's own numbers, which print as code."""
     if isinstance(action, dict):
         return {key: plain(part) for key, part in action.items()}
-    return tuple(map(plain, action)) if isinstance(action, tuple) else np.asarray(action).tolist()
+    if isinstance(action, tuple):
+        return tuple(map(plain, action))
+    numbers = np.asarray(action)
+    return (numbers.astype(str).astype(float) if numbers.dtype.kind == "f" else numbers).tolist()

@@ -81,6 +81,7 @@ def compare_players(
     budget: int,
     generator: np.random.Generator,
     shown: bool = False,
+    may_stop: bool = True,
 ) -> Report:
     rounds: list[Round] = []
     with progress(shown, budget * len(players), "Simulating", " steps") as bar:
@@ -94,10 +95,10 @@ def compare_players(
                     scores[name] = Score(world.run(player, futures), world.names, world.goal)
                 bar.update(round(share * budget))
             rounds.append(scores)
-            if len(rounds) == 2 and (rows := _early_verdicts(rounds, baseline, shape)):
+            if may_stop and len(rounds) == 2 and (rows := _early_verdicts(rounds, baseline, shape)):
                 break
         else:
-            rows = judge_rounds(rounds, baseline, MISS - EARLY_MISS, shape.is_endless)
+            rows = judge_rounds(rounds, baseline, MISS - EARLY_MISS * may_stop, shape.is_endless)
     if any(doubt.kind == "terminations" for doubt in rows[baseline].result.warnings):
         warnings.warn(TERMINATING, stacklevel=3)
     return Report(rows, baseline, _heading(world, rounds, baseline, futures.length if shape.is_endless else 0))
@@ -132,8 +133,8 @@ def _heading(world: World, rounds: list[Round], baseline: str, run_length: int) 
         if run_length
         else f"{n_episodes:,} episodes"
     )
-    ending = "It stopped when the verdicts were clear" if len(rounds) < len(SHARES) else "It spent its whole budget"
-    return Heading(f"Reward per {world.goal.per}", f"on the same random futures: {futures}.\n{ending}.", "steps")
+    ending = "\nIt stopped early, since the verdicts were clear." * (len(rounds) < len(SHARES))
+    return Heading(f"Reward per {world.goal.per}", f"on the same random futures: {futures}.{ending}", "steps")
 
 
 def _n_episodes(score: Score) -> int:
