@@ -113,8 +113,9 @@ def test_ctrl_c_returns_the_best_so_far():
     assert "interrupted" in str(found) and isinstance(found.model, STAC) and found.result.value > 0
 
 
-def test_another_process_trains_from_a_lambda_and_a_task_that_cannot_travel_stays_here():
-    lanes = Lanes(Task(lambda: coin(), Goal(), None), 2)
+def test_another_process_trains_from_a_lambda_and_a_task_that_cannot_travel_stays_here(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Coin-v0", gym.envs.registration.EnvSpec("Coin-v0", lambda: coin()))
+    lanes = Lanes(Task(lambda: gym.make("Coin-v0"), Goal(), None), 2)
     try:
         lanes.far[0].started.result()
         assert lanes.far[0].call("train", Job(None, Leg(""), 0.2, Futures(1, 2, 10, True))).n_new > 0

@@ -24,6 +24,7 @@ from sb3_tdac.sb3.scoring import evaluate_average_reward, score, takes_masks
 from sb3_tdac.simulation.players import Uniform
 from sb3_tdac.simulation.vectors import Tally
 from sb3_tdac.simulation.world import World
+from sb3_tdac.simulation.world import make as make_one
 
 METRICS = ("auto", "return", "reward_per_step")
 LONGEST_EPISODE = 10_000  # steps, where the environment has no time limit of its own
@@ -101,15 +102,7 @@ def make_task(
 ) -> Task:
     check_choice("metric", metric, METRICS)
     goal = _goal(metric, per, limits)
-    if not (isinstance(env, str) or callable(env)):
-        raise TypeError("Every run needs an environment of its own. Pass an id, or a function that makes one.")
-    try:
-        probe = gym.make(env) if isinstance(env, str) else env()
-    except (gym.error.Error, ImportError) as error:
-        raise ValueError(f"The environment {env!r} cannot be made: {error}") from error
-    if not isinstance(probe, gym.Env):
-        raise TypeError(f"The environment factory returned a {type(probe).__name__}. Make it return one gym.Env.")
-    with probe:
+    with make_one(env) as probe:
         code, masked, solver = environment_digests(probe), is_masking_supported(probe), _solver(probe.unwrapped)
         if goal is not None:
             metric = _metric(goal.per)

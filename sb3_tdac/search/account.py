@@ -29,7 +29,7 @@ def effort(race: Race, winner: Checkpoint, seconds: float, is_interrupted: bool)
 def faults(race: Race) -> Iterator[str]:
     if failed := [run.error for run in race.runs if run.error]:
         yield f"{len(failed)} of the runs failed, the first with {_named(failed[0])}"
-    if race.lanes.fault:
+    if race.lanes.fault and not race.lanes.is_closed:
         yield f"Not every core was used, because the task cannot be sent to another process: {_named(race.lanes.fault)}"
 
 

@@ -29,6 +29,7 @@ def choose(race: Race, shape: Shape, key: int, n_steps: int, half_time: float) -
     entrants = list(dict.fromkeys([*latest, *early, *best[:N_BEST]]))
     length = max(one.score.count(STEPS) / max(one.score.count(EPISODES), 1) for one in entrants)
     futures = shape.futures(key, n_steps // -(-len(entrants) // race.lanes.count()), length)
+    futures = futures if shape.is_endless else futures._replace(length=race.futures.length)
     queue, lock = entrants[::-1], threading.Lock()
     scores: dict[Checkpoint, Score] = {}
 

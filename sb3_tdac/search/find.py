@@ -24,7 +24,7 @@ from sb3_tdac.search.lanes import Lane, Lanes
 from sb3_tdac.search.race import RACE_MISS, Race, rank
 from sb3_tdac.search.recipes import Leg
 from sb3_tdac.search.worker import Task, Worker
-from sb3_tdac.simulation.players import Constant, Player, Uniform, as_player
+from sb3_tdac.simulation.players import Constant, Player, Uniform, as_player, has_parameter
 from sb3_tdac.simulation.schedule import find_shape, new_key, seconds_per_step
 from sb3_tdac.simulation.scores import Score
 from sb3_tdac.simulation.simulate import blaming, check_seconds, checked_seed, compare_players
@@ -168,7 +168,8 @@ class _Search:
     def _late_starts(self) -> list[Leg]:
         """Imitating takes seconds, which are well spent only if the baseline still leads."""
         cost = IMITATING + recipes.TEACHER_STEPS * max(self.model_pace, self.baseline_pace)
-        if self.task.baseline is None or cost > self.seconds / 5:
+        is_teacher = self.task.baseline is not None and not has_parameter(self.task.baseline, "action_masks")
+        if not is_teacher or cost > self.seconds / 5:
             return []
         with blaming(BASELINE):
             futures = self._shortened(self.race.futures, min(self.model_pace / self.baseline_pace, 1))

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, wait
 from typing import Any
 
-import cloudpickle
-
 from sb3_tdac.comparison.executors import LocalProcesses
 from sb3_tdac.search import worker
 from sb3_tdac.search.worker import Task, Worker
@@ -27,9 +25,9 @@ class Lane:
 class FarLane(Lane):
     """:ivar started: Done once the process can work, or has failed to."""
 
-    def __init__(self, pickled_task: bytes) -> None:
-        self._pool, self._task = LocalProcesses(1), pickled_task
-        self.started: Future = self._pool.submit(worker.start, pickled_task)
+    def __init__(self, packed: bytes) -> None:
+        self._pool, self._task = LocalProcesses(1), packed
+        self.started: Future = self._pool.submit(worker.start, packed)
         self.thread: threading.Thread | None = None
 
     @property
@@ -51,12 +49,13 @@ class Lanes:
     """The other processes start at once, so make this first. Set ``home`` before :meth:`each`."""
 
     home: Lane
+    is_closed = False
 
     def __init__(self, task: Task, n_workers: int) -> None:
         self.far: list[FarLane] = []
         self._fault: BaseException | None = None
         try:
-            pickled = cloudpickle.dumps(task) if n_workers > 1 else b""
+            pickled = worker.pack(task) if n_workers > 1 else b""
         except Exception as error:  # Pickling runs the user's code.
             self._fault = error
         else:
@@ -79,7 +78,7 @@ class Lanes:
         is_over = threading.Event()
 
         def loop(lane: FarLane) -> None:
-            while not is_over.is_set() and lane.fault is None:
+            while not (is_over.is_set() or self.is_closed) and lane.fault is None:
                 if not lane.started.done():
                     wait([lane.started], GLANCE)
                 elif not work(lane):
@@ -98,5 +97,6 @@ class Lanes:
             lane.thread.join(patience())  # type: ignore[union-attr]
 
     def close(self) -> None:
+        self.is_closed = True
         for lane in self.far:
             lane.close()

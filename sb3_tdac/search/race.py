@@ -149,7 +149,7 @@ class Race:
             try:
                 run.latest = lane.call("train", Job(run.latest, run.leg, seconds, self.futures))
             except Exception as error:  # The user's code may raise anything.
-                run.error = error
+                run.error = None if self.lanes.is_closed else error
                 return
             run.recent.append(run.latest)  # type: ignore[arg-type]
             run.leg, run.lane = Leg("", next(self._seeds)), lane

@@ -4,7 +4,7 @@ import io
 import signal
 import time
 import warnings
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -136,11 +136,24 @@ def _learn_until(model: STAC, end: float) -> int:
 _own: list[Worker] = []  # in a process of its own
 
 
-def start(pickled_task: bytes) -> None:
+def pack(task: Task) -> bytes:
+    """For :func:`start`. A function may make its environment from an id that only this process has registered."""
+    specs = []
+    for spec in gym.registry.values():
+        with suppress(Exception):  # It may have nothing to do with the task.
+            specs.append((spec.id, cloudpickle.dumps(spec)))
+    return cloudpickle.dumps((specs, cloudpickle.dumps(task)))
+
+
+def start(packed: bytes) -> None:
     """Runs in another process, as does :func:`serve`. Ctrl-C is the parent's to deal with."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
     with warnings.catch_warnings(action="ignore"):  # The parent has given them.
+        specs, pickled_task = cloudpickle.loads(packed)
+        for name, spec in specs:
+            with suppress(Exception):
+                gym.registry[name] = cloudpickle.loads(spec)
         _own[:] = [Worker(cloudpickle.loads(pickled_task))]
 
 

@@ -94,7 +94,7 @@ class Uniform(Player):
 class _Rule(Player):
     def __init__(self, world: World, function: Any) -> None:
         super().__init__(world)
-        self.function, self._takes_masks = function, world.has_masks and _has_parameter(function, "action_masks")
+        self.function, self._takes_masks = function, world.has_masks and has_parameter(function, "action_masks")
         self._twin: Any = None
         if world.stage is not None:
             with suppress(NotCompilable, CompileError):
@@ -130,8 +130,8 @@ class _Model(Player):
     def __init__(self, world: World, model: Any, normalizer: Any) -> None:
         super().__init__(world)
         self.model, self._state, self._normalizer = model, None, normalizer
-        self._takes_masks = world.has_masks and _has_parameter(model.predict, "action_masks")
-        self._has_state = _has_parameter(model.predict, "state")
+        self._takes_masks = world.has_masks and has_parameter(model.predict, "action_masks")
+        self._has_state = has_parameter(model.predict, "state")
         if isinstance(model, BaseAlgorithm):
             _check_spaces(model, world)
         if isinstance(model, STAC) and world.stage is not None and normalizer is None:
@@ -178,7 +178,7 @@ def as_player(policy: Any, world: World) -> Player:
     return _Rule(world, policy)
 
 
-def _has_parameter(function: Any, name: str) -> bool:
+def has_parameter(function: Any, name: str) -> bool:
     try:
         return name in inspect.signature(function).parameters
     except (TypeError, ValueError):  # Some built-in functions have no signature.
