@@ -33,7 +33,7 @@ from sb3_tdac.stac import STAC
 
 # Shares of the time: to score one checkpoint, to find a constant, for the last choice, and for the verdict.
 SCORING, CONSTANTS, CHOOSING, JUDGING = 0.005, 0.03, 0.07, 0.05
-SAVING, IMITATING = 0.05, 8.0  # about the seconds that these take
+SAVING, IMITATING = 0.05, 3.0  # about the seconds that these take
 HASTY = 1.0  # seconds for a verdict after Ctrl-C
 SEED_SPACING = 1000  # A search gives each leg a seed of its own.
 

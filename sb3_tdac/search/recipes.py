@@ -16,6 +16,7 @@ from sb3_tdac.simulation.world import World
 from sb3_tdac.stac import STAC
 
 TEACHER_STEPS = 4000
+LEAST_REACH = 2.0  # in the action's own units; a generous bound says nothing about the size of a useful change
 STAY, NARROW = 0.8, 0.5  # near a constant action: the chance of its discrete parts, and the share of the usual spread
 # A network that learns to shun an action in most states shuns it in all, and never finds the few in which it pays.
 TABLE: dict[str, Any] = {"policy_kwargs": {"net_arch": []}, "learning_rate": 3e-3, "critic_learning_rate": 1e-3}
@@ -30,7 +31,7 @@ class Leg:
     :param settings: For the constructor, in a first leg.
     :param factors: By which attributes of the model are multiplied.
     :param imitates: Whether it starts from the baseline.
-    :param biases: What to add to some of the actor's last biases, so that it starts near one action.
+    :param biases: Values for some of the actor's last biases, so that it starts near one action.
     :param cooling: The run's ``ent_coef`` is multiplied by this at each later stage of the race.
     """
 
@@ -56,7 +57,7 @@ class Leg:
             setattr(model, name, getattr(model, name) * factor)
         if self.biases:
             last: Any = model.policy.actor.layers[-1]
-            last.bias.data[list(self.biases)] += torch.tensor(list(self.biases.values()))
+            last.bias.data[list(self.biases)] = torch.tensor(list(self.biases.values()))
         return model
 
     def lines(self, is_first: bool, policy: str, env: str) -> Iterator[str]:
@@ -70,7 +71,7 @@ class Leg:
         yield from (f"model.{name} *= {factor:g}" for name, factor in self.factors.items())
         if self.biases:
             places, amounts = map(list, zip(*self.biases.items(), strict=True))
-            yield f"model.policy.actor.layers[-1].bias.data[{places}] += torch.tensor({amounts})"
+            yield f"model.policy.actor.layers[-1].bias.data[{places}] = torch.tensor({amounts})"
         yield f"model.learn({self.n_steps:_}{', reset_num_timesteps=False' * (not is_first)})"
 
 
@@ -138,9 +139,12 @@ def from_constant(goal: Goal, untrained: STAC, row: np.ndarray) -> Leg:
         if part["n_values"]:
             biases[part["at"] + value - part["low"]] = np.log(stay / (1 - stay) * max(part["n_values"] - 1, 1))
         else:
-            biases[part["at"]] = (value - part["centre"]) / part["radius"] - part["mean_offset"]
-            biases[part["spread_at"]] = np.log(NARROW)
-    rounded = {int(index): float(f"{bias:.4g}") for index, bias in biases.items()}
+            biases[part["at"]] = (value - part["centre"]) / part["radius"]
+            share = min(NARROW, max(abs(value), LEAST_REACH) / part["radius"])
+            biases[part["spread_at"]] = (
+                np.log(np.expm1(share * np.logaddexp(part["std_offset"], 0))) - part["std_offset"]
+            )
+    rounded = {int(index): float(f"{bias:.6g}") for index, bias in biases.items()}
     return Leg(
         "a start from the best constant action", settings=default(goal).settings | {"ent_coef": 0}, biases=rounded
     )
