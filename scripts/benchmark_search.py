@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +83,6 @@ def _coins(step: Callable[..., tuple]) -> gym.Env:
     return CompiledEnv(empty, step, spaces.Box(0, 1, (1,)), spaces.Discrete(2))
 
 
-@cache
 def honesty_cases() -> dict[str, tuple[Callable[[], gym.Env], dict[str, Any], dict[str, Any], float]]:
     """The environment, the policies, the arguments and the true gain."""
     shop, either = partial(gym.make, "tdac/LostSales-v0", max_episode_steps=-1), {"a": lambda _: 0, "b": lambda _: 1}

@@ -86,14 +86,14 @@ def test_the_best_constant_is_found_inside_a_generous_bound():
 
 
 class Fragile(gym.Wrapper):
-    """The environments with these serial numbers call ``fault`` at their hundredth step."""
+    """The environments with these serial numbers call ``fault`` at their fifth step."""
 
     def __init__(self, serial, faulty, fault):
         super().__init__(TimeLimit(coin(), 20))
         self.fault, self.steps = fault if next(serial) in faulty else lambda: None, itertools.count()
 
     def step(self, action):
-        if next(self.steps) == 100:
+        if next(self.steps) == 4:
             self.fault()
         return super().step(action)
 
