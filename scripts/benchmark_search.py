@@ -199,7 +199,10 @@ def report_tasks(run: Runs, names: list[str], with_plain: bool) -> None:
 
 def report_honesty(run: Runs, n_runs: int) -> None:
     found = run({f"{name}, {n_runs}": partial(honesty, name, n_runs) for name in honesty_cases()}, False, seeds=1)
-    rows = [[name, f"{data['truth']:.3g}", data["covered"], data["better"]] for name, (data,) in found.items()]
+    rows = [
+        [name.rpartition(",")[0], f"{data['truth']:.3g}", data["covered"], data["better"]]
+        for name, (data,) in found.items()
+    ]
     table(f"Case | True gain | Covered, of {n_runs} | Called better", rows)
 
 

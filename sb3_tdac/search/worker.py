@@ -2,6 +2,7 @@
 
 import io
 import signal
+import threading
 import time
 import warnings
 from contextlib import redirect_stdout, suppress
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import gymnasium as gym
 import torch
+from tqdm.auto import tqdm
 
 from sb3_tdac.core.goal import Goal
 from sb3_tdac.kernels.futures import Futures
@@ -149,6 +151,7 @@ def start(packed: bytes) -> None:
     """Runs in another process, as does :func:`serve`. Ctrl-C is the parent's to deal with."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # Its own is shared between processes, and leaks when this one is ended.
     with warnings.catch_warnings(action="ignore"):  # The parent has given them.
         specs, pickled_task = cloudpickle.loads(packed)
         for name, spec in specs:
