@@ -20,7 +20,7 @@ from sb3_tdac import Transitions, evaluate_policies
 METRICS = ("discounted", "reward_per_step")
 CLASSIC = [Case(name, metric, name != "regulator") for name in list(PROBLEMS)[:4] for metric in METRICS]
 COMPARED = [*CLASSIC, Case("shops")]
-N_COMPARED = 20  # logs, beside the earlier release and in the ablation
+N_COMPARED = 20  # logs, beside the earlier release
 
 
 def rms(errors: pd.Series) -> float:
@@ -131,7 +131,7 @@ def ablation(args: argparse.Namespace) -> None:
 
     show("Without", "Problem", "Error", "Width", "Covered", "Warned")
     cases = [case._replace(without=name) for title, (case, _) in SWITCHES.items() for name in ("", title)]
-    found = runs(cases, N_COMPARED, args.out, args.workers)
+    found = runs(cases, args.ablated, args.out, args.workers)
     for (title, (case, _)), on, off in zip(SWITCHES.items(), found[::2], found[1::2], strict=True):
         what = "value" if case.name == "balance" else "gain"
         ratios = (
@@ -148,6 +148,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", default=list(parts)[:-1], choices=list(parts))
     parser.add_argument("--problems", nargs="+", default=list(PROBLEMS)[:7], choices=list(PROBLEMS)[:7])
     parser.add_argument("--logs", type=int, default=100)
+    parser.add_argument("--ablated", type=int, default=10, help="logs for each mechanism")
     parser.add_argument("--release", type=Path, help="a checkout of release 0.2.0, to run beside this one")
     parser.add_argument("--workers", type=int, help="processes (default: one for each core)")
     parser.add_argument("--out", type=Path, default=Path("results/decisions"))

@@ -29,7 +29,7 @@ SWITCHES = {
     "fences": (Case("mistyped shops"), {"features.WILD": 0.0}),
     "products": (Case("regulator", logged=False), {"features.PRODUCT_SIZE": 0.0}),
     "bumps": (BALANCE, {"rounds.MOST_BUMPS": 1}),
-    "columns by action": (Case("garnet"), {"fixed_point.MOST_CROSSED": 0}),
+    "columns by action": (Case("regulator", logged=False), {"fixed_point.MOST_CROSSED": 0}),
     "a chosen ridge": (Case("subscriptions"), {"ridge.RIDGES": np.ones(1)}),
     "a ridge for the weights": (
         TARGETED,
@@ -37,7 +37,6 @@ SWITCHES = {
     ),
     "graded actions": (Case("lost sales"), {"assess.LEAST_LEVELS": 99}),
     "the second fit": (BALANCE, {"rounds.SMALL_RIDGE": 0.0}),
-    "its precisions": (BALANCE, {"rounds.LEAST_VARIANCE": 1e6}),
     "its traces": (BALANCE, {"rounds.TRACE": 0.0}),
     "ratios of densities": (Case("regulator"), {"targets.ENOUGH_RATIOS": np.inf}),
 }

@@ -101,6 +101,12 @@ def test_columns_that_predict_the_reward_narrow_the_interval():
     assert np.ptp(effect(one_off(table)).gain_interval) == pytest.approx(3.92 * 2 / 1000**0.5, rel=0.15)
 
 
+def test_a_random_candidate_gains_from_an_effect_that_depends_on_a_column():
+    log = one_off(trial(2000).assign(y=lambda t: t.y + 5 * t.x * (2 * t.arm - 1)), propensity="p")
+    found = evaluate_policies(log, {"coin": lambda rows: {0: 0.5, 1: 0.5}})["coin"]
+    assert np.ptp(found.interval) == pytest.approx(3.92 / 2000**0.5, rel=0.2)
+
+
 @pytest.mark.parametrize("spoil", ["rare label", "wild cell"])
 def test_one_odd_row_does_no_harm(spoil):
     table = trial(3000).assign(y=lambda t: t.y + 3 * t.x, who=lambda t: t.index // 10)
