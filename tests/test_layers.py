@@ -1,8 +1,11 @@
 """The shape of the source: which folder may import which, and how often one object reads another's private names."""
 
 import ast
+import re
 import subprocess
 import sys
+
+import pytest
 
 from helpers import ROOT
 
@@ -83,3 +86,19 @@ assert Sum().total == 1.5
 def test_importing_leaves_other_libraries_as_they_were():
     done = subprocess.run([sys.executable, "-c", GUEST], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+# Reads of another object's private names, in each package. They may only become fewer.
+PRIVATE_READS = {"sb3_tdac": 0, "envs/tdac_envs": 0}
+
+
+@pytest.mark.parametrize("folder", PRIVATE_READS)
+def test_objects_seldom_read_each_others_private_names(folder):
+    reads = [
+        f"{path}:{node.lineno} {ast.unparse(node)}"
+        for path, node in nodes(folder)
+        if isinstance(node, ast.Attribute)
+        and re.fullmatch(r"_(?!_|replace$|fields$|make$|asdict$)\w+", node.attr)
+        and ast.unparse(node.value) not in ("self", "cls", "super()")
+    ]
+    assert len(reads) <= PRIVATE_READS[folder], "\n".join(reads)
