@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from helpers import ROOT, weights
+from helpers import ROOT, Toy, weights
 from sb3_tdac import STAC
 from tdac_envs import CompiledEnv
 from test_stac_health import alarms, plant
@@ -86,3 +86,14 @@ def test_weights_that_the_user_sets_end_the_trying_of_ranges():
     trained, fresh = (STAC("MlpPolicy", make(), seed=seed) for seed in (0, 1))
     fresh.policy.load_state_dict(trained.learn(40_000).policy.state_dict())
     assert fresh.learn(1500).predict([0.0], deterministic=True)[0] == pytest.approx(300, rel=0.15)
+
+
+def test_a_rate_of_ones_own_set_before_learning_gives_the_whole_range_back():
+    model = STAC("MlpPolicy", Toy(None, spaces.Box(0, 1000, (1,))), seed=0)
+    model.learning_rate = 1e-4
+    assert np.mean(model.learn(200).env.get_attr("actions")) == pytest.approx(500, rel=0.2)
+
+
+def test_a_teacher_that_uses_a_thousandth_of_its_range_is_matched():
+    model = STAC("MlpPolicy", Toy(None, spaces.Box(0, 5000, (1,))), seed=0).imitate(lambda seen: 5 + 4 * seen[:1], 1000)
+    assert model.predict([[-0.5, 0], [0.5, 0]], deterministic=True)[0].ravel() == pytest.approx([3, 7], abs=0.2)

@@ -26,6 +26,7 @@ HELD_OUT, MOST_HELD_OUT = 0.1, 5000  # the share of the rows on which the match 
 SPREAD = 0.125  # of the teacher's own standard deviation, for continuous actions
 WHOLE_SPREAD = 0.3  # the least for whole numbers, so that the neighbours are still tried
 DOUBT = 0.01  # the probability that is left for the other values of a discrete component
+NARROW = 0.05  # of half a range; a teacher with a smaller standard deviation is fitted in smaller steps
 POOR_MATCH = 0.8
 
 
@@ -61,7 +62,7 @@ def imitate(
     reviewer.start_from_teacher()
     pupil = _Pupil(engine.parts, lessons, reviewer.tuning)
     reviewer.set_mean_paces(pupil.spread_outputs)
-    return _clone(pupil, rng, advance)
+    return _clone(pupil, engine.book.mean_places, rng, advance)
 
 
 def doubts(match: Match, head: Head) -> Iterator[str]:
@@ -107,19 +108,20 @@ def _replay(engine: Engine, lessons: Steps, advance: Callable[[int], Any]) -> bo
     return True
 
 
-def _clone(pupil: "_Pupil", rng: np.random.Generator, advance: Callable[[int], Any]) -> Match:
+def _clone(pupil: "_Pupil", mean_places: np.ndarray, rng: np.random.Generator, advance: Callable[[int], Any]) -> Match:
     """Fit the actor to the teacher's actions, under the normaliser as it stands."""
     order = rng.permutation(len(pupil.actions))
     held_out, fitted = np.split(order, [min(round(HELD_OUT * len(order)), MOST_HELD_OUT)])
     flat, n_steps = FlatWeights(pupil.parts.actor), _n_fitted(len(order))
     mean, square = torch.zeros(2, len(flat.vector)).to(flat.vector)
+    paces = pupil.narrow_means(flat, mean_places)
     for step in range(1, n_steps + 1):  # Adam. The first use of torch's own takes longer than a short fit.
         with torch.enable_grad():
             gradient = flat.gradient(pupil.loss(rng.choice(fitted, BATCH)))
         mean.lerp_(gradient, max(0.1, 1 / step))
         square.lerp_(gradient * gradient, max(0.01, 1 / step))
         rate = FIT_RATE * min(10 * step / n_steps, (1 + math.cos(math.pi * step / n_steps)) / 2)
-        flat.vector.addcdiv_(mean, square.sqrt() + 1e-8, value=-rate)
+        flat.vector.addcdiv_(paces * mean, square.sqrt() + 1e-8, value=-rate)
         advance(FIT_WORK)
     with torch.no_grad():
         pupil.sharpen()
@@ -159,6 +161,16 @@ class _Pupil:
         ):
             total += _box_loss(part, outputs, *own) if part.is_box else _choice_loss(part, outputs, flags, own[0])
         return total / head.n_components
+
+    def narrow_means(self, flat: FlatWeights, places: np.ndarray) -> Tensor:
+        """Where the teacher uses little of a range, start the mean there. Returns each weight's share of a step."""
+        paces, shares = torch.ones_like(flat.vector), 1 / (NARROW * self._columns[2])
+        for index in np.flatnonzero(self.is_box) if places.size and flat.trainable.all() else ():
+            if shares[index] < 1:
+                own = self._tensor(places[index])
+                paces[own], flat.vector[own] = shares[index], 0
+                flat.vector[own[-1]] = self._columns[0][:, index].mean()
+        return paces
 
     def sharpen(self) -> None:
         """Where the clone is unsure, each component would waver on its own, and the action would be nobody's."""

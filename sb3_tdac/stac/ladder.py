@@ -70,6 +70,12 @@ class Ladder:
         if self.radius and not math.isclose(_checksum(actor), self.checksum, rel_tol=1e-9):
             self.radius = 0.0
 
+    def give_up(self, actor: nn.Module, components: np.ndarray, first: float) -> None:
+        """Go to the whole range, unless the user has frozen the weights."""
+        if self.radius and all(weights.requires_grad for weights in actor.parameters()):
+            self._place(actor, wide_components(components, first), math.inf)
+        self.radius = 0.0
+
     @torch.no_grad()
     def _place(self, actor: nn.Module, parts: np.ndarray, radius: float) -> None:
         """Set the biases, so that the actions fill the range of this radius that is nearest to 0."""

@@ -16,6 +16,7 @@ from sb3_tdac.stac.rules import EVENTS_NEEDED
 from sb3_tdac.stac.state import Reviews
 from sb3_tdac.stac.tuning import BLOCK, Tuning
 
+FIRST_STAKE = 0.1**0.5  # standard deviations of the reward, at each step, that a limit's first excess costs
 LEAST_AVERAGING = 4.0  # so the average never spans more than a quarter of the run
 
 
@@ -136,8 +137,8 @@ class Reviewer:
 
     def _steer(self, block: Tally, spread: float, pace: float) -> None:
         book, trials = self.engine.book, self.reviews.trials
-        stake = (spread or 1.0) * block.n_rewards
-        book.prices[:] = trials.prices.steer(book.totals, block.span, trials.bounds, pace, stake / math.sqrt(10))
+        stake = FIRST_STAKE * (spread or 1.0) * block.n_rewards
+        book.prices[:] = trials.prices.steer(book.totals, block.span, trials.bounds, pace, stake)
         book.aims[:] = trials.prices.explored_means
         if self.publisher.is_apart and trials.begins():
             self.publisher.begin_trial(of_shown=trials.is_retrial)

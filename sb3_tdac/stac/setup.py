@@ -221,8 +221,9 @@ class Setup(OwnLoop):
         self._schedules = [entry for entry in rates if callable(entry[2])]
         self._state.reviews.trials.set_bounds(list(self._goal.limits.values()))
         self._reviewer.automatic = automatic[0], automatic[1]
-        self._state.reviews.ladder.radius *= automatic[0]
         self._state.reviews.ladder.stop_if_edited(self.policy.actor)
+        if not (self._is_automatic and self._may_differ()):
+            self._state.reviews.ladder.give_up(self.policy.actor, engine.components, self._tuning.first_radius)
         self._reviewer.instruct()
 
     def _has_same_policy(self) -> bool:
