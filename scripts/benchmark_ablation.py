@@ -41,7 +41,7 @@ OFF: dict[str, tuple[str, dict[str, Any]]] = {
     "The anchor": ("300 items", {"anchor": 0.0}),
     "A long episode's memory": ("a busy queue", {"long_episode": inf}),
     "A short episode's memory": ("300 items", {"episode_memory": inf}),
-    "Falling rates": ("lost sales, for longer", {"youth": inf}),
+    "Falling rates": ("lost sales, for 4M steps", {"youth": inf}),
     "Averaging": ("lost sales, for longer", {"averaging": inf}),
     "Restarting on a change": ("a flipped actuator", {"restarts": False}),
     "Trying ranges": ("orders up to 5,000", {"first_radius": inf}),
@@ -67,7 +67,10 @@ def run(case: str, mechanism: str, seed: int, _: Path) -> dict[str, float]:
 
 
 def cell(costs: list[float]) -> str:
-    return f"{np.mean(costs):,.4g} ± {np.std(costs, ddof=1) / len(costs) ** 0.5:,.2g}" if costs else ""
+    if not costs:
+        return ""
+    digits = 0 if abs(np.mean(costs)) >= 100 else 1 if abs(np.mean(costs)) >= 10 else 2
+    return f"{np.mean(costs):,.{digits}f} ± {np.std(costs, ddof=1) / len(costs) ** 0.5:,.{digits}f}".replace("-", "−")
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from helpers import ROOT, Toy, weights
 from sb3_tdac import STAC
 from tdac_envs import CompiledEnv
-from test_stac_health import alarms, plant
+from test_stac_health import alarms, plant, start
 
 sys.path.append(str(ROOT / "scripts"))
 from benchmark_ablation import OFF, build
@@ -18,7 +18,24 @@ from learner_cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore::sb3_tdac.stac.alarms.RunWarning")
 # The most that the mean cost of some seeds may be. It is higher than that without the mechanism.
-BOUNDS = {}
+# Those that the update's own arguments control are worked by hand in other files, as are the pace and the average.
+BOUNDS = {
+    "Normalised observations": (20, 1),
+    "The rewards' unit": (20, 1),
+    "Quick forgetting": (4, 2),
+    "Cutting outliers": (1.7, 5),
+    "Following a jump": (2.5, 3),
+    "Following a persistent error": (1.9, 5),
+    "Softening long shots": (-18.5, 2),
+    "The anchor": (200, 3),
+    "A short episode's memory": (200, 3),
+    "A long episode's memory": (10.8, 3),
+    "Restarting on a change": (2.5, 3),
+    "Trying ranges": (20, 1),
+    "Pacing a narrow mean": (20, 1),
+    "A mean beyond the bound": (61, 1),
+    "Keeping components together": (100, 1),
+}
 
 
 @pytest.mark.slow
@@ -29,6 +46,21 @@ def test_a_mechanism_keeps_its_case_within_a_bound(name):
         np.mean([CASES[case](partial(build, changes, seed)) for seed in range(n_seeds)]) for changes in ({}, off)
     )
     assert with_it < most < without
+
+
+def fall_once(state, action, params, rng):
+    params[0] += 1
+    return 1.0, params[0] == 50
+
+
+def test_the_unit_keeps_what_survival_is_worth_once_nothing_fails():
+    env = CompiledEnv(start, fall_once, spaces.Box(-1, 1, (1,)), spaces.Discrete(2), [0])
+    assert STAC("MlpPolicy", env, seed=0).learn(30_000).policy.normalizer.scale.item() == pytest.approx(15, rel=0.1)
+
+
+def test_a_teachers_pupil_starts_at_an_old_runs_rate():
+    model = STAC("MlpPolicy", Toy(), seed=0).imitate(lambda seen: 1, 60)
+    assert model.current_learning_rate == pytest.approx(1e-4 * 0.02 ** (1 / 3))
 
 
 @pytest.mark.parametrize("charge", [-100.0, 0.5, 1000.0])

@@ -27,6 +27,18 @@ def stac_steps(env: str, n_envs: int = 1, **network: object) -> Work:
     return STAC("MlpPolicy", make_vec_env(env, n_envs) if n_envs > 1 else env, seed=0, policy_kwargs=network).learn
 
 
+def compiled_steps(env: str) -> Work:
+    """Past the age at which the policy is averaged. Release 0.1.0 has no such environments, and steps Gymnasium's."""
+    return STAC("MlpPolicy", env if env in gym.registry else PENDULUM, seed=0).learn(30_000).learn
+
+
+def stac_turns() -> Work:
+    """Release 0.1.0 has no `act`, and only predicts."""
+    model, observation = STAC("MlpPolicy", PENDULUM, seed=0).learn(25_000), np.float32([0.6, 0.8, 1.5])
+    act, observe = (getattr(model, name, lambda *_: None) for name in ("act", "observe"))
+    return lambda n: [(act(observation), model.predict(observation), observe(-1.0, observation)) for _ in range(n)]
+
+
 def stac_predictions() -> Work:
     model, observation = STAC("MlpPolicy", PENDULUM, seed=0).learn(100), np.float32([0.6, 0.8, 1.5])
     return lambda n: [model.predict(observation) for _ in range(n)]
@@ -56,6 +68,9 @@ def tdrc_on_pendulum(backend: str = "compiled") -> Work:
 WORKS: dict[str, tuple[Callable[[], Work], int]] = {
     "A step of STAC on Gymnasium's Pendulum": (functools.partial(stac_steps, PENDULUM), 10_000),
     "A TDC update, 23 weights": (tdc_on_garnet, 200_000),
+    "A compiled step of STAC on Pendulum": (functools.partial(compiled_steps, "tdac/Pendulum-v0"), 100_000),
+    "A compiled step of STAC on a queue": (functools.partial(compiled_steps, "tdac/CrissCross-v0"), 100_000),
+    "An `act`, a `predict` and an `observe`": (stac_turns, 3000),
     "A step of STAC with 64×64 networks": (functools.partial(stac_steps, PENDULUM, net_arch=[64, 64]), 10_000),
     "A transition of STAC with 8 environments": (functools.partial(stac_steps, PENDULUM, 8), 8000),
     "A step of STAC on Gymnasium's CartPole": (functools.partial(stac_steps, "CartPole-v1"), 10_000),
