@@ -105,8 +105,8 @@ def _move(step: tuple, weights: ndarray, squares: ndarray, at: int, count: int, 
     factor = size
     if not is_plain:
         old, floor = load(squares, at, count), repeat(vector, FLOOR)
-        mean_square = multiply_add(gain * vector, vector, multiply_add(loss, old, old))
-        mean_square = where_greater(mean_square, floor, mean_square, floor)
+        kept = multiply_add(loss, old, old)
+        mean_square = multiply_add(gain * vector, vector, where_greater(kept, floor, kept, floor))
         store(squares, at, count, mean_square)
         factor = over_root(size, mean_square)
     store(weights, at, count, multiply_add(factor, vector, load(weights, at, count)))
