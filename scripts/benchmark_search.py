@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -145,12 +146,14 @@ def dynaplex(samples: int, rollouts: int, seed: int, _: Path) -> dict[str, Any]:
         agent = learner.run(1)[-1]
         spent = time.process_time() - began
 
-        class Agent:
-            def predict(self, stock: np.ndarray, **_: Any) -> tuple:
-                room = np.maximum(mdp.max_system_inv - stock.sum(1, keepdims=True), 0)
-                return np.asarray(agent.act({"v": stock}, np.arange(mdp.num_actions) <= room)), None
+        def predict(stock: np.ndarray, **_: Any) -> tuple:
+            room = np.maximum(mdp.max_system_inv - stock.sum(1, keepdims=True), 0)
+            return np.asarray(agent.act({"v": stock}, np.arange(mdp.num_actions) <= room)), None
 
-        return {"score": f"{exact_gap(TASKS[PEERS_TASK].make, Agent()):.2f}%", "processor": spent}
+        return {
+            "score": f"{exact_gap(TASKS[PEERS_TASK].make, SimpleNamespace(predict=predict)):.2f}%",
+            "processor": spent,
+        }
 
 
 class Runs:
@@ -181,11 +184,9 @@ def each(runs: list[dict], key: str, style: str = "") -> str:
     return "; ".join(format(run[key], style) for run in runs)
 
 
-def report_tasks(run: Runs, names: list[str], with_plain: bool) -> None:
+def report_tasks(run: Runs, names: list[str], plain_groups: list[str]) -> None:
     found = run({f"{name}, search": partial(search, name) for name in names}, True)
-    longest_first = sorted(
-        (n for n in names if with_plain and TASKS[n].has_default_run), key=lambda n: -TASKS[n].seconds
-    )
+    longest_first = sorted((n for n in names if TASKS[n].group in plain_groups), key=lambda n: -TASKS[n].seconds)
     plain, rows = run({f"{name}, plain": partial(plain_run, name) for name in longest_first}, False), []
     for name in names:
         ours, theirs = found[f"{name}, search"], plain.get(f"{name}, plain", [])
@@ -217,7 +218,7 @@ def report_speed(run: Runs) -> None:
 
 
 def report_dynaplex(run: Runs) -> None:
-    works = {f"DynaPlex, {n} states, {m} rollouts": partial(dynaplex, n, m) for n, m in ((2000, 200), (5000, 1000))}
+    works = {"DynaPlex, with its default samples": partial(dynaplex, 5000, 1000)}
     works |= {
         f"find_policy, {seconds} s": partial(search, PEERS_TASK, seconds=seconds, workers=1) for seconds in (3, 8)
     }
@@ -230,12 +231,12 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", default=GROUPS + extras, help=f"tasks' names, or {GROUPS + extras}")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--runs", type=int, default=200, help="of each case of honesty")
-    parser.add_argument("--no-plain", action="store_true", help="leave out the plain runs")
+    parser.add_argument("--plain", nargs="*", default=["held-out"], help="the groups that also get a plain run")
     parser.add_argument("--out", type=Path, default=Path("results/search"))
     args = parser.parse_args()
     run = Runs(args.out, args.seeds)
     if names := [name for name, task in TASKS.items() if {name, task.group} & set(args.parts)]:
-        report_tasks(run, names, not args.no_plain)
+        report_tasks(run, names, args.plain)
     for part, report in zip(
         extras, (partial(report_honesty, n_runs=args.runs), report_speed, report_dynaplex), strict=True
     ):

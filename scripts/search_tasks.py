@@ -23,7 +23,6 @@ class Task(NamedTuple):
     """
     :param gap: A model's cost above the optimum or a tuned rule, in percent. Without it the score is the reward.
     :param rule: Makes the baseline.
-    :param has_default_run: Whether one plain run is timed beside the search.
     """
 
     group: str
@@ -32,7 +31,6 @@ class Task(NamedTuple):
     goal: dict[str, Any] = {}  # noqa: RUF012
     gap: Callable[[Any], Any] | None = None
     rule: Callable[[], Any] | None = None
-    has_default_run: bool = True
 
 
 def _release(state: ndarray, action: ndarray, params: ndarray, rng: Generator) -> tuple:
@@ -90,8 +88,7 @@ def list_tasks() -> dict[str, Task]:
     tasks = {}
     for lead_time, penalty in itertools.product((1, 2, 3, 4), (4, 9, 19, 39)):
         make = partial(gym.make, "tdac/LostSales-v0", lead_time=lead_time, penalty=penalty)
-        is_diagonal = penalty == (4, 9, 19, 39)[lead_time - 1]
-        task = Task("stock", make, 30, {}, partial(exact_gap, make), partial(_base_stock, make), is_diagonal)
+        task = Task("stock", make, 30, {}, partial(exact_gap, make), partial(_base_stock, make))
         tasks[f"lead time {lead_time}, penalty {penalty}"] = task
     make = partial(gym.make, "tdac/CrissCross-v0", load="IH")
     tasks["criss-cross IH"] = Task("hard", make, 120, {}, partial(exact_gap, make), _first_class)

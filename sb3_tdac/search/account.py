@@ -46,12 +46,18 @@ def outlook(choice: Choice, has_learnt: bool, result: Result) -> str:
         return "The search was too short to tell whether more time would help."
     low, high = gain.interval()
     if low > 0:
-        return f"More time would probably help: the second half of the search added {gain.value:.2g} to the value."
+        return (
+            f"More time would probably help: the second half of the search added {_rounded(gain.value)} to the value."
+        )
     if high == 0 and result.verdict != "better":
         return "The second half of the search changed nothing. If better actions take long to find, more time may help."
     if high > abs(result.gain) / 4:
         return "More time might help: the scores are too noisy to show what the second half of the search added."
-    return f"More time is unlikely to help much: the second half of the search added {max(high, 0):.2g} at most."
+    return f"More time is unlikely to help much: the second half of the search added {_rounded(max(high, 0))} at most."
+
+
+def _rounded(amount: float) -> str:
+    return f"{float(f'{amount:.2g}'):,g}"
 
 
 def curve(race: Race, winner: Checkpoint, began: float, gain: float) -> np.ndarray:
