@@ -41,7 +41,7 @@ OFF: dict[str, tuple[str, dict[str, Any]]] = {
     "The anchor": ("300 items", {"anchor": 0.0}),
     "A long episode's memory": ("a busy queue", {"long_episode": inf}),
     "A short episode's memory": ("300 items", {"episode_memory": inf}),
-    "Falling rates": ("lost sales, for 4M steps", {"youth": inf}),
+    "Falling rates": ("lost sales, for longer", {"youth": inf}),
     "Averaging": ("lost sales, for longer", {"averaging": inf}),
     "Restarting on a change": ("a flipped actuator", {"restarts": False}),
     "Trying ranges": ("orders up to 5,000", {"first_radius": inf}),

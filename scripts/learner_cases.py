@@ -126,7 +126,6 @@ CASES: dict[str, Callable[[Build], float]] = {
     "CartPole": partial(episodic, "tdac/CartPole-v0", 100_000),
     "lost sales": partial(exact, "tdac/LostSales-v0", 250_000),
     "lost sales, for longer": partial(exact, "tdac/LostSales-v0", 1_000_000),
-    "lost sales, for 4M steps": partial(exact, "tdac/LostSales-v0", 4_000_000),
     "mountain car": partial(episodic, "car", 100_000),
     "a tank that can trip": partial(continuing, outside.tank, 50_000),
     "a busy queue": partial(exact, "tdac/CrissCross-v0", 500_000, load="IH"),
