@@ -341,7 +341,8 @@ class Learner(ConfiguredAlgorithm):
     def dump_logs(self) -> None:
         """Write the means since the last dump to the logger."""
         self._flush()
-        if self.logger.output_formats or self._custom_logger:
+        self.logger.record("train/learning_rate", self._present_rate())
+        if self.logger.output_formats or self._custom_logger:  # Else nobody would see the means.
             self._record_logs()
         self.logger.dump(step=self.num_timesteps)
         self._train_sums[:] = 0
@@ -359,7 +360,6 @@ class Learner(ConfiguredAlgorithm):
         count, *sums = self._train_sums.tolist()
         for key, total in zip(self._train_keys, sums, strict=True) if count else ():
             record(f"train/{key}", total / count)
-        record("train/learning_rate", self._present_rate())
         record("train/n_updates", self._n_updates, exclude="tensorboard")
         record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
         record("time/time_elapsed", int(seconds), exclude="tensorboard")
