@@ -2,6 +2,7 @@
 
 import _thread
 import itertools
+import signal
 import threading
 
 import gymnasium as gym
@@ -107,7 +108,9 @@ def test_a_run_that_fails_is_reported_and_does_not_end_the_search():
         find_policy(lambda: Fragile(serial, range(2, 99), lambda: 1 / 0), seconds=2, workers=1)
 
 
-def test_ctrl_c_returns_the_best_so_far():
+def test_ctrl_c_returns_the_best_so_far(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     serial = itertools.count()
     found = find_policy(lambda: Fragile(serial, [3], _thread.interrupt_main), seconds=8, workers=1)
     assert "interrupted" in str(found) and isinstance(found.model, STAC) and found.result.value > 0
