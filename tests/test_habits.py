@@ -75,8 +75,8 @@ def test_a_gymnasium_vector_names_sb3s(user):
         (spaces.Tuple([spaces.Discrete(2)] * 2), None, "FlattenObservation"),
         (spaces.Dict(inner=spaces.Dict(x=spaces.Discrete(2))), None, "FlattenObservation"),
         (spaces.Sequence(spaces.Discrete(2)), None, "TransformObservation"),
-        (None, spaces.Dict(x=spaces.Discrete(2)), "TransformAction"),
-        (None, spaces.Tuple([spaces.Discrete(2)]), "TransformAction"),
+        (None, spaces.Dict(x=spaces.Dict(y=spaces.Discrete(2))), "TransformAction"),
+        (None, spaces.Tuple([spaces.Text(2)]), "TransformAction"),
     ],
 )
 def test_a_space_that_is_not_supported_names_the_wrapper(user, observations, actions, way_out):

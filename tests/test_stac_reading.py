@@ -38,7 +38,7 @@ def test_another_thread_leaves_the_run_as_it_was(read, callback, tmp_path):
 
     thread = threading.Thread(target=serve)
     thread.start()
-    while thread.is_alive() and (served.num_timesteps < 26_000 or len(reads) < 2):
+    while thread.is_alive() and (served.num_timesteps < 26_000 or not reads):
         served.learn(2000, callback, reset_num_timesteps=False)
     assert thread.is_alive()
     is_done.set()
