@@ -156,6 +156,11 @@ def test_a_healthy_run_is_silent(make):
     assert alarms(STAC("MlpPolicy", make() if callable(make) else make, seed=0), 200_000) == []
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_busy_queue_that_starts_empty_is_not_said_to_gain_nothing(seed):
+    assert alarms(STAC("MlpPolicy", gym.make("tdac/CrissCross-v0", load="IH"), seed=seed), 82_000) == []
+
+
 def test_an_automatic_rate_falls_and_a_number_stays():
     automatic, fixed = (STAC("MlpPolicy", plant(), rate, seed=0) for rate in ("auto", 1e-4))
     assert logged(automatic, 10_000, "train/learning_rate") == pytest.approx(1e-4)

@@ -11,7 +11,7 @@ from sb3_tdac.stac.course import FALL_DEPTH, MEMORY, Course
 
 RUNAWAY_BLOCKS, SEEKING_BLOCKS, COLLAPSE_BLOCKS = 12, 6, 32
 LONG_RUN = 80_000  # transitions, by which a run should have improved
-LEAST_GAIN = 0.06  # standard deviations of a step's reward
+LEAST_GAIN = 0.1  # standard deviations of a step's reward
 
 
 class RunWarning(UserWarning):
@@ -69,7 +69,7 @@ class Alarms:
         self.n_down = self.n_down + 1 if is_down else self.n_down / 2
         self.has_collapsed |= self.n_down >= max(COLLAPSE_BLOCKS, self.n_blocks / 10)
         if self.is_untaught and self.n_rewards >= LONG_RUN:
-            most_gained = max(course.level.mean, best.mean - 2 * best.noise) - course.first + course.level.jitter
+            most_gained = max(course.level.mean, best.mean - 2 * best.noise) - course.first + 3 * course.level.noise
             spread = course.spread.mean * min(block.n_rewards / block.elapsed, 1)  # A step may last many units.
             self.has_no_gain, self.is_untaught = most_gained <= LEAST_GAIN * spread, False
             self.has_no_gain |= self.n_stalled >= SEEKING_BLOCKS and not self.has_been_fined
