@@ -55,12 +55,12 @@ def evaluate_policies(
     _check_arguments(log, policies, baseline)
     discount, shown, fixed = _discount(gamma, metric, log), check_flag("progress_bar", progress_bar), {}
     for name, policy in policies.items():
-        with _blaming(name):
+        with blaming(name):
             fixed[name] = policy if isinstance(policy, FixedPolicy) else FixedPolicy(policy)
     candidates = Candidates(rows := LogRows(log, list(fixed.values())))
     members = {} if by is None else split(rows, by)
     for name, policy in fixed.items():
-        with _blaming(name):
+        with blaming(name):
             candidates.add(name, policy)
     names = Names(rows.layout.entry_names if rows.layout else (), candidates.labels)
     number = int(np.random.default_rng(seed).integers(2**63))
@@ -103,7 +103,7 @@ def _discount(gamma: float | None, metric: str, log: Transitions) -> float | Non
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -124,7 +124,7 @@ def _judge(
 
     assess, found, n_rows = Assessor(problem), {}, problem.sample.n_rows
     for name, law_at in laws.items():
-        with _blaming(name):
+        with blaming(name):
             one = assess(law_at)
         found[name] = one._replace(warnings=[*candidates.warnings[name], *one.warnings])
         tick()

@@ -13,6 +13,7 @@ import torch
 
 from sb3_tdac.core.errors import check_count, check_flag
 from sb3_tdac.core.goal import Goal
+from sb3_tdac.estimation.evaluate import blaming
 from sb3_tdac.estimation.progress import progress
 from sb3_tdac.estimation.report import Report
 from sb3_tdac.kernels.futures import CUT, TERMINATIONS, Futures
@@ -27,7 +28,7 @@ from sb3_tdac.search.worker import Task, Worker
 from sb3_tdac.simulation.players import Constant, Player, Uniform, as_player, has_parameter
 from sb3_tdac.simulation.schedule import find_shape, new_key, seconds_per_step
 from sb3_tdac.simulation.scores import Score
-from sb3_tdac.simulation.simulate import blaming, check_seconds, checked_seed, compare_players
+from sb3_tdac.simulation.simulate import check_seconds, checked_seed, compare_players
 from sb3_tdac.simulation.world import Maker, make, own_global_generators
 from sb3_tdac.stac import STAC
 

@@ -1,14 +1,15 @@
 """``simulate_policies``."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from sb3_tdac.core.errors import check_count, check_flag, check_range
 from sb3_tdac.core.goal import STEP, Goal
+from sb3_tdac.estimation.evaluate import blaming
 from sb3_tdac.estimation.progress import progress
 from sb3_tdac.estimation.report import Heading, Report
 from sb3_tdac.estimation.verdicts import MISS, Row
@@ -143,15 +144,6 @@ def _n_episodes(score: Score) -> int:
 
 def _n_rows(score: Score) -> int:
     return len(score.totals)
-
-
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"This happened while running the policy {name!r}.")
-        raise
 
 
 def checked_seed(seed: int | None) -> int | None:
