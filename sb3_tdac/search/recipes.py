@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_tdac.core.goal import EPISODE, STEP, Goal
+from sb3_tdac.core.goal import EPISODE, STEP
 from sb3_tdac.simulation.world import World
 from sb3_tdac.stac import STAC
 
@@ -92,17 +92,12 @@ def policy_name(space: spaces.Space) -> str:
     )
 
 
-def default(goal: Goal) -> Leg:
-    settings: dict[str, Any] = {} if goal.per == STEP else {"per": goal.per}
-    return Leg("the defaults", settings=settings | ({"limits": goal.limits} if goal.limits else {}))
-
-
-def challengers(world: World, terminates: bool, steady: Leg) -> Iterator[Leg]:
+def challengers(base: Leg, world: World, terminates: bool, steady: Leg) -> Iterator[Leg]:
     """The likeliest to help come first, since a short search tries only those."""
-    base, goal = default(world.goal), world.goal
+    goal, no_unit = world.goal, {name: value for name, value in base.settings.items() if name != "per"}
     may_change_unit = goal.per == EPISODE and not goal.limits
     # Where the observation does not show the time left, an episode's return is harder to learn than its rate.
-    by_step = {} if may_change_unit and not terminates else base.settings
+    by_step = no_unit if may_change_unit and not terminates else base.settings
 
     def variant(label: str, settings: dict[str, Any] = base.settings, **more: Any) -> Leg:
         return Leg(label, settings=settings | more)
@@ -116,7 +111,7 @@ def challengers(world: World, terminates: bool, steady: Leg) -> Iterator[Leg]:
     if len(world.head) > 1:
         yield steady
     if may_change_unit:
-        yield variant("reward per step", {})
+        yield variant("reward per step", no_unit)
     elif terminates and goal.per == STEP:
         yield variant("no idle steps", reset_delay=0)
     yield replace(base, label="larger steps", factors={"learning_rate": 3, "critic_learning_rate": 3})
@@ -126,12 +121,12 @@ def challengers(world: World, terminates: bool, steady: Leg) -> Iterator[Leg]:
     yield replace(base, label="more exploring", factors={"ent_coef": 3})
 
 
-def from_baseline(goal: Goal) -> Leg:
+def from_baseline(base: Leg) -> Leg:
     """Exploring would undo what the baseline gives."""
-    return replace(default(goal), label="a start from the baseline", imitates=True, factors={"ent_coef": 0.25})
+    return replace(base, label="a start from the baseline", imitates=True, factors={"ent_coef": 0.25})
 
 
-def from_constant(goal: Goal, untrained: STAC, row: np.ndarray) -> Leg:
+def from_constant(base: Leg, untrained: STAC, row: np.ndarray) -> Leg:
     """Where noise in any one component costs as much as noise in all, only a narrow policy sees what its parts do."""
     head, biases = untrained.policy.parts().head.components(untrained.action_space), {}
     stay = STAY ** (1 / max(int(np.count_nonzero(head["n_values"])), 1))
@@ -145,9 +140,7 @@ def from_constant(goal: Goal, untrained: STAC, row: np.ndarray) -> Leg:
                 np.log(np.expm1(share * np.logaddexp(part["std_offset"], 0))) - part["std_offset"]
             )
     rounded = {int(index): float(f"{bias:.6g}") for index, bias in biases.items()}
-    return Leg(
-        "a start from the best constant action", settings=default(goal).settings | {"ent_coef": 0}, biases=rounded
-    )
+    return Leg("a start from the best constant action", settings=base.settings | {"ent_coef": 0}, biases=rounded)
 
 
 def finishes(recipe: Recipe) -> Iterator[Leg]:

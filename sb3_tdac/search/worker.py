@@ -14,9 +14,8 @@ import gymnasium as gym
 import torch
 from tqdm.auto import tqdm
 
-from sb3_tdac.core.goal import Goal
+from sb3_tdac.core.goal import STEP, Goal
 from sb3_tdac.kernels.futures import Futures
-from sb3_tdac.search import recipes
 from sb3_tdac.search.recipes import Leg, Recipe
 from sb3_tdac.simulation.players import as_player
 from sb3_tdac.simulation.scores import Score
@@ -29,9 +28,18 @@ MOST_LIVE = 3  # models that a worker keeps ready to go on
 
 
 class Task(NamedTuple):
+    """:param settings: Arguments of STAC that every run gets."""
+
     make_env: Maker
     goal: Goal
     baseline: Any
+    settings: dict[str, Any] = {}  # noqa: RUF012
+
+    def default(self) -> Leg:
+        per = {} if self.goal.per == STEP else {"per": self.goal.per}
+        return Leg(
+            "the defaults", settings=self.settings | per | ({"limits": self.goal.limits} if self.goal.limits else {})
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +85,7 @@ class Worker:
                 "each call, as in lambda: MyEnv()."
             )
         with env, warnings.catch_warnings(action="ignore", category=RunWarning):
-            self.untrained = recipes.default(task.goal).begin(None, env, None).learn(2)
+            self.untrained = task.default().begin(None, env, None).learn(2)
         self.world.run(as_player(self.untrained, self.world), Futures(0, 1, 1, True))
 
     def train(self, job: Job) -> Checkpoint:
