@@ -42,6 +42,12 @@ class Encoder:
         """Whether an observation is a vector that only needs casting."""
         return isinstance(self.space, spaces.Box) and len(self.space.shape) == 1
 
+    @property
+    def is_amount(self) -> np.ndarray:
+        """For each number of a vector, whether it comes from a Box that is no image."""
+        flags = [isinstance(part.space, spaces.Box) and not part.is_image for part in self.parts.values()]
+        return np.repeat(flags, self.sizes)
+
     def columns(self) -> np.ndarray:
         offsets = np.cumsum(self.sizes) - self.sizes
         return np.concatenate([part.columns(at) for part, at in zip(self.parts.values(), offsets, strict=True)])

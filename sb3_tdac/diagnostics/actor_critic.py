@@ -47,6 +47,11 @@ class ActorCritic(nn.Module):
                 f"{type(model).__name__} has no plain actor and state-value critic, so these diagnostics are undefined "
                 "for it. Use them with STAC, PPO, A2C, MaskablePPO, TRPO or the TDC family."
             )
+        if is_stac and model.history:
+            raise ValueError(
+                f"This model has history={model.history}, so its actor and critic are not functions of the state, and "
+                "these diagnostics are undefined for it. Follow its reward with AverageRewardEvalCallback."
+            )
         self.gamma, self.objective, self.scale = model.gamma, objective_of(model), reward_scale(model)
         self.eta = self.scale * model.average_reward if is_stac else None
         self.takes_masks = self.obeys_masks(model)

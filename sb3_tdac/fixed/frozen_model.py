@@ -24,6 +24,7 @@ from sb3_tdac.core.actions.reading import as_law
 from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.spaces import Batch, as_batch, as_tensors, batch_size, bounds, choices
 from sb3_tdac.fixed.forgotten import check_needs_no_statistics
+from sb3_tdac.fixed.remembering import memory_of
 from sb3_tdac.fixed.statistics import copy_statistics, normalise
 from sb3_tdac.sb3.policy import ActingPolicy
 
@@ -68,10 +69,11 @@ def _check_supported(model: BaseAlgorithm) -> None:
             f"{name} is recurrent: its actions depend on a history that a transition does not hold. "
             "Evaluate a policy without memory, for example one trained on stacked frames."
         )
-    if (repeat := getattr(model, "action_repeat", 1)) != 1:
+    if memory := memory_of(model):
         raise ValueError(
-            f"This {name} model has action_repeat={repeat!r}: it holds an action for several steps, so its actions "
-            "depend on a history that a transition does not hold. Evaluate a model trained with action_repeat=1."
+            f"This {name} model has {memory}, so its actions depend on earlier steps, which a transition does not "
+            "hold. Score it on a simulator with simulate_policies, or evaluate a model trained with history=0 and "
+            "action_repeat=1."
         )
     squashes = hasattr(getattr(policy, "actor", None), "get_action_dist_params")
     if not (squashes or isinstance(policy, (ActorCriticPolicy, *_MASKABLE, *_DETERMINISTIC))):

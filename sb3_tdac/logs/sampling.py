@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
 
@@ -17,6 +16,7 @@ from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import check_spaces
 from sb3_tdac.fixed.forgotten import check_needs_no_statistics
 from sb3_tdac.fixed.policy import BoundPolicy, as_rows
+from sb3_tdac.fixed.remembering import memory_of
 from sb3_tdac.kernels.walk import walk
 from sb3_tdac.logs.raw_env import without_normalization
 from sb3_tdac.sb3.boundary import Boundary
@@ -77,7 +77,7 @@ def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
     if seed is not None:
         venv.seed(seed)
     boundary, length = Boundary(venv), -(-n // venv.num_envs)
-    if isinstance(policy, BaseAlgorithm) and getattr(policy, "action_repeat", 1) != 1:
+    if memory_of(policy):
         with _holding(policy, boundary, generator) as act:
             steps, log_probs = _run(boundary, act, length)
     else:
@@ -139,7 +139,7 @@ def _drawing(actor: BoundPolicy, generator: np.random.Generator) -> Act:
 
 @contextmanager
 def _holding(model: Any, boundary: Boundary, generator: np.random.Generator) -> Iterator[Act]:
-    """A model that holds its actions has a memory, so it acts through ``predict``, and has no probabilities to log."""
+    """A model with a history or held actions acts through ``predict``, and has no probabilities to log."""
     check_for_correct_spaces(boundary.env, model.observation_space, model.action_space)
     wrapper, state = model.get_vec_normalize_env(), None
     if wrapper is None:

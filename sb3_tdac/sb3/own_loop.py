@@ -84,12 +84,17 @@ class OwnLoop(Learner):
         """Learn from a lone stream's step. After a termination ``following`` is the next episode's first state."""
 
     @abstractmethod
-    def _disown_action(self) -> None:
+    def _disown_action(self, done: Any) -> None:
         """The action under way is not the one that was carried out."""
+
+    @abstractmethod
+    def _after_act(self) -> None:
+        """Warn of anything in the observation for which an action has just been chosen."""
 
     def act(self, observation: Any, action_masks: Any = None) -> Any:
         """
         Choose an action in a loop of your own. It explores, as ``learn`` does. Carry it out, then call :meth:`observe`.
+        It warns if a reading is far outside the range that training has seen.
 
         :param observation: One raw observation.
         :param action_masks: Which actions are allowed, by sb3-contrib's convention.
@@ -120,6 +125,7 @@ class OwnLoop(Learner):
             reward, turn.last_reward = turn.last_reward, None
             self._learn_from(turn, reward, batch, turn.last_ending, turn.last_numbers)
         turn.action, turn.may_skip = self._act(batch, masks), False
+        self._after_act()
         return copy.deepcopy(turn.action[0]) if turn.action.dtype == object else turn.action[0].copy()
 
     def observe(
@@ -139,7 +145,8 @@ class OwnLoop(Learner):
         :param next_observation: At an episode's end, its own last observation.
         :param terminated: Whether the task ended, by a failure or at a goal.
         :param truncated: Whether the episode was cut short, for example by a time limit.
-        :param action: What was really done. If it is not what ``act`` chose, the actor gets no credit for the step.
+        :param action: What was really done. If it is not what ``act`` chose, the actor gets no credit for the step,
+            and a ``history`` holds this one.
         :param info: The numbers that ``per`` and ``limits`` name.
         """
         turn = self._turn
@@ -148,7 +155,7 @@ class OwnLoop(Learner):
         try:
             reward, batch = check_reward(reward), self._checks[0](next_observation)
             ending = _ending(terminated, truncated)
-            is_overridden = action is not None and self._differs(self._checks[1](action), turn.action[0])
+            done = None if action is None else self._checks[1](action)
         except Misfit as misfit:
             raise self._refusal("observe", misfit, _AGAIN) from None
         try:
@@ -160,9 +167,9 @@ class OwnLoop(Learner):
             self._refresh()
         if self._slips.steps_left:
             self._slips.note_outcome(reward, batch, ending == CONTINUED)
-        if is_overridden:
+        if done is not None and self._differs(done, turn.action[0]):
             turn.n_overridden += 1
-            self._disown_action()
+            self._disown_action(done)
         turn.action = None
         self._count(turn, reward, ending, numbers)
         if leads_to_restart(ending, self._goal.per == EPISODE):

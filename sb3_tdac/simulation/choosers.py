@@ -10,8 +10,9 @@ import numpy as np
 from gymnasium import spaces
 from numpy import ndarray
 
+from sb3_tdac.core.window import begin, push
 from sb3_tdac.kernels.actions import choose
-from sb3_tdac.kernels.futures import Chooser
+from sb3_tdac.kernels.futures import AGE, Chooser
 from sb3_tdac.kernels.layout import OUTPUT
 from sb3_tdac.kernels.network import forward
 from sb3_tdac.kernels.normalization import normalize
@@ -19,7 +20,7 @@ from sb3_tdac.stac.policies import MlpPolicy
 from sb3_tdac.stac.predictor import Predictor
 from sb3_tdac.stac.stac import STAC
 from tdac_envs.compiler.internals import types
-from tdac_envs.compiler.jit import Kernel
+from tdac_envs.compiler.jit import Kernel, helper
 from tdac_envs.compiler.pointers import Pointer, PointerType, call, code, pin
 from tdac_envs.compiler.reading import Version
 from tdac_envs.compiler.refusals import NotCompilable
@@ -38,17 +39,31 @@ class Source(NamedTuple):
     seen: ndarray
 
 
+class Remembering(NamedTuple):
+    """An actor with a history. It sees every step, so it holds its actions itself. The last two are a ``Layout``."""
+
+    stage: Any
+    actor: Any
+    window: ndarray
+    hold: int
+    amounts: ndarray
+    slots: ndarray
+
+
 def of_model(stage: Any, model: STAC) -> Chooser | None:
     """``None`` unless the kernels do just what its ``predict`` does."""
-    policy = model.policy
+    policy, parts = model.policy, model.policy.parts()
     is_plain = type(model).predict is STAC.predict and "predict" not in {*vars(model), *vars(policy)}
     is_plain &= (type(policy).predict, type(policy)._predict) == (MlpPolicy.predict, MlpPolicy._predict)
-    fits = np.array_equal(policy.encoder.columns(), stage.group.columns)
+    fits = np.array_equal(parts.reader.columns(), stage.group.columns)
     if not (is_plain and fits and policy.uses_kernels) or (model.action_repeat > 1 and len(stage.group.mask)):
         return None
-    predictor = Predictor(policy.parts())
+    predictor = Predictor(parts)
     if not predictor.most_rows:
         return None
+    if window := parts.window:
+        source = Remembering(stage, predictor.actor, np.zeros(window.size), int(model.action_repeat), *window.layout)
+        return _chooser(_by_history, pin(source), 1, predictor)
     return _chooser(_by_actor, pin(Source(stage, predictor.actor, np.zeros(0))), model.action_repeat, predictor)
 
 
@@ -122,10 +137,24 @@ def _chooser(kernel: Kernel, source: Any, hold: int = 1, *owners: Any) -> Choose
 
 @Kernel
 def _by_actor(source: Source) -> bool:
-    stage, actor = source.stage, source.policy
-    normalize(actor.observation_stats, actor.counts, stage.encoded, actor.work[0, OUTPUT])
+    return _decide(source.stage, source.policy, source.stage.encoded)
+
+
+@Kernel
+def _by_history(source: Remembering) -> bool:
+    stage, window = source.stage, source.window
+    if stage.position[AGE] == 0:
+        begin(source, stage.encoded, window)
+    else:
+        push(source, window, stage.action, stage.encoded, window)
+    return stage.position[AGE] % source.hold > 0 or _decide(stage, source.actor, window)
+
+
+@helper
+def _decide(stage: Any, actor: Any, seen: ndarray) -> bool:
+    normalize(actor.observation_stats, actor.counts, seen, actor.work[0, OUTPUT])
     forward(actor.layers, actor.weights, actor.work)
-    return choose(actor.head, actor.work[-1, OUTPUT], stage.mask, source.seen, stage.action)
+    return choose(actor.head, actor.work[-1, OUTPUT], stage.mask, seen[:0], stage.action)
 
 
 @Kernel

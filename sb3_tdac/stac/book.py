@@ -11,6 +11,7 @@ import numpy as np
 # Entries of `Exchange.rates`.
 ACTOR_RATE, CRITIC_RATE, AVERAGE_REWARD_RATE = range(3)
 N_REFERENCES = 8
+N_EXTREMES = 8
 
 
 def record_type(fields: type) -> np.dtype:
@@ -73,6 +74,7 @@ class Estimates:
     n_truncations: float
     n_terminations: float
     last_reward: float
+    n_readings: float  # observations that `Book.extremes` has seen
 
 
 class Stream:
@@ -83,6 +85,7 @@ class Stream:
     is_due: bool
     is_overridden: bool
     is_long_shot: bool
+    is_extreme: bool  # whether a number of the last observation lay among `Book.extremes`
     is_fresh: bool  # whether the kernel's workspace still holds the actor's activations
     surplus: float  # the discounted sum of its rewards, each less eta for its duration
     discount: float  # of what follows them
@@ -129,6 +132,8 @@ class Book(NamedTuple):
     :param spread_totals: The block's sum of the output that sets each component's spread.
     :param mean_paces: The share of a step that the last layer's weights for each component's mean take.
     :param mean_places: Where those weights are in the actor's vector. It has no columns if they all take whole steps.
+    :param amount_places: Where an observation's amounts are.
+    :param extremes: ``[amount, side, rank]``: its lowest values, negated, and its highest, each from the outermost.
     :param sums: The number of updates since the last log dump, and their sums for each ``train/`` key.
     """
 
@@ -150,6 +155,8 @@ class Book(NamedTuple):
     spread_totals: np.ndarray
     mean_paces: np.ndarray
     mean_places: np.ndarray
+    amount_places: np.ndarray
+    extremes: np.ndarray
     observation_stats: np.ndarray
     reward_stats: np.ndarray
     counts: np.ndarray

@@ -13,13 +13,19 @@ from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.normalization import Normalizer
 from sb3_tdac.core.record import CONTINUED, Exchange, Steps
 from sb3_tdac.core.spaces import Batch
+from sb3_tdac.core.window import Window
 from sb3_tdac.stac.book import ESTIMATES, SETTINGS, TALLY, Book
+from sb3_tdac.stac.memory import Memory
 
-_ARRAYS = ("references", "reference_values", "prices", "aims", "totals", "spread_totals", "mean_paces")
+_ARRAYS = ("references", "reference_values", "prices", "aims", "totals", "spread_totals", "mean_paces", "extremes")
 
 
 class Parts(NamedTuple):
-    """What an engine needs of a policy."""
+    """
+    What an engine needs of a policy.
+
+    :param encoder: That of what the networks see, which with a history is the ``window``.
+    """
 
     actor: nn.Module
     critic: nn.Module
@@ -27,6 +33,12 @@ class Parts(NamedTuple):
     encoder: Encoder
     head: Head
     action_space: spaces.Space
+    window: Window | None
+
+    @property
+    def reader(self) -> Encoder:
+        """The encoder of the environment's observations."""
+        return self.window.encoder if self.window else self.encoder
 
 
 class Workshop(NamedTuple):
@@ -58,23 +70,32 @@ class Engine(ABC):
     backend: str
     actor_vector: Tensor
     is_prepared = True
+    memory: Memory | None = None
 
     def __init__(self, parts: Parts, workshop: Workshop) -> None:
         self.parts, self.tensors, self.info_names = parts, workshop.tensors, workshop.info_names
         head, n_streams = parts.head, len(workshop.decisions["streams"])
         sizes = parts.encoder.size, head.n_flags, head.n_components
-        self.exchange = Exchange.zeros(n_streams, *sizes, n_rates=3, n_infos=len(self.info_names))
+        self.exchange = exchange = Exchange.zeros(n_streams, *sizes, n_rates=3, n_infos=len(self.info_names))
         self.components = head.components(parts.action_space)
         workshop.decisions["streams"]["is_fresh"] = False
         arrays: dict[str, Any] = workshop.decisions | {name: self.tensors[name].numpy() for name in _ARRAYS}
+        if parts.window:
+            exchange = exchange._replace(observations=arrays.pop("windows"), actions=arrays.pop("applied"))
+            frames, next_frames = (np.zeros((n_streams, parts.reader.size)) for _ in range(2))
+            self.exchange = exchange._replace(observations=frames, next_observations=next_frames)
+            shared = exchange.observations, exchange.next_observations, exchange.actions, exchange.endings
+            self.memory = Memory(*parts.window.layout, frames, next_frames, *shared, arrays.pop("has_past"))
+        arrays["amount_places"] = np.flatnonzero(parts.reader.is_amount).copy()
         arrays["estimates"] = self.tensors["learnt"].numpy().view(ESTIMATES)[0]
         arrays["tally"] = self.tensors["tally"].numpy().view(TALLY)[0]
         arrays["mean_places"] = _mean_places(parts.actor, self.components, workshop.paces_means)
         with parts.normalizer.host_arrays() as (observation_stats, reward_stats, counts):
             arrays |= {"observation_stats": observation_stats, "reward_stats": reward_stats, "counts": counts}
         arrays |= {"clock": workshop.clock, "sums": workshop.sums, "rng": workshop.rng}
-        self.book = Book(self.exchange, np.zeros(1, SETTINGS)[0], **arrays)
-        self._encode = None if parts.encoder.is_identity else parts.encoder
+        self.book = Book(exchange, np.zeros(1, SETTINGS)[0], **arrays)
+        self.is_extreme = self.book.streams["is_extreme"]
+        self._encode = None if parts.reader.is_identity else parts.reader
         shape = parts.action_space.shape or ()
         self._rows, self._dtype, self._is_masked = ActionRows(parts.action_space), parts.action_space.dtype, False
         self._actions = self.exchange.actions.reshape(n_streams, *((-1,) if self._dtype is None else shape))
@@ -113,7 +134,7 @@ class Engine(ABC):
         for column, name in enumerate(self.info_names):
             exchange.infos[:, column] = steps.infos[name]  # type: ignore[index]
         if any(steps.endings.tolist()):
-            exchange.observations[...] = self.parts.encoder(restarts)
+            exchange.observations[...] = self.parts.reader(restarts)
         return self.learn()
 
     def update_one(self, reward: float, following: Batch, ending: int, numbers: list[float]) -> bool:
@@ -128,9 +149,11 @@ class Engine(ABC):
             exchange.observations[...] = exchange.next_observations
         return self.learn()
 
-    def disown(self) -> None:
-        """Something else was done than a lone stream's present action, so the actor is to learn nothing from it."""
+    def disown(self, done: Any) -> None:
+        """Something else was ``done`` than a lone stream's present action, so the actor is to learn nothing from it."""
         self.book.streams[0].is_overridden = True
+        if self.memory:
+            self.memory.actions[:] = self._rows.rows([done])
 
     def clear_traces(self) -> None:
         for name in ("actor_traces", "critic_traces"):
@@ -141,6 +164,8 @@ class Engine(ABC):
         self.clear_traces()
         self.book.streams[:] = 0
         self.book.tally.n_endings += 1
+        if self.memory:
+            self.memory.has_past[:] = False
 
 
 def _mean_places(actor: nn.Module, components: np.ndarray, is_wanted: bool) -> np.ndarray:

@@ -57,6 +57,8 @@ def export_policy(
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise ImportError(f"Exporting needs {error.name}. Install sb3-tdac's extra 'onnx'.") from error
+    if policy.parts().window:
+        raise ValueError("A model with a history cannot be written as ONNX, so no file was written. Use history=0.")
     policy = _frozen(policy)
     statistics = _statistics(policy.observation_space, wrapper, inputs.get("vec_normalize", False))
     graph = Deployed(policy.parts(), inputs.get("masks", False), inputs.get("channels_last", []), statistics)

@@ -14,6 +14,7 @@ from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.record import Steps, leads_to_restart
 from sb3_tdac.core.spaces import take
 from sb3_tdac.stac.engine import Engine, Parts
+from sb3_tdac.stac.ranges import ENOUGH
 from sb3_tdac.stac.review import Reviewer
 from sb3_tdac.stac.tuning import Tuning
 
@@ -70,7 +71,7 @@ def doubts(match: Match, head: Head) -> Iterator[str]:
     if match.share < POOR_MATCH:
         yield (
             f"{match} So it may do much worse than the teacher. If the teacher is not random, give the policy all that "
-            "the teacher knows (such as a PID's integral) in the observation, more steps, or a wider net_arch."
+            "the teacher knows (such as a PID's integral) in the observation, a history, more steps or wider layers."
         )
     if any(part.is_box and not part.learn_std and part.std > SPREAD for part in head.parts):
         yield "learn_std is False, so the policy keeps its wide spread as it learns. Lower log_std_init, or learn it."
@@ -91,11 +92,12 @@ def _n_replayed(n_rows: int) -> int:
 def _replay(engine: Engine, lessons: Steps, advance: Callable[[int], Any]) -> bool:
     """Learn from the steps as if each of our actions had been overridden; False if the critic has diverged."""
     n_rows, infos, per_episode = len(lessons.rewards), lessons.infos or {}, bool(engine.book.settings.per_episode)
+    book, extremes = engine.book, engine.book.extremes
     for count in range(_n_replayed(n_rows)):
         row, after = count % n_rows, (count + 1) % n_rows
         if engine.act(take(lessons.observations, slice(row, row + 1)), None) is None:
             return False
-        engine.disown()
+        engine.disown(lessons.actions[row])
         ending = lessons.endings[row]
         source, at = (
             (lessons.observations, after) if leads_to_restart(ending, per_episode) else (lessons.next_observations, row)
@@ -103,8 +105,12 @@ def _replay(engine: Engine, lessons: Steps, advance: Callable[[int], Any]) -> bo
         numbers = [infos[name][row] for name in engine.info_names]
         if not engine.update_one(lessons.rewards[row], take(source, slice(at, at + 1)), ending, numbers):
             return False
+        if count == n_rows - 1:  # Further passes would count a wild reading again.
+            extremes = book.extremes.copy()
         if count % 1000 == 999:
             advance(1000)
+    # A clone knows no more than these readings, however few they are, so their range is not a young one.
+    book.extremes[:], book.estimates.n_readings = extremes, max(book.estimates.n_readings, ENOUGH)
     return True
 
 
@@ -133,6 +139,7 @@ class _Pupil:
 
     def __init__(self, parts: Parts, lessons: Steps, tuning: Tuning) -> None:
         self.parts, self.lessons, self.like = parts, lessons, next(parts.actor.parameters())
+        self.seen = parts.window.along(lessons) if parts.window else lessons.observations
         self.actions, table = (
             ActionRows(parts.action_space).rows(lessons.actions),
             parts.head.components(parts.action_space),
@@ -190,7 +197,7 @@ class _Pupil:
 
     def _outputs(self, rows: np.ndarray) -> Tensor:
         parts = self.parts
-        vectors = parts.normalizer(self._tensor(parts.encoder(take(self.lessons.observations, rows))))
+        vectors = parts.normalizer(self._tensor(parts.encoder(take(self.seen, rows))))
         return parts.actor(parts.encoder.split(vectors.to(self.like.dtype)))
 
     def _tensor(self, array: np.ndarray) -> Tensor:

@@ -18,6 +18,7 @@ from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import apply_step, project, trace_and_step
 from sb3_tdac.stac.book import ACTOR_RATE, CRITIC_RATE, Book
 from sb3_tdac.stac.engine import Engine, Parts, Workshop
+from sb3_tdac.stac.memory import before_action, before_update
 from sb3_tdac.stac.rules import (
     anchor,
     begin_action,
@@ -29,7 +30,7 @@ from sb3_tdac.stac.rules import (
     td_error,
 )
 from tdac_envs.compiler.jit import Kernel, helper
-from tdac_envs.compiler.pointers import pin
+from tdac_envs.compiler.pointers import call, pin
 
 _FIRST: Any = np.int64(0)  # A plain 0 would have its own copy of each helper compiled.
 DIRECTION, TRACE = range(2)  # entries of `TracedNetwork.norms`
@@ -50,6 +51,15 @@ class Groups(NamedTuple):
     means_before: ndarray
 
 
+class Remembering(NamedTuple):
+    """A pinned ``Memory``, in front of the fields of an ``Agent`` that sees its windows."""
+
+    memory: Any
+    act: Any
+    update: Any
+    engine: Any
+
+
 class CompiledEngine(Engine):
     """Holds views of the model's tensors. Nothing is compiled before :meth:`prepare`."""
 
@@ -65,7 +75,8 @@ class CompiledEngine(Engine):
         self._networks = self._traced("actor", actor), self._traced("critic", critic)
 
     def prepare(self) -> None:
-        kernels = [partial(kernel.entry_point(self._groups), self._groups) for kernel in (_act, _update)]
+        act, update, group = self._program
+        kernels = [partial(kernel.entry_point(group), group) for kernel in (act, update)]
         self.choose, self.learn, self.is_prepared = *kernels, True  # type: ignore[method-assign]
 
     def choose(self) -> bool:
@@ -84,19 +95,36 @@ class CompiledEngine(Engine):
     @cached_property
     def agent(self) -> Agent:
         self._is_masked = True  # The loop writes masks of its own.
-        return Agent.of(_act, _update, self._groups, self._groups.group.book.group.exchange, self.parts.encoder)
+        return Agent.of(*self._program, pin(self.exchange), self.parts.reader)
 
     @cached_property
-    def _groups(self) -> Any:
-        book, centre = pin(self.book._replace(exchange=pin(self.exchange))), self.tensors["critic_centre"].numpy()
+    def _program(self) -> tuple[Kernel, Kernel, Any]:
+        """The kernels that act and that update, and what both take."""
+        book, centre = pin(self.book._replace(exchange=pin(self.book.exchange))), self.tensors["critic_centre"].numpy()
         before = np.zeros(self.book.mean_places.shape, centre.dtype)
-        return pin(Groups(book, pin(self._networks[0]), pin(self._networks[1]), self.components, centre, before))
+        groups = pin(Groups(book, pin(self._networks[0]), pin(self._networks[1]), self.components, centre, before))
+        if self.memory is None:
+            return _act, _update, groups
+        inner = Agent.of(_act, _update, groups, None, None)
+        return _recall_and_act, _recall_and_update, pin(Remembering(pin(self.memory), *inner[:3]))
 
     def _traced(self, name: str, network: CompiledNetwork) -> TracedNetwork:
         traces, squares = self.tensors[f"{name}_traces"].numpy(), self.tensors[f"{name}_squares"].numpy()
         scratch = np.zeros(len(squares) + 2 * WIDTH, squares.dtype)
         norms = np.array([0, np.sqrt(np.square(traces[0], dtype=np.float64).sum())])
         return TracedNetwork(network.layers, network.weights, network.work, traces, squares, scratch, norms)
+
+
+@Kernel
+def _recall_and_act(agent: Remembering) -> bool:
+    before_action(agent.memory)
+    return call(agent.act, agent.engine)
+
+
+@Kernel
+def _recall_and_update(agent: Remembering) -> bool:
+    before_update(agent.memory)
+    return call(agent.update, agent.engine)
 
 
 @Kernel

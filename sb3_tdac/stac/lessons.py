@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_tdac.core.actions.rows import ActionRows
@@ -13,12 +14,15 @@ from sb3_tdac.core.checks import GivenAction, Misfit
 from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.record import CONTINUED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import Batch, batch_size, bounds, choices, map_batch, take
+from sb3_tdac.fixed.forgotten import check_needs_no_statistics
 from sb3_tdac.fixed.policy import BoundPolicy, FixedPolicy
+from sb3_tdac.fixed.remembering import memory_of
 from sb3_tdac.logs.history import history_of
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.sb3.scoring import takes_masks
 
+Chooser = Callable[[Batch, np.ndarray | None, np.ndarray], np.ndarray]  # of observations, masks and episodes' starts
 CHUNK = 256  # steps that are joined at a time, and counted on the progress bar
 
 
@@ -33,7 +37,7 @@ def watch(
         parts = []
         for _ in range(min(CHUNK, -((boundary.n_steps - n_steps) // env.num_envs))):
             try:
-                actions = choose(boundary.observations, boundary.masks())
+                actions = choose(boundary.observations, boundary.masks(), boundary.starts)
             except Misfit as misfit:
                 raise ValueError(
                     f"At step {boundary.n_steps + 1} the teacher returned {misfit.fact}, so nothing was learnt. "
@@ -64,18 +68,28 @@ def read(log: Transitions, observation_space: spaces.Space, action_space: spaces
     return steps._replace(actions=steps.actions.astype(action_space.dtype))
 
 
+def check_remembered(steps: Steps, history: int) -> None:
+    if history and (share := np.mean(steps.endings == CONTINUED)) < 0.5:
+        raise ValueError(
+            f"Only {share:.0%} of the log's rows are followed by their next step, so it shows no history, and nothing "
+            "was learnt. Give it whole episodes, in the order in which they happened, or use history=0."
+        )
+
+
 def _cut_at_starts(steps: Steps) -> Steps:
     """A row that the next one does not follow on from ends as a time limit does."""
     is_last = np.append(steps.starts[1:] | (np.diff(steps.streams) != 0), True)
     return steps._replace(endings=np.where(is_last & (steps.endings == CONTINUED), TRUNCATED, steps.endings))
 
 
-def _as_chooser(teacher: Any, env: VecEnv, rng: np.random.Generator) -> Callable[[Batch, Any], np.ndarray]:
+def _as_chooser(teacher: Any, env: VecEnv, rng: np.random.Generator) -> Chooser:
     space, layout = env.action_space, ActionRows(env.action_space)
+    if memory_of(teacher):
+        return _with_state(teacher, env)
     if isinstance(teacher, BaseAlgorithm | FixedPolicy) and not layout.is_composite:
         fixed = teacher if isinstance(teacher, FixedPolicy) else FixedPolicy(teacher, deterministic=True)
         policy = BoundPolicy(fixed, env.observation_space, space, None)
-        return lambda observations, masks: policy.act(observations, rng, masks)
+        return lambda observations, masks, _: policy.act(observations, rng, masks)
     if not (callable(teacher) or hasattr(teacher, "predict")):
         raise TypeError(
             f"The teacher is a {type(teacher).__name__}, which chooses no actions. Pass a function from one "
@@ -92,13 +106,28 @@ def _as_chooser(teacher: Any, env: VecEnv, rng: np.random.Generator) -> Callable
             return teacher(observation)
         return teacher.predict(observation, deterministic=True, **({"action_masks": mask} if wants_masks else {}))[0]
 
-    def choose(observations: Batch, masks: np.ndarray | None) -> np.ndarray:
+    def choose(observations: Batch, masks: np.ndarray | None, _: np.ndarray) -> np.ndarray:
         own = map_batch(np.array, observations)  # A controller may change its argument.
         answers = [ask(take(own, row), None if masks is None else masks[row]) for row in range(batch_size(own))]
         rows = layout.rows(list(map(check, answers))).clip(low, high)
         if masks is not None:
             _check_allowed(rows, masks, layout)
         return layout.actions(rows)
+
+    return choose
+
+
+def _with_state(teacher: Any, env: VecEnv) -> Chooser:
+    check_for_correct_spaces(env, teacher.observation_space, teacher.action_space)
+    wrapper, state = teacher.get_vec_normalize_env(), None
+    if wrapper is None:
+        check_needs_no_statistics(teacher)
+
+    def choose(observations: Batch, masks: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
+        nonlocal state
+        seen = wrapper.normalize_obs(observations) if wrapper else observations
+        actions, state = teacher.predict(seen, state, starts, deterministic=True, action_masks=masks)
+        return actions
 
     return choose
 

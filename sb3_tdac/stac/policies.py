@@ -1,13 +1,14 @@
 """STAC's actor and critic."""
 
 import math
+import warnings
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
@@ -15,18 +16,28 @@ from sb3_tdac.core.actions.distributions import ActionDistribution
 from sb3_tdac.core.actions.heads import make_head
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import MaskCheck, Misfit, ObservationCheck
+from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.errors import DivergenceError, check_choice, check_range
 from sb3_tdac.core.networks import Network, equation_5, hidden_sizes, mlp
-from sb3_tdac.core.normalization import MODE, OBSERVATIONS, UNTOUCHED
+from sb3_tdac.core.normalization import MODE, OBSERVATIONS, UNTOUCHED, Normalizer
 from sb3_tdac.core.spaces import Batch, as_batch, batch_size, map_batch
+from sb3_tdac.core.window import Window
 from sb3_tdac.sb3.policy import ActingPolicy
+from sb3_tdac.stac.alarms import RunWarning
 from sb3_tdac.stac.engine import Parts
+from sb3_tdac.stac.holding import recall
 from sb3_tdac.stac.predictor import Predictor
 
 # The actor starts near uniform. Lowering its normalised units leaves about 30% of them active, so that an update in
 # one state disturbs the actions in others less.
 ACTOR = {"output_gain": 0.1, "input_gain": 0.6, "shift": -0.5}
 CRITIC = {"output_gain": 1.0}
+MOST_STATELESS = 2  # calls of `predict` in a row, beyond which the caller is taken to be dropping its state
+_STATELESS = (
+    "This model has a history, but predict keeps getting no state, so it acts as if every step began an episode. Pass "
+    "the state back: action, state = model.predict(observation, state). Where an episode does begin, say so with "
+    "episode_start=True."
+)
 
 
 class MlpPolicy(ActingPolicy):
@@ -51,6 +62,8 @@ class MlpPolicy(ActingPolicy):
     uses_kernels = True  # in `predict`, where the actor allows it
     _traced_at: float | None = None  # the sum of the actor's weights when their gradient was first asked for
     _predictor: Predictor | None = None
+    _window: Window | None = None
+    _n_stateless = 0
 
     def __init__(
         self,
@@ -67,6 +80,7 @@ class MlpPolicy(ActingPolicy):
         ortho_init: bool = False,
         share_features_extractor: bool = False,
         _first_radius: float = math.inf,
+        _history: int = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_space, action_space, **kwargs)
@@ -82,6 +96,8 @@ class MlpPolicy(ActingPolicy):
         self._arguments.update(net_arch=net_arch, activation_fn=activation_fn, layer_norm=layer_norm, network=network)
         self._arguments.update(log_std_init=log_std_init, learn_std=learn_std, ortho_init=ortho_init)
         self._arguments.update({"_first_radius": _first_radius} if _first_radius < math.inf else {})
+        if _history:
+            self._look_back(_history)
         std = math.exp(check_range("log_std_init", log_std_init, -20, 5))
         self._head = make_head(action_space, std, learn_std, _first_radius)
         self.generator = np.random.default_rng()
@@ -100,6 +116,14 @@ class MlpPolicy(ActingPolicy):
         self.actor = build("pi", self._head.n_outputs, 0.01, ACTOR)
         self.critic = build("vf", 1, 1.0, CRITIC)
         self.to(self._arguments["dtype"])
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        """As in SB3. With a history, an extractor gets it all as one vector."""
+        if self._window is None:
+            return super().make_features_extractor()
+        if self.features_extractor_class is CombinedExtractor:
+            return FlattenExtractor(self._window.space)
+        return self.features_extractor_class(self._window.space, **self.features_extractor_kwargs)
 
     @property
     def pi_features_extractor(self) -> nn.Module:
@@ -152,16 +176,23 @@ class MlpPolicy(ActingPolicy):
         action_masks: Any = None,
     ) -> tuple[np.ndarray, Any]:
         """As in SB3, with actions of the space's dtype. ``action_masks`` is as in :meth:`get_distribution`."""
-        if type(self)._predict is not MlpPolicy._predict and action_masks is None:
+        if self._overrides_predict() and action_masks is None:
             actions, state = super().predict(observation, state, episode_start, deterministic)
             return np.asarray(actions, dtype=self.action_space.dtype), state
         if self.training:
             self.set_training_mode(False)
         batch, is_batch = self._checked_observations(observation)
-        encoded, head = self.encoder(batch), self._head
+        window, head = self._window, self._head
+        if window is None:
+            encoded = self.encoder(batch)
+        else:
+            self._watch_state(state, episode_start)
+            encoded = recall(window, window.encoder(batch), state, episode_start)
         masks = None if action_masks is None else self._checked_masks(action_masks, len(encoded))
         uniform = None if deterministic else self.generator.random((len(encoded), head.n_components))
         rows, space = self._choose_rows(encoded, masks, uniform), self.action_space
+        if window is not None:
+            state = window.rows.actions(rows), encoded
         if space.dtype is None:
             actions = self._rows.actions(rows)
             return actions if is_batch else actions[0], state
@@ -174,7 +205,9 @@ class MlpPolicy(ActingPolicy):
 
         :meta private:
         """
-        return Parts(self.actor, self.critic, self.normalizer, self.encoder, self._head, self.action_space)
+        return Parts(
+            self.actor, self.critic, self.normalizer, self.encoder, self._head, self.action_space, self._window
+        )
 
     def keep_inputs_if_cloned(self) -> bool:
         """
@@ -188,6 +221,43 @@ class MlpPolicy(ActingPolicy):
         if is_cloned := bool(is_fresh and self._traced_at != self._checksum()):
             normalizer.observation_stats[MODE] = UNTOUCHED
         return is_cloned
+
+    def _overrides_predict(self) -> bool:
+        return type(self)._predict is not MlpPolicy._predict
+
+    def _look_back(self, length: int) -> None:
+        """From now on the networks see windows."""
+        if self._overrides_predict():
+            raise ValueError(
+                f"{type(self).__name__} overrides _predict, which gets one observation and no history, so it would "
+                "have no effect. Override predict instead."
+            )
+        if isinstance(self.observation_space, spaces.Dict) and self.features_extractor_class is not CombinedExtractor:
+            raise ValueError(
+                f"With a history the networks get one vector, so {self.features_extractor_class.__name__} would not "
+                "find the keys of the Dict. Use MultiInputPolicy without features_extractor_class."
+            )
+        self._arguments["_history"] = length
+        self._window = Window(self.observation_space, self.action_space, length)
+        self.encoder = Encoder(self._window.space)
+        self.normalizer = Normalizer(
+            self.encoder.is_pixel, self._arguments["normalize_observations"], self._arguments["reward_unit"]
+        )
+
+    def _watch_state(self, state: Any, episode_start: Any) -> None:
+        """A loop's first call has no state either, so only several such calls in a row show a mistake."""
+        is_stateless = state is None and (episode_start is None or not np.all(episode_start))
+        count = vars(self)["_n_stateless"] = self._n_stateless + 1 if is_stateless else 0
+        if count > MOST_STATELESS:
+            warnings.warn(RunWarning(_STATELESS, "state"), stacklevel=4)
+
+    def _encode(self, observations: Batch) -> Tensor:
+        if self._window is not None and np.shape(observations)[-1:] != (self._window.size,):
+            raise ValueError(
+                "This policy has a history, so observations alone do not decide its actions or its values. Pass "
+                "state[1], the histories in the state that predict returns, in their place."
+            )
+        return super()._encode(observations)
 
     def _checksum(self) -> float:
         return sum(weights.detach().double().sum().item() for weights in self.actor.parameters())

@@ -14,7 +14,7 @@ from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.record import CONTINUED
 from sb3_tdac.core.step_rules import apply_optimizer, apply_step, is_safe, project
-from sb3_tdac.stac import rules
+from sb3_tdac.stac import memory, rules
 from sb3_tdac.stac.book import ACTOR_RATE, CRITIC_RATE, Book
 from sb3_tdac.stac.engine import Engine, Parts, Workshop
 
@@ -46,6 +46,8 @@ class TorchEngine(Engine):
     @torch.no_grad()
     def choose(self) -> bool:
         book, rows = self.book, ActionRows(self.parts.action_space)
+        if self.memory:
+            memory.before_action(self.memory)
         for index in range(len(book.streams)):
             if rules.begin_action(book, index):
                 pi, outputs = self._distribution(index)
@@ -59,6 +61,8 @@ class TorchEngine(Engine):
         return True
 
     def learn(self) -> bool:
+        if self.memory:
+            memory.before_update(self.memory)
         with self._open_book() as book:
             n_due = rules.enter_step(book)
         if not n_due:

@@ -14,6 +14,7 @@ from numpy import ndarray
 from sb3_tdac.core.normalization import MEAN_SQUARE, SCALE, UNIT, sample_weight
 from sb3_tdac.core.record import CONTINUED, TERMINATED, leads_to_restart
 from sb3_tdac.stac.book import AVERAGE_REWARD_RATE, N_REFERENCES, Book, Estimates, Stream
+from sb3_tdac.stac.extremes import is_extreme, note_readings
 from sb3_tdac.stac.surplus import enter_reward, stops_at_endings
 from tdac_envs.compiler.jit import helper
 
@@ -31,6 +32,7 @@ REVALUE_EVERY = 8  # updates, one of the reference states
 def begin_action(book: Book, index: int) -> bool:
     """If this stream is to choose an action, note where, draw the noise for it, and return True."""
     stream, exchange, n_updates = book.streams[index], book.exchange, book.clock[0]
+    stream.is_extreme = is_extreme(book, exchange.observations[index])
     if stream.n_steps > 0:
         return False
     stream.surplus = stream.gap = stream.elapsed = 0.0
@@ -50,6 +52,8 @@ def enter_step(book: Book) -> int:
     settings, exchange, n_due = book.settings, book.exchange, 0
     for index in range(len(book.streams)):
         stream, ending = book.streams[index], exchange.endings[index]
+        if stream.n_steps == 0:
+            note_readings(book, book.observations[index], stream.is_extreme)
         enter_reward(book, index)
         if leads_to_restart(ending, settings.per_episode):
             copy(exchange.observations[index], exchange.next_observations[index])

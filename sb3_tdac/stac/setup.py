@@ -14,9 +14,10 @@ from sb3_tdac.core.goal import STEP, Goal
 from sb3_tdac.core.networks import hidden_sizes
 from sb3_tdac.core.schedules import rate_at
 from sb3_tdac.core.spaces import channels_first, check_spaces
+from sb3_tdac.core.window import Window
 from sb3_tdac.sb3.own_loop import OwnLoop
 from sb3_tdac.stac.arguments import Arguments
-from sb3_tdac.stac.automatic import AutomaticRate, automatic_rate, default_entropy
+from sb3_tdac.stac.automatic import AutomaticRate, automatic_rate, default_entropy, default_width
 from sb3_tdac.stac.engine import Engine, Workshop
 from sb3_tdac.stac.export import describe_inputs, describe_spaces
 from sb3_tdac.stac.kernel import CompiledEngine
@@ -35,11 +36,11 @@ class Setup(OwnLoop):
     _rate_names = ("learning_rate", "critic_learning_rate", "average_reward_learning_rate")
     _train_keys = ("td_error_sq", "critic_grad_norm", "actor_grad_norm", "average_reward")
     _settings = (*OwnLoop._settings, *Arguments._fields, "limits")
-    _fixed_settings = (*OwnLoop._fixed_settings, "action_repeat", "per")
-    _transient = (*OwnLoop._transient, "_reviewer")
+    _fixed_settings = (*OwnLoop._fixed_settings, "action_repeat", "per", "history")
+    _transient = (*OwnLoop._transient, "_reviewer", "_lookout")
     _added_in: ClassVar[dict[int, dict[str, Any]]] = {
         2: {"idle_reward": 0.0, "action_repeat": 1, "_width": 64},
-        3: {"per": STEP, "limits": None, "_first_radius": None},
+        3: {"per": STEP, "limits": None, "_first_radius": None, "history": 0},
     }
     _takes_composite_actions = True
     _tuning = Tuning()
@@ -61,6 +62,7 @@ class Setup(OwnLoop):
     reset_delay: float
     idle_reward: Any
     action_repeat: int
+    history: int
     trace_decay: float
     ent_coef: Any
     search_flat_rewards: bool
@@ -92,6 +94,11 @@ class Setup(OwnLoop):
             self.observation_space, self.action_space, self.n_envs = channels_first(observation_space), action_space, 1
             self._inputs = describe_spaces(observation_space)
 
+    def _default_width(self) -> int:
+        if length := check_count("history", self.history, low=0):
+            return default_width(Window(self.observation_space, self.action_space, length).space)
+        return default_width(self.observation_space)
+
     def _check_holdable(self, has_masks: bool) -> None:
         if has_masks and self.action_repeat > 1:
             raise ValueError(
@@ -113,6 +120,7 @@ class Setup(OwnLoop):
             vars(self)["ent_coef"] = self._automatic_entropy = default_entropy(self.action_space)
         super()._check_arguments()
         self._check_goal()
+        check_count("history", self.history, low=0)
         check_choice("average_reward_from", self.average_reward_from, ("td_error", "reward"))
         check_range("trace_decay", self.trace_decay, 0, 1)
         check_range("ent_coef (if not 'auto')", self.ent_coef)
@@ -159,6 +167,7 @@ class Setup(OwnLoop):
         self.policy = policy = self._build_policy(
             **({"net_arch": [self._width] * 2} if is_plain else {}),
             **({} if self._first_radius is None else {"_first_radius": self._first_radius}),
+            **({"_history": int(self.history)} if self.history else {}),
             normalize_observations=check_flag("normalize_observations", self.normalize_observations),
             reward_unit=unit,
         )

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -24,11 +25,12 @@ from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.sb3.compiled_loop import Stretch
 from sb3_tdac.stac import imitation, lessons
 from sb3_tdac.stac.alarms import LONG_RUN, RunWarning
-from sb3_tdac.stac.automatic import default_entropy, default_width
+from sb3_tdac.stac.automatic import default_entropy
 from sb3_tdac.stac.export import describe_inputs, export_policy
-from sb3_tdac.stac.holding import hold
+from sb3_tdac.stac.holding import batched, hold
 from sb3_tdac.stac.limits import Trials
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_tdac.stac.ranges import Lookout
 from sb3_tdac.stac.setup import Setup
 from tdac_envs.compiler.jit import CompileError
 
@@ -61,6 +63,7 @@ class STAC(Setup):
     :param idle_reward: What each idle step pays. ``"auto"`` is 0, except where that would reward a fined failure or
         punish a paid goal: such an ending counts by its own reward alone.
     :param action_repeat: Steps for which each action is held, with one update for them all.
+    :param history: The number of earlier steps whose observations and actions the policy sees too.
     :param trace_decay: Lambda of the eligibility traces. Any reset clears them.
     :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error. ``"auto"`` is 0.12 for
         discrete actions. For a ``Box`` it is 0.18 divided by the number of components, and at least 0.06.
@@ -103,6 +106,7 @@ class STAC(Setup):
         reset_delay: float = 100,
         idle_reward: float | Literal["auto"] = "auto",
         action_repeat: int = 1,
+        history: int = 0,
         trace_decay: float = 0.8,
         ent_coef: float | Literal["auto"] = "auto",
         search_flat_rewards: bool = True,
@@ -145,6 +149,7 @@ class STAC(Setup):
         self.reset_delay = reset_delay
         self.idle_reward = idle_reward
         self.action_repeat = action_repeat
+        self.history = history
         self.trace_decay = trace_decay
         self.ent_coef = ent_coef
         self.search_flat_rewards = search_flat_rewards
@@ -154,7 +159,7 @@ class STAC(Setup):
         self.backend = backend
         if _init_setup_model:
             self._take_spaces(observation_space, action_space)
-            self._width = default_width(self.observation_space)
+            self._width = self._default_width()
             self._setup_model()
 
     @property
@@ -197,7 +202,8 @@ class STAC(Setup):
         """
         The policy's action, as in SB3. It learns nothing.
 
-        With ``action_repeat``, pass back the ``state`` that it returns, and it holds each action as it did in training.
+        With a ``history`` or an ``action_repeat``, pass back the ``state`` that it returns, which holds the past steps
+        and the actions that are held.
 
         :param action_masks: Which actions are allowed, by sb3-contrib's convention: one mask, or one for each row.
         """
@@ -205,10 +211,13 @@ class STAC(Setup):
         if not masks and self._inputs.get("masks"):
             warnings.warn(_UNMASKED, stacklevel=2)
         actions, kept = self.policy.predict(observation, state, episode_start, deterministic, **masks)
-        if self.action_repeat == 1:
+        if self.action_repeat == 1 and not self.history:
             return actions, kept
         self._check_holdable(bool(masks))
-        return hold(actions, self.action_space.shape or (), state, episode_start, self.action_repeat)
+        shape, held = self.action_space.shape or (), ()
+        if self.action_repeat > 1:
+            actions, held = hold(actions, shape, state, episode_start, self.action_repeat)
+        return actions, (batched(actions, shape), kept[1], *held) if self.history else held
 
     def imitate(self, teacher: Any, total_timesteps: int = 20_000, progress_bar: bool = False) -> Self:
         """
@@ -231,6 +240,7 @@ class STAC(Setup):
         ) as bar:
             if isinstance(teacher, Transitions):
                 steps = lessons.read(teacher, self.observation_space, self.action_space, self._goal)
+                lessons.check_remembered(steps, self.history)
             else:
                 self._last_obs = None
                 steps = lessons.watch(teacher, self.env, self._goal, n_rows, rng, bar.update)  # type: ignore[arg-type]
@@ -336,9 +346,11 @@ class STAC(Setup):
         return float(super()._present_rate() * pace)
 
     def _start_statistics(self, observations: Batch) -> None:
-        normalizer = self._engine.parts.normalizer
-        if normalizer.counts[OBSERVATIONS] == 0:
-            normalizer.observe(torch.as_tensor(self.policy.encoder(observations), device=normalizer.counts.device))
+        parts = self._engine.parts
+        if parts.normalizer.counts[OBSERVATIONS] == 0:
+            frames = parts.reader(observations)
+            seen = parts.window.first(frames) if parts.window else frames
+            parts.normalizer.observe(torch.as_tensor(seen, device=parts.normalizer.counts.device))
 
     def _prepare(self) -> None:
         try:
@@ -381,8 +393,17 @@ class STAC(Setup):
         if self._reviewer.steps_left() <= 0:
             self._review()
 
-    def _disown_action(self) -> None:
-        self._bound_engine.disown()
+    def _disown_action(self, done: Any) -> None:
+        self._bound_engine.disown(done)
+
+    def _after_act(self) -> None:
+        engine = self._bound_engine
+        if engine.is_extreme.item(0) and (warning := self._lookout.look(engine.book, self.num_timesteps + 1)):
+            warnings.warn(warning, stacklevel=3)
+
+    @cached_property
+    def _lookout(self) -> Lookout:
+        return Lookout(self.policy.parts().reader)
 
     def _follow_schedules(self) -> None:
         rates = self._bound_engine.exchange.rates

@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 
 from sb3_tdac.core.state import LearnerState
 from sb3_tdac.stac.alarms import Alarms
-from sb3_tdac.stac.book import ESTIMATES, N_REFERENCES, STREAM, Estimates, Tally
+from sb3_tdac.stac.book import ESTIMATES, N_EXTREMES, N_REFERENCES, STREAM, Estimates, Tally
 from sb3_tdac.stac.course import Course
 from sb3_tdac.stac.engine import Parts
 from sb3_tdac.stac.ladder import Ladder
@@ -48,6 +48,7 @@ class State(LearnerState):
         shapes |= dict.fromkeys(("spread_totals", "mean_paces"), parts.head.n_components)
         shapes |= {f"latest_{name}": parts.normalizer.get_buffer(name).shape for name in NORMALIZER}
         shapes |= {"shown": n_shown, "set_aside": n_shown * (n_limits > 0)}
+        shapes |= {"extremes": (int(parts.reader.is_amount.sum()), 2, N_EXTREMES)}
         vectors = {f"actor_{name}": torch.zeros_like(actor) for name in ("squares", "latest", "average")}
         super().__init__(
             {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()},
@@ -120,7 +121,11 @@ def new_decisions(parts: Parts, n_streams: int) -> dict[str, np.ndarray]:
     """The fields of a ``Book`` that hold the actions under way. With them a run resumes in the middle of one."""
     widths = {"observations": parts.encoder.size, "masks": parts.head.n_flags}
     widths |= dict.fromkeys(("actions", "noise"), parts.head.n_components)
-    return {"streams": np.zeros(n_streams, STREAM)} | {name: np.zeros((n_streams, n)) for name, n in widths.items()}
+    arrays = {"streams": np.zeros(n_streams, STREAM)}
+    if parts.window:  # for a `Memory`
+        widths |= {"windows": parts.encoder.size, "applied": parts.head.n_components}
+        arrays["has_past"] = np.zeros(n_streams, bool)
+    return arrays | {name: np.zeros((n_streams, n)) for name, n in widths.items()}
 
 
 def restored_decisions(saved: dict[str, np.ndarray], average_reward: float) -> dict[str, np.ndarray]:
