@@ -28,6 +28,7 @@ class Ladder:
 
     radius: float = 0.0
     factor: float = 0.0
+    chosen: float = 0.0
     nothing: float = 0.0
     best: float = 0.0
     spread: float = 0.0
@@ -55,15 +56,17 @@ class Ladder:
         parts = wide_components(components, first)
         if self.radius < first:
             self.nothing = score
-            self._place(actor, parts, first)
-        elif self.has_best and score < self.best - self.spread:
-            self._place(actor, parts, self.radius / self.factor)
-            self.radius = 0.0
-        elif self.radius >= parts["radius"].max():
+            return self._place(actor, parts, first)
+        is_less = self.has_best and score < self.best - self.spread
+        if not is_less:
+            self.chosen = self.radius
+        if counts and (not self.has_best or score > self.best):
+            self.best, self.spread, self.has_best = score, spread, True
+        is_past_a_peak = is_less and self.best > self.nothing + self.spread
+        if is_past_a_peak or self.radius >= parts["radius"].max():
+            self._place(actor, parts, self.chosen)
             self.radius = 0.0
         else:
-            if counts and (not self.has_best or score > self.best):
-                self.best, self.spread, self.has_best = score, spread, True
             self._place(actor, parts, self.radius * self.factor)
 
     def stop_if_edited(self, actor: nn.Module) -> None:
