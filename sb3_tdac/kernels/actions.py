@@ -9,16 +9,22 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from sb3_tdac.kernels.truncated_normal import moments, quantile
+from sb3_tdac.kernels.truncated_normal import moments, quantile, share_of
 from tdac_envs.compiler.jit import helper
 
 
 @helper
 def choose(head: ndarray, outputs: ndarray, mask: ndarray, uniform: ndarray, action: ndarray) -> bool:
     """Fill in the action that uniform draws stand for, or with no draws the most likely. False if it is not finite."""
+    chance = _chance_of_rest(head, outputs, mask)
+    rests = chance > (uniform[0] if len(uniform) else 0.5)
     for i in range(len(head)):
         part, share = head[i], uniform[i] if len(uniform) else -1.0
-        if part.n_values:
+        if i == 0 and share >= 0 and not rests:
+            share = (share - chance) / (1 - chance)
+        if rests:
+            action[i] = part.rest
+        elif part.n_values:
             action[i] = part.low + _category(outputs[part.at : part.at + part.n_values], mask[part.mask_at :], share)
         else:
             mean = unit = np.float64(outputs[part.at])
@@ -30,20 +36,27 @@ def choose(head: ndarray, outputs: ndarray, mask: ndarray, uniform: ndarray, act
             action[i] = part.low if value < part.low else part.high if value > part.high else value
         if not math.isfinite(action[i]):
             return False
-    return True
+    return math.isfinite(chance)
 
 
 @helper
 def score(head: ndarray, outputs: ndarray, mask: ndarray, action: ndarray, bonus: float, out: ndarray) -> None:
+    """An action at rest may have come from the gate or from the components, and each gets its share of the credit."""
+    chance, credit = _chance_of_rest(head, outputs, mask), 1.0
+    if chance > 0 and _is_at_rest(head, action):
+        behind = (1 - chance) * _chance_behind_gate(head, outputs, mask)
+        credit = behind / (behind + chance)
+    if head[0].gate_at:
+        out[head[0].gate_at] = 1 - credit - chance * (1 + bonus * (1 - chance) * outputs[head[0].gate_at])
     for i in range(len(head)):
         part = head[i]
         if part.n_values:
-            logits = outputs[part.at : part.at + part.n_values]
-            _categorical_score(logits, mask[part.mask_at :], int(action[i] - part.low), bonus, out[part.at :])
+            logits, chosen = outputs[part.at : part.at + part.n_values], int(action[i] - part.low)
+            _categorical_score(logits, mask[part.mask_at :], chosen, credit, bonus, out[part.at :])
         else:
             std, slope = spread(part, outputs)
             unit, margin = (action[i] - part.centre) / part.radius, part.is_whole / (2 * part.radius)
-            out[part.at], by_std = _gaussian_score(np.float64(outputs[part.at]), std, unit, margin, bonus)
+            out[part.at], by_std = _gaussian_score(np.float64(outputs[part.at]), std, unit, margin, credit, bonus)
             if part.std == 0:
                 out[part.spread_at] = by_std * slope
 
@@ -52,7 +65,7 @@ def score(head: ndarray, outputs: ndarray, mask: ndarray, action: ndarray, bonus
 def log_odds(head: ndarray, outputs: ndarray, mask: ndarray, action: ndarray) -> float:
     """The least, over the discrete components, of the log of the chosen value's probability over the likeliest's."""
     least = 0.0
-    for i in range(len(head)):
+    for i in range(0 if head[0].gate_at and _is_at_rest(head, action) else len(head)):
         part = head[i]
         if part.n_values:
             logits = outputs[part.at : part.at + part.n_values]
@@ -68,6 +81,44 @@ def spread(part: Any, outputs: ndarray) -> tuple[float, float]:
     x = outputs[part.spread_at] + part.std_offset
     small = math.exp(-abs(x))
     return max(x, 0.0) + math.log1p(small) + part.min_std, (1.0 if x > 0 else small) / (1 + small)
+
+
+@helper
+def _chance_of_rest(head: ndarray, outputs: ndarray, mask: ndarray) -> float:
+    """The gate's. It is 0 if there is none, or if the mask forbids the first value of any discrete component."""
+    if head[0].gate_at == 0 or outputs[head[0].gate_at] < -40:
+        return 0.0
+    for i in range(len(head) if len(mask) else 0):
+        if head[i].n_values and mask[head[i].mask_at] == 0:
+            return 0.0
+    return 1 / (1 + math.exp(-np.float64(outputs[head[0].gate_at])))
+
+
+@helper
+def _is_at_rest(head: ndarray, action: ndarray) -> bool:
+    count = 0
+    for i in range(len(head)):
+        count += action[i] == head[i].rest
+    return count == len(head)
+
+
+@helper
+def _chance_behind_gate(head: ndarray, outputs: ndarray, mask: ndarray) -> float:
+    """That the components' own draws all come to rest."""
+    chance = 1.0
+    for i in range(len(head)):
+        part = head[i]
+        if part.n_values:
+            logits, flags, total = outputs[part.at : part.at + part.n_values], mask[part.mask_at :], 0.0
+            top = np.float64(logits[_largest(logits, flags)])
+            for value in range(len(logits)):
+                total += _weight(logits, flags, value, top)
+            chance *= math.exp(logits[0] - top) / total
+        else:
+            mean, std = np.float64(outputs[part.at]), spread(part, outputs)[0]
+            x, margin = ((part.rest - part.centre) / part.radius - mean) / std, part.is_whole / (2 * part.radius * std)
+            chance *= share_of((-1 - mean) / std, (1 - mean) / std, x - margin, x + margin)
+    return chance
 
 
 @helper
@@ -103,18 +154,18 @@ def _category(logits: ndarray, mask: ndarray, share: float) -> float:
 
 
 @helper
-def _categorical_score(logits: ndarray, mask: ndarray, chosen: int, bonus: float, out: ndarray) -> None:
+def _categorical_score(logits: ndarray, mask: ndarray, chosen: int, credit: float, bonus: float, out: ndarray) -> None:
     """A logit's gap to the mean logit is ``log pi + entropy``."""
     top, total, mean = np.float64(logits[_largest(logits, mask)]), 0.0, 0.0
     for i in range(len(logits)):
         out[i] = weight = _weight(logits, mask, i, top)
         total, mean = total + weight, mean + weight * (logits[i] - top)
     for i in range(len(logits)):
-        out[i] = (i == chosen) - out[i] / total * (1 + bonus * (logits[i] - top - mean / total))
+        out[i] = credit * (i == chosen) - out[i] / total * (credit + bonus * (logits[i] - top - mean / total))
 
 
 @helper
-def _gaussian_score(mean: float, std: float, action: float, margin: float, bonus: float) -> tuple[float, float]:
+def _gaussian_score(mean: float, std: float, action: float, margin: float, credit: float, bonus: float) -> tuple[float, float]:
     """
     Derivatives by the mean and by the spread, from the moments ``m`` of the standardised action ``x``. The scores are
     ``(x - m1) / std`` and ``(x^2 - m2) / std``; the entropy's derivatives are their covariances with ``x^2 / 2``.
@@ -126,4 +177,5 @@ def _gaussian_score(mean: float, std: float, action: float, margin: float, bonus
     x_sq = x * x
     if margin > 0:
         x, x_sq, _, _ = moments(x - margin / std, x + margin / std)
-    return (x - m1 + bonus * (m3 - m1 * m2) / 2) / std, (x_sq - m2 + bonus * (m4 - m2 * m2) / 2) / std
+    by_mean, by_std = credit * (x - m1), credit * (x_sq - m2)
+    return (by_mean + bonus * (m3 - m1 * m2) / 2) / std, (by_std + bonus * (m4 - m2 * m2) / 2) / std

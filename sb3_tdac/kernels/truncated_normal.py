@@ -24,6 +24,13 @@ def moments(a: float, b: float) -> tuple[float, float, float, float]:
 
 
 @helper
+def share_of(a: float, b: float, low: float, high: float) -> float:
+    """The probability of a part of the interval."""
+    a, b, low, high = (a, b, low, high) if a + b <= 0 else (-b, -a, -high, -low)
+    return (_cdf(high, b) - _cdf(low, b)) / (_cdf(b, b) - _cdf(a, b))
+
+
+@helper
 def quantile(a: float, b: float, share: float) -> float:
     sign, a, b, share = (1.0, a, b, share) if a + b <= 0 else (-1.0, -b, -a, 1 - share)
     below = _cdf(a, b)

@@ -17,7 +17,7 @@ from sb3_tdac.core.actions.heads import make_head
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import MaskCheck, Misfit, ObservationCheck
 from sb3_tdac.core.encoder import Encoder
-from sb3_tdac.core.errors import DivergenceError, check_choice, check_range
+from sb3_tdac.core.errors import DivergenceError, check_choice, check_flag, check_range
 from sb3_tdac.core.networks import Network, equation_5, hidden_sizes, mlp
 from sb3_tdac.core.normalization import MODE, OBSERVATIONS, UNTOUCHED, Normalizer
 from sb3_tdac.core.spaces import Batch, as_batch, batch_size, map_batch
@@ -53,6 +53,8 @@ class MlpPolicy(ActingPolicy):
     :param log_std_init: Log of the Gaussian's first spread, as a share of half the action range. If it is not given,
         STAC first looks for the part of a wide range that matters.
     :param learn_std: False keeps the spread at that value.
+    :param gate: Whether the actor first decides whether to do anything at all, as a fixed charge calls for. Nothing
+        is 0 in every component, or the first of discrete values.
     :param ortho_init: Whether to draw orthogonal weights, with A2C's gains.
     :param share_features_extractor: Only False is possible.
     :param kwargs: ``dtype``, and SB3's ``features_extractor_class``, ``features_extractor_kwargs``,
@@ -77,6 +79,7 @@ class MlpPolicy(ActingPolicy):
         network: str = "mlp",
         log_std_init: float = -0.2,
         learn_std: bool = True,
+        gate: bool = False,
         ortho_init: bool = False,
         share_features_extractor: bool = False,
         _first_radius: float = math.inf,
@@ -96,10 +99,11 @@ class MlpPolicy(ActingPolicy):
         self._arguments.update(net_arch=net_arch, activation_fn=activation_fn, layer_norm=layer_norm, network=network)
         self._arguments.update(log_std_init=log_std_init, learn_std=learn_std, ortho_init=ortho_init)
         self._arguments.update({"_first_radius": _first_radius} if _first_radius < math.inf else {})
+        self._arguments.update({"gate": True} if gate else {})
         if _history:
             self._look_back(_history)
         std = math.exp(check_range("log_std_init", log_std_init, -20, 5))
-        self._head = make_head(action_space, std, learn_std, _first_radius)
+        self._head = make_head(action_space, std, learn_std, _first_radius, check_flag("gate", gate))
         self.generator = np.random.default_rng()
 
         def build(key: str, n_outputs: int, ortho_gain: float, shape: dict[str, float]) -> Network:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Categorical
+from torch.nn.functional import logsigmoid
 
 from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
 
@@ -125,3 +126,48 @@ class MixedActions(ActionDistribution):
 
     def _row(self, pieces: list[Tensor]) -> Tensor:
         return torch.cat([x.reshape(-1, n).double() for x, n in zip(pieces, self._widths, strict=True)], 1)
+
+
+class GatedActions(ActionDistribution):
+    """
+    ``rest`` with probability ``sigmoid(logit)``, and otherwise a draw from ``inner``. The entropy is the sum of the two
+    draws' own. The first component's uniform draw serves the gate too.
+
+    :param is_countable: Whether ``inner`` gives ``rest`` a probability, and not a density.
+    """
+
+    def __init__(self, inner: ActionDistribution, logit: Tensor, rest: Tensor, is_countable: bool) -> None:
+        self.inner, self.logit, self.rest, self.is_countable = inner, logit, rest, is_countable
+        self.distribution = self
+
+    def __getattr__(self, name: str) -> Any:
+        """``distribution`` must keep the gate, and also have the parameters of the one behind it."""
+        return getattr(self.__getattribute__("inner").distribution, name)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.inner.distribution[index]
+
+    def is_at_rest(self, actions: Tensor) -> Tensor:
+        return (torch.as_tensor(actions).to(self.rest).reshape(-1, len(self.rest)) == self.rest).all(1)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        inner, is_at_rest = self.inner.log_prob(actions), self.is_at_rest(actions) & (self.logit > -1e20)
+        acting, resting = logsigmoid(-self.logit) + inner, logsigmoid(self.logit)
+        resting = torch.logaddexp(resting, acting) if self.is_countable else resting
+        return torch.where(is_at_rest, resting, acting).to(inner.dtype)
+
+    def entropy(self) -> Tensor:
+        inner, logit = self.inner.entropy(), self.logit
+        return inner - (logit.sigmoid() * logsigmoid(logit) + (-logit).sigmoid() * logsigmoid(-logit)).to(inner.dtype)
+
+    def mode(self) -> Tensor:
+        return self._resting(self.logit > 0, self.inner.mode())
+
+    def quantile(self, uniform: Tensor) -> Tensor:
+        chance = self.logit.detach().sigmoid()
+        first = ((uniform[:, 0] - chance) / (1 - chance)).clamp(min=0)
+        return self._resting(uniform[:, 0] < chance, self.inner.quantile(torch.column_stack([first, uniform[:, 1:]])))
+
+    def _resting(self, rows: Tensor, actions: Tensor) -> Tensor:
+        flat = actions.reshape(len(actions), -1)
+        return torch.where(rows[:, None], self.rest.to(flat), flat).reshape(actions.shape)

@@ -13,6 +13,7 @@ from sb3_tdac.core.actions.distributions import (
     ActionDistribution,
     BoxActions,
     DiscreteActions,
+    GatedActions,
     MixedActions,
     WholeActions,
 )
@@ -26,10 +27,11 @@ FORBIDDEN = -1e30  # the logit of a masked action; it is finite, so that gradien
 
 # One record for each component of an action. `at` is the output with its mean or its first logit, `spread_at` that with
 # its spread, and `mask_at` its first flag in a mask. `n_values` is 0 for a Box, and `std` is 0 if it is learnt.
+# `gate_at` is the output of a gate, or 0 if there is none, and `rest` the component's value when nothing is done.
 COMPONENT = np.dtype(
     [
-        *((name, np.int64) for name in ("at", "spread_at", "mask_at", "n_values", "is_whole", "is_single")),
-        *((name, np.float64) for name in ("low", "high", "centre", "radius")),
+        *((name, np.int64) for name in ("at", "spread_at", "mask_at", "n_values", "is_whole", "is_single", "gate_at")),
+        *((name, np.float64) for name in ("low", "high", "centre", "radius", "rest")),
         *((name, np.float64) for name in ("std", "std_offset", "min_std")),
     ]
 )
@@ -87,8 +89,9 @@ class ActionHead:
             table["is_whole"], table["is_single"] = self.is_whole, space.dtype == np.float32
             table["centre"], table["radius"], table["min_std"] = self.centre, self.radius, self.min_std
             table["std"], table["std_offset"] = 0 if self.learn_std else self.std, self.std_offset
+            table["rest"] = np.clip(0, table["low"], table["high"])
         else:
-            table["n_values"] = self.sizes
+            table["n_values"], table["rest"] = self.sizes, table["low"]
             table["at"] = table["mask_at"] = np.cumsum(self.sizes) - self.sizes
         return table
 
@@ -134,16 +137,44 @@ class MixedHead:
         return MixedActions(found, [part.n_components for part in self.parts])
 
 
-Head = ActionHead | MixedHead
+class GatedHead:
+    """
+    Another head, and one more output: the logit of doing nothing at all. Where any action brings a fixed charge, a
+    policy without that could not save the charge by a small change of its amounts.
+    """
+
+    def __init__(self, inner: ActionHead | MixedHead, space: spaces.Space) -> None:
+        if isinstance(space, spaces.Discrete):
+            raise ValueError("One choice among values can learn to do nothing as it is. Leave out gate=True.")
+        self.inner, self.parts, self._table = inner, inner.parts, inner.components(space)
+        self.n_components, self.n_outputs, self.n_flags = inner.n_components, inner.n_outputs + 1, inner.n_flags
+
+    def components(self, space: spaces.Space) -> np.ndarray:
+        table = self.inner.components(space)
+        table["gate_at"] = self.inner.n_outputs
+        return table
+
+    def __call__(self, outputs: Tensor, masks: Tensor | None = None) -> ActionDistribution:
+        table, logit = self._table, outputs[:, -1].double()
+        if masks is not None:
+            logit = torch.where(masks[:, table["mask_at"][table["n_values"] > 0].tolist()].all(1), logit, FORBIDDEN)
+        rest = torch.tensor(table["rest"].tolist(), dtype=torch.float64, device=outputs.device)
+        is_countable = bool((table["n_values"] + table["is_whole"]).all())
+        return GatedActions(self.inner(outputs[:, :-1], masks), logit, rest, is_countable)
 
 
-def make_head(space: spaces.Space, std: float, learn_std: bool, first_radius: float) -> Head:
+Head = ActionHead | MixedHead | GatedHead
+
+
+def make_head(space: spaces.Space, std: float, learn_std: bool, first_radius: float, gate: bool = False) -> Head:
     parts = [ActionHead(part, std, learn_std, first_radius) for part in parts_of(space)]
-    return MixedHead(parts) if isinstance(space, COMPOSITE) else parts[0]
+    head = MixedHead(parts) if isinstance(space, COMPOSITE) else parts[0]
+    return GatedHead(head, space) if gate else head
 
 
 def by_part(head: Head, outputs: Tensor, masks: Tensor | None) -> list[tuple[ActionHead, Tensor, Tensor | None]]:
     """Each part with its own outputs and flags."""
     parts = head.parts
     flags = [None] * len(parts) if masks is None else masks.split([part.n_flags for part in parts], 1)
-    return list(zip(parts, outputs.split([part.n_outputs for part in parts], 1), flags, strict=True))
+    widths = [part.n_outputs for part in parts]
+    return list(zip(parts, outputs[:, : sum(widths)].split(widths, 1), flags, strict=True))

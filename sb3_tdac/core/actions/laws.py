@@ -175,6 +175,24 @@ class Mixture(Law):
         return (1 - self.epsilon) * self.main.table() + self.epsilon * self.other.table()
 
 
+class Gated(Law):
+    """The action ``rest`` with each row's ``chance``, and otherwise ``main``'s. Floats then have no density."""
+
+    def __init__(self, main: Law, rest: np.ndarray, chance: np.ndarray, is_countable: bool) -> None:
+        self.main, self.rest, self.chance, self.has_density = main, rest, chance, is_countable
+
+    def sample(self, uniform: np.ndarray) -> np.ndarray:
+        return np.where(uniform[:, -1:] < self.chance[:, None], self.rest, self.main.sample(uniform))
+
+    def mode(self) -> np.ndarray:
+        return np.where(self.chance[:, None] > 0.5, self.rest, self.main.mode())
+
+    def log_prob(self, actions: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            resting = np.log(self.chance * (actions == self.rest).all(axis=1))
+            return np.logaddexp(resting, np.log1p(-self.chance) + self.main.log_prob(actions))
+
+
 def is_integer_box(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and space.dtype.kind != "f"
 
@@ -187,6 +205,10 @@ def split_masks(masks: np.ndarray, sizes: Any) -> list[np.ndarray]:
 def allowed_only(law: Law, masks: np.ndarray | None) -> Law:
     if masks is None:
         return law
+    if isinstance(law, Gated):
+        main = allowed_only(law.main, masks)
+        may_rest = np.all([table[:, 0] for table in split_masks(masks, [p.shape[1] for p in main.probabilities])], 0)  # type: ignore[attr-defined]
+        return Gated(main, law.rest, law.chance * may_rest, True)
     assert isinstance(law, Choices)
     return law.restricted(masks)
 

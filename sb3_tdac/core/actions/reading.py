@@ -9,7 +9,8 @@ from gymnasium import spaces
 from torch import distributions as td
 
 from sb3_tdac.core.actions.box_laws import FromTorch, Gaussian, RoundedGaussian
-from sb3_tdac.core.actions.laws import Choices, Law, certain_law, is_integer_box
+from sb3_tdac.core.actions.distributions import GatedActions
+from sb3_tdac.core.actions.laws import Choices, Gated, Law, certain_law, is_integer_box
 from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
 from sb3_tdac.core.spaces import choices
 
@@ -19,6 +20,9 @@ def as_law(result: Any, space: spaces.Space, n_rows: int) -> Law:
     :param result: A distribution, a list with one for each discrete component, or the actions themselves.
     """
     shape = (n_rows, math.prod(space.shape or ()))
+    if isinstance(result, GatedActions):
+        main, chance = as_law(result.inner.distribution, space, n_rows), result.logit.detach().sigmoid()
+        return Gated(main, result.rest.cpu().numpy(), chance.cpu().numpy(), result.is_countable)
     if isinstance(result, np.ndarray | torch.Tensor):
         actions = np.asarray(result)
         if actions.size != math.prod(shape):
