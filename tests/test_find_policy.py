@@ -63,7 +63,7 @@ def test_a_perfect_baseline_is_not_beaten_and_a_limit_is_not_broken_for_a_gain()
 def test_a_run_of_several_legs_on_several_workers_can_be_repeated():
     task, futures = Task("tdac/LostSales-v0", Goal(), None), Futures(1, 2, 10, False)
     one, other = Worker(task), Worker(task)
-    last, first = None, recipes.from_constant(Goal(), one.untrained, np.array([4.0]))
+    last, first = None, recipes.from_constant(task.default(), one.untrained, np.array([4.0]))
     for worker, leg in (
         (one, first),
         (one, Leg("", 1)),

@@ -165,7 +165,9 @@ def _categorical_score(logits: ndarray, mask: ndarray, chosen: int, credit: floa
 
 
 @helper
-def _gaussian_score(mean: float, std: float, action: float, margin: float, credit: float, bonus: float) -> tuple[float, float]:
+def _gaussian_score(
+    mean: float, std: float, action: float, margin: float, credit: float, bonus: float
+) -> tuple[float, float]:
     """
     Derivatives by the mean and by the spread, from the moments ``m`` of the standardised action ``x``. The scores are
     ``(x - m1) / std`` and ``(x^2 - m2) / std``; the entropy's derivatives are their covariances with ``x^2 / 2``.

@@ -15,7 +15,7 @@ LEAST_GAIN = 0.1  # standard deviations of a step's reward
 
 
 class RunWarning(UserWarning):
-    """:ivar kind: ``"runaway"``, ``"fines"``, ``"collapse"``, ``"no_gain"`` or ``"limits"``."""
+    """:ivar kind: "runaway", "fines", "collapse", "no_gain", "limits", "range" or "state"."""
 
     def __init__(self, message: str, kind: str = "") -> None:
         super().__init__(message)

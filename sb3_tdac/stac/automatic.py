@@ -1,14 +1,16 @@
-"""The defaults that depend on the task: the networks' width, the rates and the entropy's weight."""
+"""The defaults that depend on the task: the networks' width, the gate, the rates and the entropy's weight."""
 
 import math
 from typing import Any
 
 from gymnasium import spaces
 
+from sb3_tdac.core.spaces import choices
 from sb3_tdac.stac.rules import ETA_RATE
 from tdac_envs.vectors import parts_of
 
 FEW_INPUTS, NARROW, WIDE = 8, 32, 64
+MOST_UNGATED = 1000  # combinations of discrete values
 # The actor's, the critic's and eta's, for networks up to the wide default. Wider networks take smaller steps.
 FIRST_RATES = {"learning_rate": 1e-4, "critic_learning_rate": 5e-4, "average_reward_learning_rate": ETA_RATE}
 # Other step rules, and a user's optimizer, have units of their own. These rates stay constant.
@@ -32,6 +34,16 @@ class AutomaticRate(float):
 
 def default_width(observation_space: spaces.Space) -> int:
     return NARROW if spaces.flatdim(observation_space) <= FEW_INPUTS else WIDE
+
+
+def default_gate(action_space: spaces.Space) -> bool:
+    """For counts of things, and for so many choices that doing nothing in all of them at once would never be tried."""
+    if isinstance(action_space, spaces.Box):
+        return action_space.dtype.kind in "iu" and not action_space.low.any()
+    is_several = (
+        isinstance(action_space, spaces.MultiDiscrete | spaces.MultiBinary) and len(choices(action_space)[0]) > 1
+    )
+    return is_several and math.prod(choices(action_space)[0].tolist()) > MOST_UNGATED
 
 
 def default_entropy(action_space: spaces.Space, is_taught: bool = False) -> float:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
-from sb3_tdac.core.actions.heads import MIN_STD, ActionHead, Head, by_part
+from sb3_tdac.core.actions.heads import MIN_STD, ActionHead, GatedHead, Head, by_part
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.record import Steps, leads_to_restart
@@ -147,9 +148,14 @@ class _Pupil:
         self.is_box = is_box = table["n_values"] == 0
         radius, least = np.where(is_box, table["radius"], 1), np.where(is_box, table["min_std"], MIN_STD)
         units = (self.actions - table["centre"]) / radius
-        size = np.maximum(units.std(0), 2 * least / SPREAD)
+        self.rests = (self.actions == table["rest"]).all(1) & table["gate_at"].any()
+        self._acts = ~self.rests | self.rests.all()  # The components behind a gate learn only from these rows.
+        size = np.maximum(units[self._acts].std(0), 2 * least / SPREAD)
         spread = np.maximum(SPREAD * size, table["is_whole"] * WHOLE_SPREAD / radius)
-        self.size, self.spread_outputs = size * radius, np.log(np.expm1(spread - least)) - table["std_offset"]
+        self.size, self.spread_outputs = (
+            np.maximum(size, units.std(0)) * radius,
+            np.log(np.expm1(spread - least)) - table["std_offset"],
+        )
         targets = np.where(is_box, units, self.actions - table["low"])
         sides = (self.actions >= table["high"]) * 1.0 - (self.actions <= table["low"])
         sides *= tuning.beyond_bounds > 0
@@ -161,12 +167,16 @@ class _Pupil:
         """The mean over the action's components."""
         head, (targets, sides, *constants) = self.parts.head, self._columns
         widths = [part.n_components for part in head.parts]
-        columns = zip(*(tensor.split(widths, -1) for tensor in (targets[rows], sides[rows], *constants)), strict=True)
+        outputs = self._outputs(rows)
         total: Any = 0
-        for (part, outputs, flags), own in zip(
-            by_part(head, self._outputs(rows), self._masks(rows)), columns, strict=True
-        ):
-            total += _box_loss(part, outputs, *own) if part.is_box else _choice_loss(part, outputs, flags, own[0])
+        if isinstance(head, GatedHead):
+            chances = self._tensor(np.where(self.rests[rows], 1 - DOUBT, DOUBT * self.rests.mean())).to(outputs)
+            total = head.n_components * binary_cross_entropy_with_logits(outputs[:, -1], chances)
+            outputs, rows = outputs[self._tensor(self._acts[rows])], rows[self._acts[rows]]
+        columns = zip(*(tensor.split(widths, -1) for tensor in (targets[rows], sides[rows], *constants)), strict=True)
+        for (part, piece, flags), own in zip(by_part(head, outputs, self._masks(rows)), columns, strict=True):
+            if len(rows):
+                total += _box_loss(part, piece, *own) if part.is_box else _choice_loss(part, piece, flags, own[0])
         return total / head.n_components
 
     def narrow_means(self, flat: FlatWeights, places: np.ndarray) -> Tensor:
@@ -176,7 +186,7 @@ class _Pupil:
             if shares[index] < 1:
                 own = self._tensor(places[index])
                 paces[own], flat.vector[own] = shares[index], 0
-                flat.vector[own[-1]] = self._columns[0][:, index].mean()
+                flat.vector[own[-1]] = self._columns[0][self._tensor(self._acts), index].mean()
         return paces
 
     def sharpen(self) -> None:

@@ -54,7 +54,8 @@ class MlpPolicy(ActingPolicy):
         STAC first looks for the part of a wide range that matters.
     :param learn_std: False keeps the spread at that value.
     :param gate: Whether the actor first decides whether to do anything at all, as a fixed charge calls for. Nothing
-        is 0 in every component, or the first of discrete values.
+        is 0 in every component, or the first of discrete values. STAC's default networks have a gate for whole
+        amounts from 0, and for discrete components with over 1,000 combinations.
     :param ortho_init: Whether to draw orthogonal weights, with A2C's gains.
     :param share_features_extractor: Only False is possible.
     :param kwargs: ``dtype``, and SB3's ``features_extractor_class``, ``features_extractor_kwargs``,

@@ -140,6 +140,8 @@ class TorchEngine(Engine):
 
     def _log_odds(self, index: int, outputs: Tensor) -> float:
         """The least, over the discrete components, of the log of the chosen value's odds against the likeliest."""
+        if self.components["gate_at"].any() and (self.book.actions[index] == self.components["rest"]).all():
+            return 0.0
         found = [head(own, flags) for head, own, flags in by_part(self.parts.head, outputs, self._mask(index))]
         logits = [part.logits[0] for pi in found for part in getattr(pi, "parts", ())]
         chosen = (self.book.actions[index] - self.components["low"])[self.components["n_values"] > 0]

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.save_util import load_from_zip_file
 from torch.nn.utils import parameters_to_vector
 
 from sb3_tdac.core.actions.heads import make_head
@@ -17,7 +18,7 @@ from sb3_tdac.core.spaces import channels_first, check_spaces
 from sb3_tdac.core.window import Window
 from sb3_tdac.sb3.own_loop import OwnLoop
 from sb3_tdac.stac.arguments import Arguments
-from sb3_tdac.stac.automatic import AutomaticRate, automatic_rate, default_entropy, default_width
+from sb3_tdac.stac.automatic import AutomaticRate, automatic_rate, default_entropy, default_gate, default_width
 from sb3_tdac.stac.engine import Engine, Workshop
 from sb3_tdac.stac.export import describe_inputs, describe_spaces
 from sb3_tdac.stac.kernel import CompiledEngine
@@ -40,7 +41,7 @@ class Setup(OwnLoop):
     _transient = (*OwnLoop._transient, "_reviewer", "_lookout")
     _added_in: ClassVar[dict[int, dict[str, Any]]] = {
         2: {"idle_reward": 0.0, "action_repeat": 1, "_width": 64},
-        3: {"per": STEP, "limits": None, "_first_radius": None, "history": 0},
+        3: {"per": STEP, "limits": None, "_first_radius": None, "_has_gate": False, "history": 0},
     }
     _takes_composite_actions = True
     _tuning = Tuning()
@@ -52,6 +53,7 @@ class Setup(OwnLoop):
     _inputs: dict[str, Any]
     _width: int
     _first_radius: float | None
+    _has_gate: bool  # by default, and not by `policy_kwargs`
     _automatic_entropy: float | None = None  # what "auto" became
     _limited: list[str] | None = None  # the names that the state was made for
     per: str
@@ -163,9 +165,12 @@ class Setup(OwnLoop):
         if "_first_radius" not in vars(self):
             self._first_radius = self._choose_first_radius()
         is_plain = self.policy_class in (MlpPolicy, MultiInputPolicy) and self.policy_kwargs.keys().isdisjoint(SHAPING)
+        if "_has_gate" not in vars(self):
+            self._has_gate = is_plain and "gate" not in self.policy_kwargs and default_gate(self.action_space)
         unit = self._tuning.reward_unit * check_flag("normalize_rewards", self.normalize_rewards) * self.action_repeat
         self.policy = policy = self._build_policy(
             **({"net_arch": [self._width] * 2} if is_plain else {}),
+            **({"gate": True} if self._has_gate else {}),
             **({} if self._first_radius is None else {"_first_radius": self._first_radius}),
             **({"_history": int(self.history)} if self.history else {}),
             normalize_observations=check_flag("normalize_observations", self.normalize_observations),
@@ -245,9 +250,19 @@ class Setup(OwnLoop):
             return self._bind()
         self._configure(self._engine)
 
-    def set_parameters(self, *arguments: Any, **keywords: Any) -> None:
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
         """As in SB3."""
-        super().set_parameters(*arguments, **keywords)
+        parameters = load_path_or_dict
+        if not isinstance(parameters, dict):
+            parameters = load_from_zip_file(parameters, device=device, load_data=False)[1]
+        if self._has_gate:  # Releases before 0.3.0 had none.
+            name, biases = [*self.policy.actor.named_parameters("actor")][-1]
+            if len(parameters.get("policy", {}).get(name, biases)) == len(biases) - 1:
+                self._has_gate = False
+                self._setup_model()
+        super().set_parameters(parameters, exact_match, device)
+        estimates = self._state.estimates  # It may have counted more updates than this model has made.
+        estimates.n_overridden = min(estimates.n_overridden, self._n_updates)
         self._bind()
 
     def _data_to_save(self) -> dict[str, Any]:

@@ -16,8 +16,8 @@ LEAST_RATIOS = 200
 def check_density(law: Law, role: str) -> None:
     if not law.has_density:
         raise ValueError(
-            f"The {role} policy is deterministic and its actions are continuous, so it has no density and importance "
-            "ratios do not exist. Use action_values=True, which needs none."
+            f"The {role} policy is deterministic or has a gate, and its actions are continuous, so it has no density "
+            "and importance ratios do not exist. Use action_values=True, which needs none."
         )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sb3_tdac.core.actions.laws import Point
 from sb3_tdac.core.jacobian import row_gradients
 from sb3_tdac.core.spaces import Batch, batch_size, take
 from sb3_tdac.fixed.policy import BoundPolicy
@@ -56,7 +57,7 @@ class Values(NamedTuple):
                 yield [(encoded, *parts.action_inputs(encoded))]
                 continue
             law = target(self.as_raw(block))
-            n_draws = 1 if parts.has_heads or not (law.has_density or target.fixed.epsilon) else ACTION_DRAWS
+            n_draws = 1 if parts.has_heads or isinstance(law, Point) else ACTION_DRAWS
             # Fixed, evenly spread draws make the result repeatable and leave the model's generators alone.
             ranks = target.uniform(n_draws, np.random.default_rng(0)).argsort(axis=0)
             draws = [np.tile((rank + 0.5) / n_draws, (len(encoded), 1)) for rank in ranks]
