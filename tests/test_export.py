@@ -1,9 +1,11 @@
 """ONNX Runtime gives `predict`'s deterministic actions, from raw observations."""
 
+import json
 import sys
 
 import gymnasium as gym
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -17,6 +19,7 @@ from helpers import DOUBLE, ROOT, SMALL, Toy, same_state, state
 from sb3_tdac import STAC
 from sb3_tdac.stac import MlpPolicy
 from test_stac_masks import KINDS, Guarded, is_allowed, random_mask
+from test_stac_mixed_actions import SPACES, Mixed
 
 IMAGE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
 CASES = {
@@ -37,8 +40,9 @@ CASES = {
 
 @pytest.fixture
 def exported(tmp_path):
-    def export(model):
-        model.export(tmp_path / "policy.onnx")
+    def export(model, opset=None):
+        model.export(tmp_path / "policy.onnx", opset)
+        onnx.checker.check_model(tmp_path / "policy.onnx")
         return onnxruntime.InferenceSession(tmp_path / "policy.onnx")
 
     return export
@@ -66,12 +70,13 @@ def sample(space, n_rows):
     return batches.sample()
 
 
+@pytest.mark.parametrize("opset", [None, 13])
 @pytest.mark.parametrize("case", CASES)
-def test_every_kind_of_observation_and_action(case, exported, reloaded):
+def test_every_kind_of_observation_and_action(case, opset, exported, reloaded):
     observations, actions = CASES[case]
     policy = {"image": "CnnPolicy", "dict": "MultiInputPolicy"}.get(case, "MlpPolicy")
     model = reloaded(trained(Toy(observations, actions), policy, 4 if policy != "MlpPolicy" else 30))
-    session = exported(model)
+    session = exported(model, opset)
     for n_rows in 1, 2, 100:
         batch = sample(observations, n_rows)
         (found,) = session.run(None, dict(batch) if case == "dict" else {"observations": batch})
@@ -93,9 +98,10 @@ def test_a_task_with_masks_needs_them_also_after_a_reload(kind, exported, reload
         session.run(None, {"observations": batch})
 
 
-def test_bad_input_gets_an_error_and_no_action(exported):
+@pytest.mark.parametrize("opset", [None, 13])
+def test_bad_input_gets_an_error_and_no_action(opset, exported):
     space = spaces.Dict(level=spaces.Box(0, 1), kind=spaces.Discrete(3, start=1))
-    session = exported(trained(Guarded("multi", observation_space=space), "MultiInputPolicy"))
+    session = exported(trained(Guarded("multi", observation_space=space), "MultiInputPolicy"), opset)
     good = {"level": np.float32([[0.5], [7]]), "kind": np.array([1, 3]), "action_masks": np.ones((2, 5), bool)}
     assert session.run(None, good)[0].shape == (2, 2)
     for name, value in (
@@ -153,6 +159,84 @@ def test_a_file_that_would_act_otherwise_than_predict_is_not_written(tmp_path):
     with pytest.raises(ValueError, match="disagrees with predict"):
         trained(gym.make("Pendulum-v1"), Cautious).export(tmp_path / "policy.onnx")
     assert (tmp_path / "policy.onnx").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "c"])
+@pytest.mark.parametrize(
+    ("space", "seen", "trip"),
+    [
+        (spaces.Box(100, 300, (2,)), None, 290),
+        (spaces.Box(100, 300, (2,)), spaces.Box(100, 120, (2,)), 290),
+        (spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(5000, 5020, (2,)), 5030),
+    ],
+    ids=["untrained", "beyond the training", "no bounds"],
+)
+def test_an_interlock_in_predict_is_noticed_in_a_plants_units(space, seen, trip, suffix, tmp_path):
+    class Interlocked(STAC):
+        def predict(self, observation, **options):
+            power, kept = super().predict(observation, **options)
+            return np.where(observation[..., :1] > trip, 0, power), kept
+
+    env = gym.Wrapper(Toy(seen or space, spaces.Box(0, 100, (1,))))
+    env.observation_space = space
+    model = Interlocked("MlpPolicy", env, seed=0, policy_kwargs=SMALL).learn(100 if seen else 0)
+    with pytest.raises(ValueError, match="disagrees with predict"):
+        model.export(tmp_path / f"oven.{suffix}", 13 if suffix == "onnx" else None)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("opset", "ir_version"), [(13, 7), (15, 8), (17, 8), (21, 10)])
+def test_the_file_has_the_opset_and_the_layout_of_its_day(opset, ir_version, tmp_path):
+    trained("Pendulum-v1", activation_fn=nn.GELU).export(tmp_path / "policy.onnx", opset=opset)
+    file = onnx.load(tmp_path / "policy.onnx")
+    assert ([(one.domain, one.version) for one in file.opset_import], file.ir_version) == ([("", opset)], ir_version)
+    assert str(ROOT).encode() not in (tmp_path / "policy.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "opset", "message"),
+    [("a.onnx", 12, "at least 13"), ("a.onnx", 99, "newest"), ("a.c", 13, "belongs to ONNX"), ("a.h", None, "in .c")],
+)
+def test_a_wrong_opset_or_ending_is_refused(name, opset, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        STAC("MlpPolicy", Toy()).export(tmp_path / name, opset)
+
+
+@pytest.mark.parametrize("opset", [None, 13])
+def test_any_key_names_an_input(opset, exported):
+    keys = ["view", "_view", "input_0", "_input_0", "output_0", "val_0", "Temp °C / 'in'", "batch", "actions"]
+    space = spaces.Dict({key: spaces.Box(-1, 1, (1,)) for key in keys})
+    model, batch = trained(Toy(space, spaces.Box(-1, 1, (1,))), "MultiInputPolicy"), sample(space, 5)
+    (found,) = exported(model, opset).run(None, dict(batch))
+    assert found == pytest.approx(model.predict(batch, deterministic=True)[0], abs=1e-4)
+
+
+@pytest.mark.parametrize(("opset", "k", "hold"), [(None, 1, 1), (13, 3, 2)])
+def test_the_history_goes_round_as_one_array_and_takes_an_override(opset, k, hold, exported):
+    space = spaces.Dict(level=spaces.Box(-1, 1, (2,)), kind=spaces.Discrete(3, start=1))
+    env = Mixed(space, SPACES[0])
+    model = STAC("MultiInputPolicy", env, history=k, action_repeat=hold, seed=0, policy_kwargs=SMALL).learn(60)
+    model.policy.actor.layers[-1].weight.data *= 20
+    session, kept = exported(model, opset), None
+    assert session.get_modelmeta().custom_metadata_map["history"] == str(k)
+    history = np.zeros((1, session.get_inputs()[-1].shape[1]))
+    for step in range(12):
+        observation = space.sample()
+        expected, kept = model.predict(observation, kept, episode_start=step % 7 == 0, deterministic=True)
+        history *= step % 7 > 0
+        *found, history = session.run(None, {key: np.array([observation[key]]) for key in space} | {"history": history})
+        assert all(one[0] == pytest.approx(other, abs=1e-4) for one, other in zip(found, expected, strict=True))
+        if step == 2:
+            kept[0][0], history[0, :6] = ([4, 0], 3, -2, [1, 1]), [4, 0, 3, -2, 1, 1]
+
+
+def test_the_metadata_holds_the_range_that_training_saw(exported):
+    env = Toy(spaces.Dict(level=spaces.Box(35, 55, (2,)), kind=spaces.Discrete(3, start=1)))
+    models = STAC("MultiInputPolicy", env), trained(env, "MultiInputPolicy", 200)
+    untrained, found = (json.loads(exported(m, 13).get_modelmeta().custom_metadata_map["input_ranges"]) for m in models)
+    seen = np.array([observation["level"] for observation in env.seen[:200]])
+    assert untrained == {"kind": {"low": 1, "high": 3}}
+    assert found == untrained | {"level": {"low": seen.min(0).tolist(), "high": seen.max(0).tolist()}}
 
 
 def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):

@@ -49,7 +49,7 @@ class Window:
                 f"history is {length}, but the observations hold images, which it would flatten. Use history=0, and "
                 "stack the frames with SB3's VecFrameStack."
             )
-        self.layout = Layout(self.encoder.is_amount.astype(np.float64), _slots(action_space))
+        self.layout = Layout(self.encoder.is_amount.astype(np.float64), action_slots(action_space))
         self.stride = self.encoder.size + len(self.layout.slots)
         self.size = self.encoder.size + length * self.stride
         if self.size > LARGEST_WINDOW:
@@ -81,7 +81,7 @@ class Window:
         return windows
 
 
-def _slots(space: spaces.Space) -> ndarray:
+def action_slots(space: spaces.Space) -> ndarray:
     slots: list[tuple] = []
     for index, part in enumerate(make_head(space, 1.0, False, np.inf).components(space)):
         labels = [(index, True, part["low"] + value, 0) for value in range(part["n_values"])]

@@ -23,10 +23,10 @@ from sb3_tdac.core.spaces import Batch, take
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.sb3.compiled_loop import Stretch
-from sb3_tdac.stac import imitation, lessons
+from sb3_tdac.stac import export, imitation, lessons
 from sb3_tdac.stac.alarms import LONG_RUN, RunWarning
 from sb3_tdac.stac.automatic import default_entropy
-from sb3_tdac.stac.export import describe_inputs, export_policy
+from sb3_tdac.stac.export.controller import Controller, describe_inputs
 from sb3_tdac.stac.holding import batched, hold
 from sb3_tdac.stac.limits import Trials
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
@@ -266,14 +266,18 @@ class STAC(Setup):
             warnings.warn(doubt, stacklevel=2)
         return self
 
-    def export(self, path: str | os.PathLike) -> None:
+    def export(self, path: str | os.PathLike, opset: int | None = None) -> None:
         """
-        Write the policy as an ONNX file, which needs the extra ``onnx``.
+        Write the policy as a file that needs no Python. It takes raw observations, and their masks if the task has
+        them, and returns the deterministic actions in the environment's units. It also records the range of each
+        reading that training saw.
 
-        The file takes a batch of raw observations, and their masks if the task has them. It returns the deterministic
-        actions in the environment's units. Its metadata holds ``action_repeat``, the steps for which to hold each.
+        :param path: A name that ends in ``.c`` gives one C99 file, with a comment on how to call it. Any other gives
+            ONNX, which needs the extra ``onnx``.
+        :param opset: ONNX's version of the operators, from 13 to 21. By default it is 18.
         """
-        export_policy(self.policy, path, self._inputs, self.get_vec_normalize_env(), self.action_repeat)
+        extremes, n_readings = self._state.get_buffer("extremes").numpy().copy(), self._state.estimates.n_readings
+        export.write(Controller.of(self, self._inputs, extremes, n_readings), path, opset)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
