@@ -121,6 +121,15 @@ def test_masks(kind, tmp_path):
         assert np.isfinite(file.step([0, 0], bad)).all() and file.status == BAD_INPUT
 
 
+def test_a_gate_that_is_open_half_of_the_time(tmp_path):
+    model, rng = trained(Guarded("multi"), network={"gate": True}, history=1), np.random.default_rng(0)
+    logits = model.policy.get_distribution(rng.uniform(-1, 1, (99, 9))).logit
+    model.policy.actor.layers[-1].bias.data[-1] -= logits.median().item()
+    assert_agree(Compiled(model, tmp_path), model.observation_space, lambda: random_mask("multi", rng))
+    for opset in 13, None:  # Each holds the file to predict.
+        model.export(tmp_path / "gate.onnx", opset)
+
+
 def test_a_held_action_is_given_up_once_a_mask_forbids_it(tmp_path):
     file = Compiled(trained(Toy(), action_repeat=5), tmp_path)
     held = int(file.step([0, 0])[0])

@@ -169,5 +169,5 @@ class GatedActions(ActionDistribution):
         return self._resting(uniform[:, 0] < chance, self.inner.quantile(torch.column_stack([first, uniform[:, 1:]])))
 
     def _resting(self, rows: Tensor, actions: Tensor) -> Tensor:
-        flat = actions.reshape(len(actions), -1)
+        flat = actions.reshape(-1, len(self.rest))  # `len` of a batch would fix its size in an export.
         return torch.where(rows[:, None], self.rest.to(flat), flat).reshape(actions.shape)

@@ -37,6 +37,7 @@ def as_c(controller: Controller, path: Path) -> bytes:
         "n_inputs": len(tables.inputs),
         "n_layers": len(tables.layers),
         "widest": max(tables.layers["n_in"].max(), tables.layers["n_out"].max()),
+        "gate_at": tables.gate_at,
         "untouched": UNTOUCHED,
         "binary": BINARY,
         "clip": OBSERVATION_CLIP,
@@ -45,7 +46,7 @@ def as_c(controller: Controller, path: Path) -> bytes:
     arrays = tables._asdict() | dict(zip(("low", "high"), tables.ranges, strict=True))
     used = sorted(set(tables.layers["activation"].tolist()))
     text = Template(SOURCE).substitute(
-        numbers | {key: _initialiser(array) for key, array in arrays.items() if key != "ranges"},
+        numbers | {key: _initialiser(array) for key, array in arrays.items() if key not in ("ranges", "gate_at")},
         p=name,
         P=name.upper(),
         file=_comment(path.name),

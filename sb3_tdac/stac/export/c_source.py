@@ -16,8 +16,8 @@ SOURCE = """\
  *
  * Or compile this file by itself, and define ${P}_DECLARATIONS_ONLY wherever you include it.
  *
- * The state holds the history of $history earlier step(s), and keeps each action for $hold step(s). Use one for
- * each plant. A state of zero bytes has been reset.
+ * The state holds the history of $history earlier step(s), and keeps each action for $hold step(s).
+ * Use one for each plant. A state of zero bytes has been reset.
  *
  * In place of the 0 you may pass a mask: ${P}_N_FLAGS flags, one for each value of each label of the action, which are
  * not 0 where that value is allowed. If ${P}_NEEDS_MASK is 1, you must.
@@ -128,7 +128,7 @@ $weights
 static const struct ${p}_component {
     long at, mask_at, n_values;
     int is_whole, is_single;
-    double low, high, centre, radius;
+    double low, high, centre, radius, rest;
 } ${p}_components[] = {
 $components
 };
@@ -220,7 +220,9 @@ static void ${p}_forward(const double *window, ${p}_real *values) {
 /* Returns 0 if the network has overflowed, or if the mask allows nothing. */
 static int ${p}_choose(const double *window, const unsigned char *mask, double *action) {
     ${p}_real outputs[$widest] = {0};
+    const long gate_at = $gate_at; /* unless it is 0, the output that decides whether to do nothing */
     ${p}_forward(window, outputs);
+    int rests = gate_at > 0 && outputs[gate_at] > 0;
     for (long i = 0; i < ${P}_N_ACTIONS; i++) {
         const struct ${p}_component *part = &${p}_components[i];
         const ${p}_real *own = outputs + part->at;
@@ -232,7 +234,9 @@ static int ${p}_choose(const double *window, const unsigned char *mask, double *
         const double x = ${p}_within(part->centre + part->radius * own[0], part->low, part->high);
         if (part->n_values) action[i] = part->low + (double)best;
         else action[i] = part->is_whole ? rint(x) : part->is_single ? (float)x : x;
+        if (mask && part->n_values && !mask[part->mask_at]) rests = 0;
     }
+    for (long i = 0; rests && i < ${P}_N_ACTIONS; i++) action[i] = ${p}_components[i].rest;
     return 1;
 }
 

@@ -26,7 +26,7 @@ ACTIVATIONS: dict[int, tuple[str, Any]] = {
     layout.GELU: ("x * erfc(-x / sqrt(2.0)) / 2", lambda x, slope: x * scipy.special.ndtr(x)),
 }
 _LAYER = ["n_in", "n_out", "offset", "has_bias", "activation", "gain", "slope", "norm_epsilon", "shift"]
-_COMPONENT = ["at", "mask_at", "n_values", "is_whole", "is_single", "low", "high", "centre", "radius"]
+_COMPONENT = ["at", "mask_at", "n_values", "is_whole", "is_single", "low", "high", "centre", "radius", "rest"]
 
 
 class Tables(NamedTuple):
@@ -36,6 +36,7 @@ class Tables(NamedTuple):
     :param readings: One for each number of an observation, in the user's order, as are the rows of ``ranges``.
     :param inputs: One for each input of the network.
     :param amounts: With ``slots``, the ``Layout`` of a window.
+    :param gate_at: The output that decides whether to do nothing; 0 if there is none.
     """
 
     readings: ndarray
@@ -46,6 +47,7 @@ class Tables(NamedTuple):
     layers: ndarray
     weights: ndarray
     components: ndarray
+    gate_at: int
 
     @classmethod
     def of(cls, controller: Controller) -> "Tables":
@@ -62,9 +64,10 @@ class Tables(NamedTuple):
         readings = np.concatenate([_readings(controller, part, columns) for part, columns in pieces])
         ranges = np.hstack([part.as_given(np.array([part.low, part.high])).reshape(2, -1) for part, _ in pieces])
         amounts = parts.window.layout.amounts if parts.window else np.zeros(parts.reader.size)
-        components = parts.head.components(parts.action_space)[_COMPONENT]
+        components = parts.head.components(parts.action_space)
         slots, layers = action_slots(parts.action_space), network.layers[_LAYER]
-        return cls(readings, ranges, amounts, slots, _inputs(controller), layers, network.weights, components)
+        head = components[_COMPONENT], int(components[0]["gate_at"])
+        return cls(readings, ranges, amounts, slots, _inputs(controller), layers, network.weights, *head)
 
 
 def _records(**columns: Any) -> ndarray:
@@ -142,12 +145,15 @@ class Rehearsal:
         return x.astype(np.float64)
 
     def _choose(self, outputs: ndarray, masks: ndarray | None) -> ndarray:
-        columns = []
-        for at, mask_at, n, is_whole, is_single, low, high, centre, radius in self.tables.components.tolist():
+        columns, parts, gate_at = [], self.tables.components, self.tables.gate_at
+        for at, mask_at, n, is_whole, is_single, low, high, centre, radius, _ in parts.tolist():
             if n:
                 allowed = True if masks is None else masks[:, mask_at : mask_at + n]
                 columns.append(low + np.where(allowed, outputs[:, at : at + n], -np.inf).argmax(1))
             else:
                 x = (centre + radius * outputs[:, at]).clip(low, high)
                 columns.append(np.rint(x) if is_whole else x.astype(np.float32) if is_single else x)
-        return np.column_stack(columns).astype(np.float64)
+        rests = (outputs[:, gate_at] > 0) & (gate_at > 0)
+        if masks is not None:
+            rests &= masks[:, parts["mask_at"][parts["n_values"] > 0]].all(1)
+        return np.where(rests[:, None], parts["rest"], np.column_stack(columns))

@@ -8,7 +8,6 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from sb3_tdac.core.actions.heads import by_part
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import LARGEST, MaskCheck
 from sb3_tdac.core.spaces import bounds
@@ -36,6 +35,7 @@ class Graph(nn.Module):
         self.layout, self.mask_sizes = ActionRows(parts.action_space), MaskCheck(parts.action_space).sizes.tolist()
         self.action_dtypes = [torch.from_numpy(np.zeros(0, part.dtype)).dtype for part in self.layout.parts]
         self.history_sizes = [self.head.n_components] * 2 + [1, self.encoder.size] if self.window else []
+        self.is_single = self.head.components(parts.action_space)["is_single"]
         self.eval()
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
@@ -44,29 +44,30 @@ class Graph(nn.Module):
         seen = {part.key: self._as_seen(part, tensor) for part, tensor in zip(self.inputs, raw, strict=True)}
         vectors, faults = self.reader.tensor(seen.get(None, seen)), self._faults(raw, masks)
         if self.window:
-            modes, history = self._recall(self.window, vectors, masks, inputs[-1])
+            actions, history = self._recall(self.window, vectors, masks, inputs[-1])
             faults.append(~(inputs[-1].abs() <= _double(LARGEST)))
+            outputs = [*self._by_part(actions), history]
         else:
-            modes = self._modes(vectors, masks)
+            outputs = self._by_part(self._choose(vectors, masks))
         rows = torch.arange(vectors.shape[0]) + torch.stack([flags.long().sum() for flags in faults]).sum()
-        outputs = [mode.to(dtype) for mode, dtype in zip(modes, self.action_dtypes, strict=True)]
-        return tuple(output.index_select(0, rows) for output in outputs + ([history] if self.window else []))
+        return tuple(output.index_select(0, rows) for output in outputs)
 
-    def _modes(self, vectors: Tensor, masks: Tensor | None) -> list[Tensor]:
+    def _choose(self, vectors: Tensor, masks: Tensor | None) -> Tensor:
         outputs = self.actor(self.encoder.split(self.normalizer(vectors).float()))
-        return [head(own, flags).mode() for head, own, flags in by_part(self.head, outputs, masks)]
+        return self.head(outputs, masks).mode().reshape(-1, self.head.n_components).double()
 
-    def _recall(self, window: Window, frames: Tensor, masks: Tensor | None, history: Tensor) -> tuple[list, Tensor]:
+    def _by_part(self, rows: Tensor) -> list[Tensor]:
+        pieces = rows.split([head.n_components for head in self.head.parts], 1)
+        parts = zip(pieces, self.layout.parts, self.action_dtypes, strict=True)
+        return [piece.to(dtype).reshape(-1, *part.shape or ()) for piece, part, dtype in parts]
+
+    def _recall(self, window: Window, frames: Tensor, masks: Tensor | None, history: Tensor) -> tuple[Tensor, Tensor]:
         done, held, n_held, before = history.split(self.history_sizes, 1)
         windows = torch.where(n_held > 0, _following(window, before, done, frames), _first(window, frames))
-        widths = [head.n_components for head in self.head.parts]
-        modes = zip(self._modes(windows, masks), self.action_dtypes, widths, strict=True)
-        fresh = torch.cat([mode.to(dtype).double().reshape(-1, width) for mode, dtype, width in modes], 1)
         is_held = (n_held > 0) & (n_held < self.hold)
-        actions = torch.where(is_held, held, fresh)
-        pieces = zip(actions.split(widths, 1), self.layout.parts, strict=True)
-        history = torch.cat([actions, actions, n_held * is_held.double() + 1, windows], 1)
-        return [piece.reshape(-1, *part.shape or ()) for piece, part in pieces], history
+        actions = torch.where(is_held, held, self._choose(windows, masks))
+        actions = torch.where(_double(self.is_single) > 0, actions.float().double(), actions)
+        return actions, torch.cat([actions, actions, n_held * is_held.double() + 1, windows], 1)
 
     def _as_seen(self, part: Input, batch: Tensor) -> Tensor:
         """What SB3's wrappers did to this part in training."""
