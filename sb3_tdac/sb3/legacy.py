@@ -19,7 +19,6 @@ _MOVED = {
     "tdc.fixed_policy": "fixed.policy",
     **{f"{old}.{name}": f"{new}.{name}" for (old, new), names in _FOLDERS.items() for name in names},
 }
-_COMPILER = ("", ".program")  # A CompiledEnv pickles as a call into the second.
 _LOCK = threading.RLock()
 
 
@@ -28,9 +27,6 @@ def released_module_names() -> Iterator[None]:
     """Inside the block the old names work too. A user's function may hold one of our policies, for example."""
     with _LOCK:
         aliases = {f"sb3_tdac.{old}": importlib.import_module(f"sb3_tdac.{new}") for old, new in _MOVED.items()}
-        aliases |= {
-            f"tdac_envs.native{name}": importlib.import_module(f"tdac_envs.compiler{name}") for name in _COMPILER
-        }
         added = aliases.keys() - sys.modules.keys()
         sys.modules.update({name: aliases[name] for name in added})
         try:

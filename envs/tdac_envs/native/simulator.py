@@ -1,0 +1,3 @@
+from tdac_envs.compiler.simulator import no_mask, observe_state, start_at_zero
+
+__all__ = ["no_mask", "observe_state", "start_at_zero"]
