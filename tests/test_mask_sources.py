@@ -8,8 +8,8 @@ from stable_baselines3.common.callbacks import EvalCallback, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
-from helpers import Toy
-from sb3_tdac import STAC, evaluate_average_reward
+from helpers import Toy, garnet
+from sb3_tdac import STAC, TDC, evaluate_average_reward
 from sb3_tdac.sb3 import evaluations
 
 
@@ -52,6 +52,15 @@ def test_a_vector_wrappers_masks_are_obeyed_through_further_wrappers(wrapper):
     env = Passing(wrapper(make_vec_env(doors, 2)))
     evaluate_average_reward(STAC("MlpPolicy", env, seed=0).learn(40), env, 40, deterministic=False)
     assert taken(env) == {0}
+
+
+def test_tdc_asks_no_support_for_an_action_that_a_vector_wrapper_forbids():
+    class FirstOfTwo(Passing):
+        def action_masks(self):
+            return np.array([[True, False]])
+
+    policies = {"target_policy": np.full((5, 2), 0.5), "behavior_policy": np.tile([1.0, 0], (5, 1))}
+    assert TDC("MlpPolicy", FirstOfTwo(make_vec_env(garnet)), **policies).learn(20).num_timesteps == 20
 
 
 @pytest.mark.parametrize("nested", [False, True])

@@ -5,77 +5,28 @@ import math
 import time
 from abc import abstractmethod
 from collections import deque
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import configure_logger
 
-from sb3_tdac.core.actions.rows import ActionRows
-from sb3_tdac.core.checks import (
-    LARGEST_SINGLE,
-    GivenAction,
-    GivenObservation,
-    MaskCheck,
-    Misfit,
-    as_numbers,
-    check_flags,
-    check_reward,
-)
 from sb3_tdac.core.goal import EPISODE
-from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, leads_to_restart
+from sb3_tdac.core.record import CONTINUED, leads_to_restart
 from sb3_tdac.core.schedules import ByUpdate
 from sb3_tdac.core.spaces import Batch
 from sb3_tdac.sb3.algorithm import ROLLOUT_STEPS, Learner
 from sb3_tdac.sb3.slips import MESSAGES, Slips, are_equal
+from sb3_tdac.sb3.turns import Intake, Turn
 
-_FLAGS = (bool, np.bool_)
-_AGAIN = "Call observe again, or act to skip this step."
 MOST_OVERRIDDEN = 0.95  # the share of a rollout's steps above which the user is told
-
-
-@dataclass
-class Turn:
-    """
-    Where the user's loop stands. It is saved with the model.
-
-    :param action: The one that awaits ``observe``, if any does.
-    :param may_skip: Whether a call has been refused or the model loaded since that action, so that ``act`` may give
-        its step up.
-    :param last_reward: That of an episode's last step, if its update waits for the next episode's first observation.
-    :param last_numbers: Those of its ``info``.
-    :param episode_return: NaN if some of the episode's steps were not seen.
-    :param n_overridden: Since the last log dump.
-    """
-
-    action: np.ndarray | None = None
-    may_skip: bool = False
-    last_reward: float | None = None
-    episode_return: float = 0.0
-    episode_length: int = 0
-    n_overridden: int = 0
-    last_ending: int = TERMINATED
-    last_numbers: list[float] = field(default_factory=list)
-
-
-class _Readings(GivenObservation):
-    """A few float32s. Sensors give lists and float64s, whose general check would take longer than the update."""
-
-    def __call__(self, value: Any) -> Batch:
-        if type(value) is not np.ndarray:
-            value = np.atleast_1d(as_numbers("an observation", value, ""))
-        if value.dtype == np.float64 and value.ndim == 1 and math.hypot(*value.tolist()) < LARGEST_SINGLE:
-            value = value.astype(np.float32)
-        return self._check.one(value)
 
 
 class OwnLoop(Learner):
     """Every argument is checked before anything changes, so a refused call leaves the model as it was."""
 
-    _transient = (*Learner._transient, "_is_logging", "_checks", "_slips")
+    _transient = (*Learner._transient, "_is_logging", "_intake", "_slips")
     _turn: Turn | None = None
     _is_logging = False
 
@@ -100,17 +51,7 @@ class OwnLoop(Learner):
         :param action_masks: Which actions are allowed, by sb3-contrib's convention.
         """
         turn = self._turn
-        if turn is not None and turn.action is not None and not turn.may_skip:
-            turn.may_skip = True
-            raise ValueError(
-                "act was called twice with no observe between, so the second call was ignored. Call observe with the "
-                "first action's outcome; if that is lost, call act again, and its step is skipped."
-            )
-        try:
-            batch = self._checks[0](observation)
-            masks = None if action_masks is None else self._checks[2](action_masks, 1)
-        except Misfit as misfit:
-            raise self._refusal("act", misfit, "Call act again with a sound one.") from None
+        batch, masks = self._intake.for_act(turn, self.num_timesteps + 1, observation, action_masks)
         if turn is None or not self._is_logging:
             turn = self._take_over(batch)
         if self._is_stale:
@@ -152,22 +93,14 @@ class OwnLoop(Learner):
         turn = self._turn
         if turn is None or turn.action is None:
             raise ValueError("observe was called with no action under way, so nothing was learnt. Call act first.")
-        try:
-            reward, batch = check_reward(reward), self._checks[0](next_observation)
-            ending = _ending(terminated, truncated)
-            done = None if action is None else self._checks[1](action)
-        except Misfit as misfit:
-            raise self._refusal("observe", misfit, _AGAIN) from None
-        try:
-            numbers = self._goal.read(info) if self._goal.names else []
-        except Misfit as misfit:
-            raise self._refusal("observe", misfit, f"{misfit.fix} {_AGAIN}") from None
+        given = reward, next_observation, terminated, truncated, action, info
+        reward, batch, ending, numbers, done = self._intake.for_observe(turn, self.num_timesteps + 1, self._goal, given)
         if self._is_stale or not self._is_logging:
             self._take_over(batch)
             self._refresh()
         if self._slips.steps_left:
             self._slips.note_outcome(reward, batch, ending == CONTINUED)
-        if done is not None and self._differs(done, turn.action[0]):
+        if done is not None:
             turn.n_overridden += 1
             self._disown_action(done)
         turn.action = None
@@ -178,27 +111,12 @@ class OwnLoop(Learner):
             self._learn_from(turn, reward, batch, ending, numbers)
 
     @cached_property
-    def _checks(self) -> tuple[GivenObservation, GivenAction, MaskCheck]:
-        space = self.observation_space
-        is_short = isinstance(space, spaces.Box) and space.dtype == np.float32 and spaces.flatdim(space) <= 32
-        read = (_Readings if is_short else GivenObservation)(space)
-        return read, GivenAction(self.action_space), MaskCheck(self.action_space)
+    def _intake(self) -> Intake:
+        return Intake(self.observation_space, self.action_space)
 
     @cached_property
     def _slips(self) -> Slips:
         return Slips()
-
-    def _differs(self, done: Any, chosen: Any) -> bool:
-        if not isinstance(done, dict | tuple):
-            return (done != chosen).any()
-        return not np.array_equal(*ActionRows(self.action_space).rows([done, chosen]))
-
-    def _refusal(self, call: str, misfit: Misfit, fix: str) -> ValueError:
-        if call == "observe" and self._turn is not None:
-            self._turn.may_skip = True
-        return ValueError(
-            f"At step {self.num_timesteps + 1} {call} got {misfit.fact}, so nothing was learnt from it. {fix}"
-        )
 
     def _learn_from(self, turn: Turn, reward: float, following: Batch, ending: int, numbers: list[float]) -> None:
         self._observe_one(reward, following, ending, numbers)
@@ -295,10 +213,3 @@ class OwnLoop(Learner):
         turn = data.pop("_turn", None)
         super()._restore(data | {"n_envs": 1} if turn else data, parameters)
         self._turn = turn and Turn(**turn | {"may_skip": True})  # After a restart the step's outcome may be lost.
-
-
-def _ending(terminated: Any, truncated: Any) -> int:
-    if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
-        terminated = check_flags("a terminated flag", terminated, 1)[0]
-        truncated = check_flags("a truncated flag", truncated, 1)[0]
-    return TERMINATED if terminated else TRUNCATED if truncated else CONTINUED

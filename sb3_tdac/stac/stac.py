@@ -366,12 +366,9 @@ class STAC(Setup):
         if masks is not None:
             self._check_holdable(True)
             self._inputs["masks"] = True
-        try:
-            actions = self._bound_engine.act(observations, masks)
-        except CompileError as error:
-            self._fall_back(error)
-            actions = self._bound_engine.act(observations, masks)
-        if actions is None:
+        if not self._bound_engine.is_prepared:
+            self._prepare()
+        if (actions := self._bound_engine.act(observations, masks)) is None:
             raise self._diverged()
         return actions
 

@@ -17,7 +17,7 @@ from sb3_tdac.fixed.state_table import StateTable
 from sb3_tdac.kernels.layout import Unsupported
 from sb3_tdac.sb3.algorithm import Learner
 from sb3_tdac.sb3.finite import find_mdp
-from sb3_tdac.sb3.vec_env import has_attribute
+from sb3_tdac.sb3.masks import mask_reader
 from sb3_tdac.tdc.coverage import check_support
 from sb3_tdac.tdc.engine import AuxVector, Engine, new_state
 from sb3_tdac.tdc.estimate import Estimand
@@ -238,7 +238,7 @@ class EvaluationSetup(Learner):
     def _bind_policies(self) -> Estimand:
         target, behavior = self._pair.bind(self.observation_space, self.action_space, self._mdp_states)
         # Under masks, only the steps themselves show what the policies do.
-        is_masked = self.env is not None and has_attribute(self.env, "action_masks")
+        is_masked = self.env is not None and mask_reader(self.env) is not None
         is_listed = isinstance(target.source, StateTable) and not (is_masked or self.action_values)
         if is_listed and self._mdp_states and behavior and behavior is not target:
             live = self._mdp_states[0][~self._mdp_states[1]]
