@@ -1,5 +1,6 @@
 """A model with a history is one without, on a task whose observations hold the past. Everything that runs it agrees."""
 
+import runpy
 from functools import partial
 
 import gymnasium as gym
@@ -11,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
-from helpers import DOUBLE, SMALL, Toy, same_state, state, weights
+from helpers import DOUBLE, ROOT, SMALL, Toy, same_state, state, weights
 from sb3_tdac import STAC, FixedPolicy, Transitions, evaluate_average_reward, evaluate_policies, simulate_policies
 from sb3_tdac.callbacks import AverageRewardEvalCallback, GradientNormCallback
 from sb3_tdac.core.goal import Goal
@@ -19,7 +20,6 @@ from sb3_tdac.kernels.futures import Futures
 from sb3_tdac.simulation.players import as_player
 from sb3_tdac.simulation.world import World
 from sb3_tdac.stac import MlpPolicy
-from tdac_envs import CompiledEnv
 from test_own_loop import MIXED, drive, reload
 from test_stac_loops import ENDINGS, both, build, plant
 from test_stac_masks import Guarded
@@ -27,6 +27,8 @@ from test_stac_mixed_actions import SPACES, Mixed, shop
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+BENCHMARK = runpy.run_path(str(ROOT / "scripts" / "benchmark_history.py"))
+pipe, pendulum = BENCHMARK["pipe"], BENCHMARK["pendulum"]
 TASKS = {
     "amounts": (partial(Toy, action_space=spaces.Box(1, 3, (2,)), ends=7), {}),
     "labels": (partial(Toy, MIXED, spaces.MultiDiscrete([2, 3], start=[4, 0]), ends=5, terminates=True), {}),
@@ -160,28 +162,6 @@ def test_scoring_runs_compiled_and_gives_what_predict_gives(make, hold):
     assert world.run(player, futures) == pytest.approx(compiled, rel=1e-5)
 
 
-def wait(state, params, rng):
-    state[:] = 0
-
-
-def late(state, action, params, rng):
-    """A level drifts, and an action takes three steps to reach it."""
-    state[0] = 0.98 * state[0] + state[3] + 0.1 * rng.normal()
-    state[3], state[2], state[1] = state[2], state[1], action[0]
-    return -(state[0] ** 2), False
-
-
-def level(state, params, out):
-    out[0] = state[0]
-
-
-def pipe():
-    env = CompiledEnv(
-        wait, late, spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(-1, 1, (1,)), state_size=4, observe=level
-    )
-    return gym.wrappers.TimeLimit(env, 200)
-
-
 def best_possible():
     """A policy that cancels all it can leaves the noise of four steps."""
     return -0.01 * sum(0.98 ** (2 * age) for age in range(4))
@@ -199,6 +179,11 @@ def test_it_learns_to_allow_for_dead_time_which_neither_a_gain_nor_a_model_witho
     assert trained.active_loop == "compiled"
     assert report["history"].value > 1.1 * best_possible()
     assert max(report[name].value for name in others) < 1.2 * best_possible()
+
+
+def test_differences_let_it_find_a_speed_that_it_is_not_shown():
+    model = STAC("MlpPolicy", pendulum(), history=3, seed=0).learn(300_000)
+    assert simulate_policies(pendulum, {"model": model}, n_steps=20_000)["model"].value > -1
 
 
 def test_sb3s_evaluation_the_callback_and_a_collected_log_keep_the_state(trained):
