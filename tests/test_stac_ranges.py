@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from helpers import ROOT, SMALL, Toy
 from sb3_tdac import STAC, Transitions
+from sb3_tdac.stac.ranges import note_only
 from test_own_loop import build, drive, reload
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -39,7 +40,14 @@ def imitated(wild=None):
     return build(Toy(OVEN)).imitate(log)
 
 
+def narrowed():
+    model = STAC("MlpPolicy", Toy(spaces.Box(-500, 500, (2,))), seed=0).learn(100)
+    note_only(model, np.random.default_rng(0).uniform(35, 55, (100, 2)))
+    return model
+
+
 SOURCES = {
+    "a log in place of a wider simulator": narrowed,
     "learn": lambda: STAC("MlpPolicy", Toy(OVEN), seed=0, normalize_observations=False).learn(1000),
     "history": lambda: STAC("MlpPolicy", Toy(OVEN), seed=0, history=2, action_repeat=2).learn(2000),
     "observe": lambda: drive(build(Toy(OVEN)), Toy(OVEN), 1000),

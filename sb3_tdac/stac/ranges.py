@@ -6,11 +6,13 @@ lie far from the rest, so that a wild reading does not stretch it for good.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from sb3_tdac.core.encoder import Encoder
+from sb3_tdac.core.spaces import Batch
 from sb3_tdac.stac.alarms import RunWarning
 from sb3_tdac.stac.book import N_EXTREMES, Book
 
@@ -35,6 +37,16 @@ def margins(widths: np.ndarray, n_readings: float) -> np.ndarray:
     if n_readings >= ENOUGH:
         return widths
     return np.where(widths > 0, widths * (ENOUGH / n_readings) ** 2, np.inf)
+
+
+def note_only(model: Any, observations: Batch) -> None:
+    """Give a STAC model the ranges of these observations, in place of those of a simulator that it was trained on."""
+    encoder, state = model.policy.parts().reader, model._state
+    ordered = np.sort(encoder(observations)[:, encoder.is_amount], axis=0).T
+    if ordered.shape[1] >= 2 * N_EXTREMES:
+        ends = -ordered[:, :N_EXTREMES], ordered[:, ::-1][:, :N_EXTREMES]
+        state.get_buffer("extremes").numpy()[:] = np.stack(ends, axis=1)
+        state.estimates.n_readings = max(ordered.shape[1], ENOUGH)
 
 
 def input_names(space: spaces.Space, name: str = "observation") -> Iterator[str]:
