@@ -48,6 +48,7 @@ def score(head: ndarray, outputs: ndarray, mask: ndarray, action: ndarray, bonus
         credit = behind / (behind + chance)
     if head[0].gate_at:
         out[head[0].gate_at] = 1 - credit - chance * (1 + bonus * (1 - chance) * outputs[head[0].gate_at])
+        bonus *= 1 - chance
     for i in range(len(head)):
         part = head[i]
         if part.n_values:

@@ -69,10 +69,10 @@ class Alarms:
         self.n_down = self.n_down + 1 if is_down else self.n_down / 2
         self.has_collapsed |= self.n_down >= max(COLLAPSE_BLOCKS, self.n_blocks / 10)
         if self.is_untaught and self.n_rewards >= LONG_RUN:
-            most_gained = max(course.level.mean, best.mean - 2 * best.noise) - course.first + 3 * course.level.noise
-            spread = course.spread.mean * min(block.n_rewards / block.elapsed, 1)  # A step may last many units.
-            self.has_no_gain, self.is_untaught = most_gained <= LEAST_GAIN * spread, False
-            self.has_no_gain |= self.n_stalled >= SEEKING_BLOCKS and not self.has_been_fined
+            gain, doubt = max(course.level.mean, best.mean - 2 * best.noise) - course.first, 3 * course.level.noise
+            least = LEAST_GAIN * course.spread.mean * min(block.n_rewards / block.elapsed, 1)  # A step may last long.
+            self.has_no_gain = gain + doubt <= least or (self.n_stalled >= SEEKING_BLOCKS and not self.has_been_fined)
+            self.is_untaught = not self.has_no_gain and gain - doubt <= least  # If it is unclear, look again later.
 
     def raised(self, course: Course, unit: str, idle_reward: float | str) -> Iterator[RunWarning]:
         """A poor level is not reported if one of the other alarms explains it."""

@@ -17,7 +17,6 @@ from sb3_tdac.core.spaces import take
 from sb3_tdac.stac.engine import Engine, Parts
 from sb3_tdac.stac.ranges import ENOUGH
 from sb3_tdac.stac.review import Reviewer
-from sb3_tdac.stac.tuning import Tuning
 
 FEWEST_ROWS = 50
 CRITIC_UPDATES, MOST_PASSES = 60_000, 10
@@ -27,7 +26,7 @@ HELD_OUT, MOST_HELD_OUT = 0.1, 5000  # the share of the rows on which the match 
 
 SPREAD = 0.125  # of the teacher's own standard deviation, for continuous actions
 WHOLE_SPREAD = 0.3  # the least for whole numbers, so that the neighbours are still tried
-DOUBT = 0.01  # the probability that is left for the other values of a discrete component
+DOUBT = 0.01  # the probability that is left for other discrete actions than the teacher's
 NARROW = 0.05  # of half a range; a teacher with a smaller standard deviation is fitted in smaller steps
 POOR_MATCH = 0.8
 
@@ -62,7 +61,7 @@ def imitate(
         return None
     engine.interrupt()
     reviewer.start_from_teacher()
-    pupil = _Pupil(engine.parts, lessons, reviewer.tuning)
+    pupil = _Pupil(engine.parts, lessons)
     reviewer.set_mean_paces(pupil.spread_outputs)
     return _clone(pupil, engine.book.mean_places, rng, advance)
 
@@ -131,14 +130,13 @@ def _clone(pupil: "_Pupil", mean_places: np.ndarray, rng: np.random.Generator, a
         flat.vector.addcdiv_(paces * mean, square.sqrt() + 1e-8, value=-rate)
         advance(FIT_WORK)
     with torch.no_grad():
-        pupil.sharpen()
         return pupil.match(held_out)
 
 
 class _Pupil:
     """:ivar spread_outputs: For each component of a Box, the output that gives the spread to start from."""
 
-    def __init__(self, parts: Parts, lessons: Steps, tuning: Tuning) -> None:
+    def __init__(self, parts: Parts, lessons: Steps) -> None:
         self.parts, self.lessons, self.like = parts, lessons, next(parts.actor.parameters())
         self.seen = parts.window.along(lessons) if parts.window else lessons.observations
         self.actions, table = (
@@ -158,9 +156,6 @@ class _Pupil:
         )
         targets = np.where(is_box, units, self.actions - table["low"])
         sides = (self.actions >= table["high"]) * 1.0 - (self.actions <= table["low"])
-        sides *= tuning.beyond_bounds > 0
-        targets += is_box * sides * tuning.beyond_bounds * spread
-        self.sharpness = math.sqrt(np.sum(~is_box)) if tuning.keeps_together else 1.0
         self._columns = [self._tensor(array).to(self.like) for array in (targets, sides, 1 / size, self.spread_outputs)]
 
     def loss(self, rows: np.ndarray) -> Tensor:
@@ -188,13 +183,6 @@ class _Pupil:
                 paces[own], flat.vector[own] = shares[index], 0
                 flat.vector[own[-1]] = self._columns[0][self._tensor(self._acts), index].mean()
         return paces
-
-    def sharpen(self) -> None:
-        """Where the clone is unsure, each component would waver on its own, and the action would be nobody's."""
-        last, table = [*self.parts.actor.modules()][-1], self.parts.head.components(self.parts.action_space)
-        rows = [row for part in table for row in range(part["at"], part["at"] + part["n_values"])]
-        for weights in last.parameters() if type(last) is torch.nn.Linear else ():
-            weights[rows] *= self.sharpness if weights.requires_grad else 1
 
     def match(self, rows: np.ndarray) -> Match:
         chosen = self.parts.head(self._outputs(rows), self._masks(rows)).mode().reshape(len(rows), -1).cpu().numpy()
@@ -226,8 +214,8 @@ def _box_loss(
 
 def _choice_loss(head: ActionHead, outputs: Tensor, masks: Tensor | None, targets: Tensor) -> Tensor:
     allowed = (torch.ones_like(outputs, dtype=torch.bool) if masks is None else masks).split(head.sizes, 1)
-    losses = []
+    losses, doubt = [], DOUBT / head.n_components
     for logits, flags, index in zip(outputs.split(head.sizes, 1), allowed, targets.long().split(1, 1), strict=True):
         logs = logits.masked_fill(~flags, -math.inf).log_softmax(1).masked_fill(~flags, 0)
-        losses.append(-(1 - DOUBT) * logs.gather(1, index).mean() - DOUBT * (logs.sum(1) / flags.sum(1)).mean())
+        losses.append(-(1 - doubt) * logs.gather(1, index).mean() - doubt * (logs.sum(1) / flags.sum(1)).mean())
     return torch.stack(losses).sum()

@@ -4,6 +4,7 @@ Finding the scale at which a wide Box's actions matter.
 An untrained Gaussian fills its whole range. Where the bound is only generous, nearly all its actions are then too large
 to learn from. So the first blocks climb a ladder of ranges near 0, each some times wider than the last, with the actor
 held still. Learning starts on the last rung that did not pay clearly less than a narrower one, which is often the top.
+Small actions may only cost where large ones pay, so the climb ends early only once some rung has beaten doing nothing.
 """
 
 import math
@@ -21,7 +22,8 @@ class Ladder:
     """
     :param radius: Half the width of the present rung; 0 unless the ladder is being climbed.
     :param factor: From one rung to the next.
-    :param nothing: The score of actions that are all next to 0. That comes first, and is only for the alarms.
+    :param chosen: The radius to start from, as things stand. If all pay clearly less than nothing, it is the best.
+    :param nothing: The score of actions that are all next to 0, which come before the first rung.
     :param best: The highest score so far, and ``spread`` what counts as clearly less.
     :param checksum: Of the actor as the ladder left it. Weights that the user has set are not touched.
     """
@@ -29,6 +31,7 @@ class Ladder:
     radius: float = 0.0
     factor: float = 0.0
     chosen: float = 0.0
+    chosen_score: float = 0.0
     nothing: float = 0.0
     best: float = 0.0
     spread: float = 0.0
@@ -54,12 +57,11 @@ class Ladder:
         :param counts: False if this score broke a limit, so that a wider rung need not match it.
         """
         parts = wide_components(components, first)
+        is_less = self.has_best and score < self.best - self.spread
         if self.radius < first:
             self.nothing = score
-            return self._place(actor, parts, first)
-        is_less = self.has_best and score < self.best - self.spread
-        if not is_less:
-            self.chosen = self.radius
+        elif not (is_less and self.chosen and score <= self.chosen_score):
+            self.chosen, self.chosen_score = self.radius, score
         if counts and (not self.has_best or score > self.best):
             self.best, self.spread, self.has_best = score, spread, True
         is_past_a_peak = is_less and self.best > self.nothing + self.spread
@@ -67,7 +69,7 @@ class Ladder:
             self._place(actor, parts, self.chosen)
             self.radius = 0.0
         else:
-            self._place(actor, parts, self.radius * self.factor)
+            self._place(actor, parts, first if self.radius < first else self.radius * self.factor)
 
     def stop_if_edited(self, actor: nn.Module) -> None:
         if self.radius and not math.isclose(_checksum(actor), self.checksum, rel_tol=1e-9):

@@ -93,7 +93,10 @@ class Reviewer:
         if ladder.radius:
             counts = bool((engine.book.totals <= self.reviews.trials.bounds * block.span).all())
             per_unit = spread / 2 * block.n_rewards / block.elapsed
+            tried = ladder.radius
             ladder.climb(engine.parts.actor, engine.components, self.tuning.first_radius, score, per_unit, counts)
+            if not ladder.radius and ladder.chosen < tried:  # The wider rungs' states and rewards say nothing now.
+                engine.parts.normalizer.counts[:] = engine.book.estimates.memory = 1
         biases = engine.actor_vector[engine.book.mean_places[0, -1] - engine.components[0]["at"] :].numpy(force=True)
         self.set_mean_paces(biases[engine.components["spread_at"] * (engine.components["n_values"] == 0)])
         engine.book.estimates.n_overridden = float(engine.book.clock[0])
@@ -108,7 +111,7 @@ class Reviewer:
             if course.has_changed(score, spread) and self.tuning.restarts:
                 self._restart()
             if self.reviews.ladder.has_best and course.n_scores <= 2:  # Each rung was an untrained policy too.
-                course.first = max(course.first, self.reviews.ladder.best, self.reviews.ladder.nothing)
+                course.first = max(course.first, self.reviews.ladder.best)
             alarms.review_level(course, block, score)
         if book.mean_places.size and block.n_updates:
             self.set_mean_paces(book.spread_totals / block.n_updates)

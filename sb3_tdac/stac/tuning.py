@@ -28,7 +28,6 @@ class Tuning:
     :param first_radius: Half the width of the narrowest range near 0 that is tried in a wide Box.
     :param restarts: Whether the age starts again when the task has changed.
     :param teacher_age: The age of a policy that has just imitated a teacher.
-    :param beyond_bounds: Where a teacher's action lay on a bound, the clone's mean lies this many spreads past it.
     :param keeps_together: Whether a clone with several components explores less than one with a single one.
     """
 
@@ -49,5 +48,4 @@ class Tuning:
     first_radius: float = 2.0
     restarts: bool = True
     teacher_age: float = 1_000_000
-    beyond_bounds: float = 2.0
     keeps_together: bool = True

@@ -130,8 +130,9 @@ class MixedActions(ActionDistribution):
 
 class GatedActions(ActionDistribution):
     """
-    ``rest`` with probability ``sigmoid(logit)``, and otherwise a draw from ``inner``. The entropy is the sum of the two
-    draws' own. The first component's uniform draw serves the gate too.
+    ``rest`` with probability ``sigmoid(logit)``, and otherwise a draw from ``inner``. The first component's uniform draw
+    serves the gate too. The entropy of ``inner`` counts as often as it acts, but does not pull on the gate, since a
+    Gaussian's depends on the action's unit.
 
     :param is_countable: Whether ``inner`` gives ``rest`` a probability, and not a density.
     """
@@ -157,8 +158,9 @@ class GatedActions(ActionDistribution):
         return torch.where(is_at_rest, resting, acting).to(inner.dtype)
 
     def entropy(self) -> Tensor:
-        inner, logit = self.inner.entropy(), self.logit
-        return inner - (logit.sigmoid() * logsigmoid(logit) + (-logit).sigmoid() * logsigmoid(-logit)).to(inner.dtype)
+        inner, logit, acting = self.inner.entropy(), self.logit, (-self.logit).sigmoid()
+        own = -logit.sigmoid() * logsigmoid(logit) - acting * logsigmoid(-logit)
+        return (own + acting.detach() * inner).to(inner.dtype)
 
     def mode(self) -> Tensor:
         return self._resting(self.logit > 0, self.inner.mode())
