@@ -1,13 +1,15 @@
 """
 Sharing the time among runs.
 
-In each stage the run that leads has a core to itself, so a search loses little beside one plain run. The others share
-the remaining cores, and fewer of them go on each time. In the last stages the best checkpoint is finished in several
-ways.
+In each stage the run that leads has a core to itself, so a search loses little beside one plain run. The other cores
+first give each other way of training a fair trial, one after another. A trial is counted in steps, since a run that is
+cut shorter shows nothing. With the time that is left, the runners-up go on, and fewer of them each time. In the last
+stages the best checkpoint is finished in several ways.
 """
 
 import itertools
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -19,8 +21,10 @@ from sb3_tdac.search.lanes import GLANCE, Lane, Lanes
 from sb3_tdac.search.recipes import Leg
 from sb3_tdac.search.worker import Checkpoint, Job
 
-# Of the time, and how many runs go on beside the leader. All start in the first stage.
+# Of the time, and how many runs go on beside the leader.
 STAGES = (0.2, 0), (0.17, 2), (0.19, 1), (0.22, 0), (0.22, 0)
+OPEN_STAGES = 3  # in which trials may begin; one more may finish them
+TRIAL, N_COOLINGS = 240_000, 4  # steps, and the parts of them after which a run's exploring may be cut
 MOST_SLICES = 4  # checkpoints of a run in a stage
 GRACE = 10.0  # seconds past the end, after which another process is taken to hang
 RACE_MISS = 0.5  # A run may lead though it is not yet sure to meet the limits.
@@ -43,6 +47,14 @@ class Run:
     def rank(self) -> tuple[float, ...]:
         return max(map(rank, self.recent[-2:]))
 
+    @property
+    def n_steps(self) -> int:
+        return sum(leg.n_steps for leg in self.latest.recipe) if self.latest else 0
+
+    @property
+    def cooling(self) -> float:
+        return (self.latest.recipe[0] if self.latest else self.leg).cooling if self.n_steps < TRIAL else 1.0
+
 
 class Race:
     """
@@ -58,30 +70,24 @@ class Race:
         self.checkpoints: list[tuple[float, Checkpoint]] = []
         self._seeds, self._lock, self._end = itertools.count(first_seed), threading.Lock(), 0.0
 
-    def run(
-        self, default: Leg, others: list[Leg], late: Callable[[], list[Leg]], floor: tuple[float, ...], end: float
-    ) -> None:
-        """
-        :param late: Starts that are worth their time, given how the first two stages went.
-        :param floor: The rank of the best constant action. Until a run is above it, the scores say little about which
-            will be, so the runs go on in the order of their entry.
-        """
-        self._end = end
+    def run(self, default: Leg, others: list[Leg], late: Callable[[], list[Leg]], end: float) -> None:
+        """:param late: Starts that are worth their time, given how the first two stages went."""
+        self._end, n_spare = end, self.lanes.count(only_ready=False) - 1 - len(others)
+        first, *trials = self._enter([default, *others, *[replace(default, label="another seed")] * n_spare])
         for index, (share, n_kept) in enumerate(STAGES):
             seconds = (end - time.perf_counter()) * share / sum(later for later, _ in STAGES[index:])
             n_lanes, standing = self.lanes.count(only_ready=index > 0), self.standing()
-            is_open = bool(standing) and standing[0].rank() <= floor
             if not standing:
-                entered = self._starters(default, others, seconds, n_lanes)
-            elif n_kept or is_open:
-                ordered = sorted(standing, key=self.runs.index) if is_open else standing
-                entered = ordered[: max(n_kept + 1, n_lanes, 2)] + self._enter(late() if index == 2 else [])
+                entered = [first]
+            elif n_kept:
+                entered = standing[: max(n_kept + 1, n_lanes)]
+                trials = self._enter(late() if index == 2 else []) + trials
             else:
                 entered = self._finishers(n_lanes)
-            for run in entered:
-                if run.recent and (cooling := run.recent[-1].recipe[0].cooling) < 1:
-                    run.leg = replace(run.leg, factors={"ent_coef": cooling})
-            self._stage(entered, seconds, n_lanes)
+            is_open = index < OPEN_STAGES or not standing
+            trials = [run for run in trials if not run.error and run.n_steps < TRIAL]
+            due = [run for run in trials if is_open or (run.recent and index == OPEN_STAGES)]
+            self._stage([*dict.fromkeys([entered[0], *due, *entered])], due, seconds, n_lanes)
 
     def standing(self) -> list[Run]:
         """The best first. Of equals, the one that was entered first."""
@@ -96,34 +102,34 @@ class Race:
         self.runs += runs
         return runs
 
-    def _starters(self, default: Leg, others: list[Leg], seconds: float, n_lanes: int) -> list[Run]:
-        """As many as can each learn for longer than it takes to score them. Spare cores get other seeds."""
-        n_affordable = max(int(seconds * max(n_lanes - 1, 0.5) / (3 * self.slice_cost)), n_lanes - 1, 1)
-        spare = [replace(default, label="another seed")] * (n_lanes - 1 - len(others))
-        return self._enter([default, *others[:n_affordable], *spare])
-
     def _finishers(self, n_lanes: int) -> list[Run]:
         best = self.best()[0]
         legs = itertools.islice(itertools.cycle(recipes.finishes(best.recipe)), max(n_lanes - 1, 1))
         return [self.standing()[0], *self._enter(legs, best)]
 
-    def _stage(self, runs: list[Run], seconds: float, n_lanes: int) -> None:
-        leaders_share = 1.0 if n_lanes > 1 or len(runs) == 1 else 0.6
-        others_share = min((n_lanes - leaders_share) / max(len(runs) - 1, 1), 1.0)
-        queue = {run: seconds * (others_share if index else leaders_share) for index, run in enumerate(runs)}
+    def _stage(self, queue: list[Run], trials: list[Run], seconds: float, n_lanes: int) -> None:
+        """:param queue: The leader, the ``trials``, and then the runs that share what is left."""
+        leader, end = queue[0], time.perf_counter() + seconds
         busy: dict[Lane, float] = {}  # until when, by the plan
         last: dict[Lane, Run] = {}
+
+        def share_of(run: Run) -> float:
+            if run is leader:
+                return 1.0 if n_lanes > 1 or not queue else 0.6
+            return 1.0 if run in trials else min(max(n_lanes - 1, 1) / (len(queue) + 1), 1.0)
 
         def work(lane: Lane) -> bool:
             with self._lock:
                 busy.pop(lane, None)
-                # A run goes on where its model is, unless that would leave a core idle.
-                free = (run for run in queue if run.lane in (lane, None))
-                if run := next(free, None) or next(iter(queue), None):
-                    busy[lane], last[lane] = time.perf_counter() + queue.pop(run), run
+                now, run = time.perf_counter(), None
+                if queue and (end - now > 2 * self.slice_cost or leader in queue or not self.checkpoints):
+                    # The leader goes on where its model is, which saves loading it.
+                    is_elsewhere = queue[0] is leader and leader.lane not in (lane, None) and leader.lane not in last
+                    run = queue.pop(1 if is_elsewhere and len(queue) > 1 else 0)
+                    busy[lane], last[lane] = now + share_of(run) * (end - now), run
                 others_end = max(busy.values(), default=None)
             if run is not None:
-                self._train(run, lane, min(busy[lane], self._end))
+                self._train(run, lane, min(busy[lane], self._end), run in trials and run is not leader)
                 return True
             return others_end is not None and lane in last and self._fill_in(last[lane], lane, others_end)
 
@@ -140,18 +146,21 @@ class Race:
             self._train(run, lane, min(others_end if others_end > now else now + 3 * least, self._end))
         return True
 
-    def _train(self, run: Run, lane: Lane, end: float) -> None:
-        n_slices = min(max(int((end - time.perf_counter()) / (6 * self.slice_cost)), 1), MOST_SLICES)
-        for left in range(n_slices, 0, -1):
-            seconds = (end - time.perf_counter()) / left
-            if run.error or (seconds <= 0 and self.checkpoints):
-                return
+    def _train(self, run: Run, lane: Lane, end: float, is_trial: bool = False) -> None:
+        seconds = end - time.perf_counter()
+        longest = seconds / min(max(int(seconds / (6 * self.slice_cost)), 1), MOST_SLICES)
+        while not run.error and (seconds > 0 or not self.checkpoints) and not (is_trial and run.n_steps >= TRIAL):
+            cooling, part = run.cooling, TRIAL // N_COOLINGS if run.cooling < 1 else TRIAL if is_trial else sys.maxsize
+            job = Job(run.latest, run.leg, min(longest, seconds), self.futures, part - run.n_steps % part)
             try:
-                run.latest = lane.call("train", Job(run.latest, run.leg, seconds, self.futures))
+                run.latest = lane.call("train", job)
             except Exception as error:  # The user's code may raise anything.
                 run.error = None if self.lanes.is_closed else error
                 return
             run.recent.append(run.latest)  # type: ignore[arg-type]
-            run.leg, run.lane = Leg("", next(self._seeds)), lane
+            cools = cooling < 1 and run.n_steps % part == 0
+            run.leg, run.lane = Leg("", next(self._seeds), factors={"ent_coef": cooling} if cools else {}), lane
             self.checkpoints.append((time.perf_counter(), run.recent[-1]))
             self._tick()
+            if (seconds := end - time.perf_counter()) < min(2 * self.slice_cost, longest / 2):
+                return

@@ -14,6 +14,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from sb3_tdac.core.goal import EPISODE, STEP
 from sb3_tdac.simulation.world import World
 from sb3_tdac.stac import STAC
+from sb3_tdac.stac.automatic import default_gate
 
 TEACHER_STEPS = 4000
 LEAST_REACH = 2.0  # in the action's own units; a generous bound says nothing about the size of a useful change
@@ -32,7 +33,7 @@ class Leg:
     :param factors: By which attributes of the model are multiplied.
     :param imitates: Whether it starts from the baseline.
     :param biases: Values for some of the actor's last biases, so that it starts near one action.
-    :param cooling: The run's ``ent_coef`` is multiplied by this at each later stage of the race.
+    :param cooling: The run's ``ent_coef`` is multiplied by this after each part of its trial.
     """
 
     label: str
@@ -102,23 +103,37 @@ def challengers(base: Leg, world: World, terminates: bool, steady: Leg) -> Itera
     def variant(label: str, settings: dict[str, Any] = base.settings, **more: Any) -> Leg:
         return Leg(label, settings=settings | more)
 
+    def held(n_steps: int, factor: float) -> Leg:
+        """Held actions make few updates, and their noise does not cancel."""
+        factors = {"learning_rate": factor, "critic_learning_rate": factor, "ent_coef": 1 / factor}
+        return replace(variant(f"actions held for {n_steps} steps", by_step, action_repeat=n_steps), factors=factors)
+
+    space, head = world.env.action_space, world.head
+    has_gate, is_quantity = default_gate(space), not head["low"].any() and not head["n_values"].all()
+    gated = variant("no gate" if has_gate else "a gate for doing nothing", policy_kwargs={"gate": not has_gate})
     if isinstance(world.env.observation_space, spaces.Discrete):
         yield replace(variant("a table that explores much at first", **TABLE), cooling=0.5)
+    if is_quantity:
+        yield gated
     if not world.has_masks:
-        yield variant("actions held for 4 steps", by_step, action_repeat=4)
-        yield variant("actions held for 16 steps", by_step, action_repeat=16)
+        yield held(8, 4)
+    yield variant("a short horizon", gamma=0.9)
     yield variant("no reward for exploring", ent_coef=0)
-    if len(world.head) > 1:
-        yield steady
     if may_change_unit:
         yield variant("reward per step", no_unit)
     elif terminates and goal.per == STEP:
         yield variant("no idle steps", reset_delay=0)
     yield replace(base, label="larger steps", factors={"learning_rate": 3, "critic_learning_rate": 3})
-    if len(world.head) == 1:
-        yield steady
-    yield variant("a short horizon", gamma=0.95)
+    if not (is_quantity or isinstance(space, spaces.Discrete)):
+        yield gated
+    yield steady
+    if not world.has_masks:
+        yield held(3, 2)
     yield replace(base, label="more exploring", factors={"ent_coef": 3})
+
+
+def hinted(base: Leg, settings: dict[str, Any]) -> Leg:
+    return Leg(", ".join(f"{name}={value!r}" for name, value in settings.items()), settings=base.settings | settings)
 
 
 def from_baseline(base: Leg) -> Leg:
@@ -139,6 +154,8 @@ def from_constant(base: Leg, untrained: STAC, row: np.ndarray) -> Leg:
             biases[part["spread_at"]] = (
                 np.log(np.expm1(share * np.logaddexp(part["std_offset"], 0))) - part["std_offset"]
             )
+    if gate_at := head["gate_at"][0]:
+        biases[gate_at] = np.log(STAY / (1 - STAY)) * (1 if (row == head["rest"]).all() else -1)
     rounded = {int(index): float(f"{bias:.6g}") for index, bias in biases.items()}
     return Leg("a start from the best constant action", settings=base.settings | {"ent_coef": 0}, biases=rounded)
 

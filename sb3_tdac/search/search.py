@@ -1,7 +1,7 @@
 """A search on a simulator, from its plan to its verdict."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
@@ -46,13 +46,17 @@ def search(
     n_workers: int,
     shown: bool,
     settings: dict[str, Any] | None = None,
+    hints: Sequence[dict[str, Any]] = (),
 ) -> Found:
-    """:param settings: Arguments of STAC that every run gets."""
+    """
+    :param settings: Arguments of STAC that every run gets. A way of training that would change one is left out.
+    :param hints: Further arguments, each for a run that is tried before the usual ones.
+    """
     task = Task(_portable(make_env), goal, baseline, settings or {})
     with ExitStack() as stack:
         lanes = stack.enter_context(closing(Lanes(task, n_workers)))
         stack.enter_context(_as_a_guest())
-        search = _Search(stack.enter_context(closing(Worker(task))), lanes, seconds, seed)
+        search = _Search(stack.enter_context(closing(Worker(task))), lanes, seconds, seed, hints)
         bar = stack.enter_context(progress(shown, round(seconds), "Searching", " s"))
         return search.run(bar, f"gym.make({make_env!r})" if isinstance(make_env, str) else "make_env()")
 
@@ -82,9 +86,11 @@ class _Search:
 
     race: Race
 
-    def __init__(self, own: Worker, lanes: Lanes, seconds: float, seed: int | None) -> None:
+    def __init__(
+        self, own: Worker, lanes: Lanes, seconds: float, seed: int | None, hints: Sequence[dict[str, Any]]
+    ) -> None:
         self.task, self.world, self.lanes, self.seconds = own.task, own.world, lanes, seconds
-        self.model = own.untrained
+        self.model, self.hints = own.untrained, [recipes.hinted(own.task.default(), hint) for hint in hints]
         lanes.home, self.untrained = Lane(own), as_player(own.untrained, own.world)
         self.generator = np.random.default_rng(seed)
         self.first_seed = (int(self.generator.integers(2**20)) if seed is None else seed % 2**20) * SEED_SPACING
@@ -98,11 +104,13 @@ class _Search:
 
     def run(self, bar: Any, env_code: str) -> Found:
         self._plan(bar)
-        steady = recipes.from_constant(self.task.default(), self.model, self.constants.best)
-        legs = list(recipes.challengers(self.task.default(), self.world, self.start.count(TERMINATIONS) > 0, steady))
+        default, terminates = self.task.default(), self.start.count(TERMINATIONS) > 0
+        steady = recipes.from_constant(default, self.model, self.constants.best)
+        usual = recipes.challengers(default, self.world, terminates, steady)
+        legs = self.hints + [leg for leg in usual if leg.settings | self.task.settings == leg.settings]
         end, choice, is_interrupted = self.began + self.seconds * (1 - CHOOSING - JUDGING), None, False
         try:
-            self.race.run(self.task.default(), legs, self._late_starts, self.floor, end)
+            self.race.run(default, legs, self._late_starts, end)
             self._check_any_run_worked()
             n_steps, half_time = self._steps(CHOOSING * self.seconds, self.model_pace), (self.began + end) / 2
             choice = choose(self.race, self.shape, new_key(self.generator), n_steps, half_time)
@@ -137,7 +145,6 @@ class _Search:
         self.race = Race(self.lanes, futures, cost, self.first_seed, partial(self._show_progress, bar))
         self.constants = ConstantSearch(world, self._shortened(futures, 0.25), CONSTANTS * self.seconds)
         steady = Constant(world, self.constants.best)
-        self.floor = self._score(steady, futures).rank(RACE_MISS)
         self.baseline = steady if self.task.baseline is None else self.baseline
 
     def _shortened(self, futures: Futures, share: float) -> Futures:

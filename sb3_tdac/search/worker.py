@@ -2,6 +2,7 @@
 
 import io
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -69,6 +70,7 @@ class Job(NamedTuple):
     leg: Leg
     seconds: float
     futures: Futures
+    most_steps: int = sys.maxsize
 
 
 class Worker:
@@ -93,7 +95,7 @@ class Worker:
         with warnings.catch_warnings(action="ignore"):  # They guess at what the scores measure.
             model, recipe = self._resume(job)
             try:
-                n_new = _learn_until(model, end)
+                n_new = _learn_until(model, end, job.most_steps)
                 recipe = (*recipe[:-1], replace(recipe[-1], n_steps=recipe[-1].n_steps + n_new))
                 began, file = time.perf_counter(), io.BytesIO()
                 model.save(file)
@@ -132,13 +134,14 @@ def _place(recipe: Recipe) -> tuple[int, int]:
     return recipe[-1].seed, recipe[-1].n_steps
 
 
-def _learn_until(model: STAC, end: float) -> int:
+def _learn_until(model: STAC, end: float, most_steps: int) -> int:
     n_steps, first = FIRST_CHUNK, model.num_timesteps
     while True:
         began = time.perf_counter()
         model.learn(n_steps, log_interval=None, reset_num_timesteps=False)
         now = time.perf_counter()
         n_steps = min(int(n_steps * (end - now) / (now - began)) // FIRST_CHUNK * FIRST_CHUNK, 30 * n_steps)
+        n_steps = min(n_steps, first + most_steps - model.num_timesteps)
         if n_steps <= 0 or end - now < 0.01:
             return model.num_timesteps - first
 

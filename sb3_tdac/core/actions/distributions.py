@@ -130,9 +130,9 @@ class MixedActions(ActionDistribution):
 
 class GatedActions(ActionDistribution):
     """
-    ``rest`` with probability ``sigmoid(logit)``, and otherwise a draw from ``inner``. The first component's uniform draw
-    serves the gate too. The entropy of ``inner`` counts as often as it acts, but does not pull on the gate, since a
-    Gaussian's depends on the action's unit.
+    ``rest`` with probability ``sigmoid(logit)``, and otherwise a draw from ``inner``. The first component's uniform
+    draw serves the gate too. The entropy of ``inner`` counts as often as it acts, but does not pull on the gate, since
+    a Gaussian's depends on the action's unit.
 
     :param is_countable: Whether ``inner`` gives ``rest`` a probability, and not a density.
     """
