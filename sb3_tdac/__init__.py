@@ -7,6 +7,7 @@ from sb3_tdac.core.errors import DivergenceError
 from sb3_tdac.core.schedules import ByUpdate
 from sb3_tdac.estimation.evaluate import evaluate_policies
 from sb3_tdac.evaluation import evaluate_average_reward
+from sb3_tdac.fitting.simulator import fit_simulator
 from sb3_tdac.search.find import find_policy
 from sb3_tdac.simulation.simulate import simulate_policies
 from sb3_tdac.stac import STAC
@@ -27,6 +28,7 @@ __all__ = [
     "evaluate_average_reward",
     "evaluate_policies",
     "find_policy",
+    "fit_simulator",
     "presets",
     "simulate_policies",
 ]

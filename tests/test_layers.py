@@ -21,7 +21,7 @@ LAYERS = [
     {"diagnostics"},
     {"estimation"},
     {"simulation"},
-    {"comparison"},
+    {"comparison", "fitting"},
     {"search"},
     {"callbacks", "evaluation", "presets"},
     {"__init__"},

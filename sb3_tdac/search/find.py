@@ -6,19 +6,22 @@ import loky
 
 from sb3_tdac.core.errors import check_count, check_flag
 from sb3_tdac.core.goal import Goal
+from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.search.found import Found
+from sb3_tdac.search.from_log import from_log
 from sb3_tdac.search.search import search
 from sb3_tdac.simulation.simulate import check_seconds, checked_seed
 from sb3_tdac.simulation.world import Maker
 
 
 def find_policy(
-    make_env: Maker,
+    make_env: Maker | Transitions,
     *,
     baseline: Any = None,
     seconds: float = 60,
     per: str = "step",
     limits: dict[str, float] | None = None,
+    gamma: float | None = None,
     seed: int | None = 0,
     workers: int | None = None,
     progress_bar: bool = True,
@@ -26,17 +29,33 @@ def find_policy(
     """
     Train STAC in several ways, keep the best policy, and judge it against the baseline on fresh random futures.
 
+    Given a log, it trains on a simulator that it fits to two thirds of the rows, and judges the policy against the
+    logged one by the other third.
+
     Ctrl-C ends the search early, and returns the best policy so far with its verdict.
 
-    :param make_env: An id, or a function that makes one environment.
+    :param make_env: An id, or a function that makes one environment; or a log.
     :param baseline: Today's policy, as :func:`simulate_policies` takes it. By default it is the best constant action.
     :param seconds: The time on the wall, without compiling.
     :param per: What reward is counted per: ``"step"``, ``"episode"``, or the name of a duration in ``info``.
     :param limits: For names in ``info``, the most that each may average, per the same unit.
+    :param gamma: For a log, the discount. By default it is 0.99 if episodes terminate, and otherwise there is none.
     :param seed: Seeds the runs and the futures. How far each run gets still depends on the machine.
     :param workers: The number of cores to use; by default all.
     :param progress_bar: Whether to show one, in a terminal or a notebook.
     """
     seconds, shown, seed = check_seconds(seconds), check_flag("progress_bar", progress_bar), checked_seed(seed)
     n_workers = loky.cpu_count() if workers is None else check_count("workers", workers)
-    return search(make_env, Goal.checked(per, limits), baseline, seconds, seed, n_workers, shown)
+    goal = Goal.checked(per, limits)
+    if isinstance(make_env, Transitions):
+        if baseline is not None:
+            raise ValueError(
+                "baseline was given with a log, whose baseline is the logged policy. Leave it out, and then compare "
+                "with your rule by evaluate_policies, or by simulate_policies on fit_simulator(log)."
+            )
+        return from_log(make_env, goal, gamma, seconds, seed, n_workers, shown)
+    if hasattr(make_env, "to_csv"):
+        raise TypeError("make_env is a table. Make a log of it first, with Transitions.from_dataframe.")
+    if gamma is not None:
+        raise ValueError("gamma was given with a simulator, which is scored without a discount. Say what counts with per.")
+    return search(make_env, goal, baseline, seconds, seed, n_workers, shown)

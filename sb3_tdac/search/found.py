@@ -2,21 +2,34 @@
 
 import os
 import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from sb3_tdac.core.files import atomic_write
 from sb3_tdac.estimation.report import Report
 from sb3_tdac.estimation.verdicts import Result
+from sb3_tdac.logs.layout import Layout
 from sb3_tdac.search import picture
+from sb3_tdac.search.table_policy import TablePolicy
 from sb3_tdac.search.worker import Task
 from sb3_tdac.stac import STAC
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 BASELINE, FOUND = "baseline", "found"
+
+
+class Source(NamedTuple):
+    """What is kept of a log that a policy was found from."""
+
+    layout: Layout | None
+    visits: picture.Visits
+    names: list[str]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -26,7 +39,8 @@ class Found:
 
     :ivar model: An ordinary STAC model, whatever the verdict.
     :ivar report: The report of :func:`simulate_policies` on it and the baseline, named ``"found"`` and ``"baseline"``.
-    :ivar code: The lines that train the same model again.
+        From a log, the baseline is the report's ``logged``.
+    :ivar code: The lines that train the same model again; empty if it was found from a log.
     :ivar n_steps: The steps that all the runs took together.
     """
 
@@ -38,15 +52,34 @@ class Found:
     _task: Task
     _curve: np.ndarray
     _seconds: float
+    _source: Source | None = None
 
     @property
     def result(self) -> Result:
         """The model's row of the report."""
         return self.report[FOUND]
 
+    @property
+    def policy(self) -> Callable[["pd.DataFrame"], Any]:
+        """For a table's log: a function from a DataFrame of the observation columns to actions as the table has them."""
+        if self._source is None or self._source.layout is None:
+            raise AttributeError("Only a policy that was found from a table has columns. Use found.model.predict.")
+        if getattr(self.model, "history", 0):
+            raise AttributeError(
+                f"This policy also reads the last {self.model.history} steps, so it is no function of one row. Use "
+                "found.model.predict, and pass its state back."
+            )
+        return TablePolicy(self.model, self._source.layout)
+
+    def of_log(self, report: Report, notes: list[str], source: Source, seconds: float) -> Self:
+        """:meta private:"""
+        kept = [note for note in self._notes[1:]]
+        return replace(self, report=report, code="", _notes=notes + kept, _source=source)
+
     def __repr__(self) -> str:
         notes = "\n".join(textwrap.fill(note, 100) for note in self._notes)
-        return f"{self.report}\n\n{notes}\n\nTo repeat the winning run:\n{textwrap.indent(self.code, '    ')}"
+        code = f"\n\nTo repeat the winning run:\n{textwrap.indent(self.code, '    ')}" * bool(self.code)
+        return f"{self.report}\n\n{notes}{code}"
 
     def plot(self, path: str | os.PathLike | None = None, names: Sequence[str] | None = None) -> Any:
         """
@@ -56,7 +89,10 @@ class Found:
         :param names: For the axes: of each number of an observation, and then of each of an action.
         :return: The Matplotlib figure.
         """
-        figure = picture.draw(self._task, self.model, self.report[FOUND], self._curve, self._seconds, names)
+        task = self._task
+        if self._source is not None:
+            task, names = task._replace(baseline=self._source.visits), self._source.names if names is None else names
+        figure = picture.draw(task, self.model, self.report[FOUND], self._curve, self._seconds, names)
         if path is not None:
             with atomic_write(path) as file:
                 figure.savefig(file, format=Path(path).suffix[1:].lower() or "png", dpi=110)

@@ -52,9 +52,7 @@ def draw(task: Task, model: Any, result: Result, curve: np.ndarray, seconds: flo
     with make(task.make_env) as env:
         world, n_seen = World(env, task.goal), len(bounds(env.observation_space)[0])
         labels = _labels(env.observation_space, env.action_space, names)
-        is_constant = isinstance(task.baseline, np.ndarray)
-        baseline = Constant(world, task.baseline) if is_constant else as_player(task.baseline, world)
-        both = [_Recorder(player).visits() for player in (baseline, as_player(model, world))]
+        both = [_visits(policy, world) for policy in (task.baseline, model)]
     pairs = _telling_pairs(both[1])
     figure, grid = new_figure(1, len(pairs) + 1, size=(3.9, 3.7))
     for axes, (seen, chosen) in zip(grid[0], pairs, strict=False):
@@ -70,6 +68,13 @@ def draw(task: Task, model: Any, result: Result, curve: np.ndarray, seconds: flo
         parse_math=False,
     )
     return figure
+
+
+def _visits(policy: Any, world: World) -> Visits:
+    """A log's are given."""
+    if isinstance(policy, Visits):
+        return policy
+    return _Recorder(Constant(world, policy) if isinstance(policy, np.ndarray) else as_player(policy, world)).visits()
 
 
 def _labels(seen: spaces.Space, chosen: spaces.Space, names: Sequence[str] | None) -> list[str]:

@@ -79,7 +79,7 @@ def _code(role: str, function: Any, versions: list[Version], n_info: int) -> Any
     if not inspect.isfunction(function):
         raise NotCompilable(f"{role}: it is a {type(function).__name__}, not a plain function. Wrap it in one")
     if _is_ours(function):
-        return built_in(role, function)
+        return built_in(role, getattr(function, "filling_info", function))  # A step's twin writes its numbers out.
     versions.append(Version(function))
     return translate(simulator_role("step", n_info) if role == "step_with_info" else simulator_role(role), versions[-1])
 

@@ -1,0 +1,228 @@
+"""
+The functions of a simulator that was fitted to a log. They are the same for every log, and ``params`` is the model.
+
+A step runs a list of *heads*. Each draws one number of the state from others: a curve gives its mean, and a tree finds
+the logged rows whose leftovers serve as its noise. The first heads stand for the logged policy. The last part of the
+state is a row of *frames*, each with an observation, its mask and its action: the next, the present, and the past.
+"""
+
+import math
+
+import numpy as np
+from numpy import ndarray
+
+from tdac_envs.compiler.jit import helper
+
+# The start of `params`. The first five are switches, and a name that ends in _AT is a place.
+ONLY_MEMBER, DRIVER, STOPPING, QUIET_REWARD, FINE, N_MEMBERS, N_HEADS, N_CLONES, HEADS_AT, WIDTH = range(10)
+N_INFOS, MEANS_AT, FRAMES_AT, SHOWN_AT, STARTS_AT, N_STARTS, MASKS_AT, N_FLAGS, HEADER = range(10, 19)
+GIVEN, LOGGED, STEADY = range(3)  # drivers: the given action, the logged policy, and that policy without its noise
+# A head. It runs if the slot WHEN holds WHEN_VALUE, and adds its draw to the slot BASE.
+SLOT, KIND, WHEN, WHEN_VALUE, BASE, CENTRE, SCALE, LOW, HIGH, SEEN_LOW, SEEN_HIGH, MARGIN, EVIDENCE = range(13)
+N_INPUTS, N_BENT, N_UNITS, INPUTS_AT, WEIGHTS_AT, NODES_AT, N_LEAVES, POOLS_AT, COUNTS_AT, FLAGS_AT = range(13, 23)
+HEAD = 23
+AMOUNT, WHOLE, CHANCE, LABEL = range(4)  # A chance is that of HIGH, rather than LOW.
+# The start of the state. After the log's own named numbers come two of ours: whether the step was unsupported, and one
+# over the number of rows that speak for its action.
+MOST_INPUTS = 96
+ZERO, MEMBER, MEAN, MOVES, ENDED, REWARD, INFOS = range(MOST_INPUTS, MOST_INPUTS + 7)
+RATES = (1 / 8, 1 / 32, 1 / 128)  # of the running means of a frame
+
+# A step's strain is 1 at the edge of what the log supports.
+ENOUGH_ROWS = 5.0  # that speak for an action
+AGREEMENT = 0.5  # of a head's scale, by which two members may differ
+UNSUPPORTED, MOST_STRAIN = 1.5, 5.0
+
+
+@helper
+def _read(state: ndarray, params: ndarray, at: int) -> float:
+    """A slot's number, or whether it holds a label."""
+    value, label = state[int(params[at])], params[at + 1]
+    if math.isnan(label):
+        return value
+    return 1.0 if value == label else 0.0
+
+
+@helper
+def _curve(state: ndarray, params: ndarray, head: int, member: int) -> float:
+    """Of the inputs that lie at the start of the state."""
+    n_inputs, n_bent, n_units = int(params[head + N_INPUTS]), int(params[head + N_BENT]), int(params[head + N_UNITS])
+    at = int(params[head + WEIGHTS_AT]) + member * (1 + n_inputs + n_units * (n_bent + 2))
+    total = params[at]
+    for i in range(n_inputs):
+        total += params[at + 1 + i] * state[i]
+    at += 1 + n_inputs
+    for _ in range(n_units):
+        z = params[at + 1]
+        for i in range(n_bent):
+            z += params[at + 2 + i] * state[i]
+        total += params[at] * math.sqrt(1 + z * z)
+        at += n_bent + 2
+    return total
+
+
+@helper
+def _look(state: ndarray, params: ndarray, head: int) -> int:
+    """Put the head's inputs and its curve into the state, and return its leaf."""
+    at = int(params[head + INPUTS_AT])
+    for i in range(int(params[head + N_INPUTS])):
+        value = _read(state, params, at) - params[at + 2]
+        if params[at + 3] != ZERO:  # a product
+            value *= _read(state, params, at + 3) - params[at + 5]
+        state[i] = (value - params[at + 6]) * params[at + 7]
+        at += 8
+    state[MEAN] = _curve(state, params, head, int(state[MEMBER]))
+    root = int(params[head + NODES_AT])
+    at = root
+    while params[at + 3] >= 0:
+        at = root + 5 * int(params[at + 3] if _read(state, params, at) <= params[at + 2] else params[at + 4])
+    return int(params[at + 4])
+
+
+@helper
+def _value(state: ndarray, params: ndarray, head: int, leaf: int, quantile: float) -> float:
+    """Before any rounding. A negative quantile asks for the mean."""
+    at = int(params[head + POOLS_AT]) + 3 * (int(state[MEMBER]) * int(params[head + N_LEAVES]) + leaf)
+    noise = params[at + 2] if quantile < 0 else params[int(params[at]) + int(quantile * params[at + 1])]
+    mean = state[MEAN]
+    if params[head + KIND] == CHANCE:
+        return 0.5 + 0.5 * math.tanh(mean / 2) if params[head + SCALE] > 0 else params[at + 2]
+    mean = state[int(params[head + BASE])] + params[head + CENTRE] + params[head + SCALE] * mean
+    return noise + (min(max(mean, params[head + LOW]), params[head + HIGH]) if params[head + SCALE] > 0 else mean)
+
+
+@helper
+def _settled(params: ndarray, head: int, value: float, draw: float) -> float:
+    """Rounding at random keeps the mean."""
+    if params[head + KIND] == CHANCE:
+        return params[head + HIGH] if draw < value else params[head + LOW]
+    if params[head + KIND] == WHOLE:
+        value = float(math.floor(value + 0.02 + 0.96 * draw))
+    return min(max(value, params[head + LOW]), params[head + HIGH])
+
+
+@helper
+def _beyond(params: ndarray, head: int, value: float) -> float:
+    return max(params[head + SEEN_LOW] - value, value - params[head + SEEN_HIGH], 0.0) / params[head + MARGIN]
+
+
+@helper
+def _flags_at(state: ndarray, params: ndarray) -> int:
+    """The present mask, whose number is the first of a frame."""
+    return int(params[MASKS_AT] + state[int(params[FRAMES_AT] + params[WIDTH])] * params[N_FLAGS])
+
+
+@helper
+def _allowed(state: ndarray, params: ndarray, head: int, value: float) -> float:
+    at, low = _flags_at(state, params) + int(params[head + FLAGS_AT]), params[head + LOW]
+    best, distance = value, math.inf
+    for i in range(int(params[head + HIGH] - low) + 1):
+        if params[at + i] > 0 and abs(low + i - value) < distance:
+            best, distance = low + i, abs(low + i - value)
+    return best
+
+
+@helper
+def _take(state: ndarray, params: ndarray, head: int, given: float, quantile: float, draw: float) -> float:
+    """Enter one number of the action, and return one over the number of rows that speak for it."""
+    leaf, kind, low = _look(state, params, head), params[head + KIND], params[head + LOW]
+    usual, n_labels = _value(state, params, head, leaf, -1.0), int(params[head + HIGH] - low) + 1
+    if params[DRIVER] == LOGGED:
+        given = _settled(params, head, _value(state, params, head, leaf, quantile), draw)
+    elif params[DRIVER] == STEADY:
+        given = _settled(params, head, usual if kind == LABEL else _value(state, params, head, leaf, 0.5), 0.5)
+    if params[DRIVER] != GIVEN and params[head + FLAGS_AT] >= 0:
+        given = _allowed(state, params, head, given)
+    given = min(max(given, low), params[head + HIGH])
+    state[int(params[head + SLOT])] = given
+    if kind == LABEL:
+        return 1 / (0.5 + params[int(params[head + COUNTS_AT]) + leaf * n_labels + int(given - low)])
+    if kind == CHANCE:
+        return 1 / (0.5 + params[head + EVIDENCE] * (usual if given > low else 1 - usual))
+    return (given - usual) * (given - usual) / params[head + EVIDENCE]
+
+
+@helper
+def _draw(state: ndarray, params: ndarray, head: int, quantile: float, draw: float) -> float:
+    """Fill the head's slot, and return the strain."""
+    leaf, slot, kind = _look(state, params, head), int(params[head + SLOT]), params[head + KIND]
+    value = _value(state, params, head, leaf, quantile)
+    if slot == REWARD and params[QUIET_REWARD] > 0:
+        value, low, high = _value(state, params, head, leaf, -1.0), params[head + LOW], params[head + HIGH]
+        state[slot] = low + value * (high - low) if kind == CHANCE else min(max(value, low), high)
+    else:
+        state[slot] = _settled(params, head, value, draw)
+    if kind == LABEL or kind == CHANCE or slot == REWARD:  # noqa: SIM109
+        return 0.0
+    other = _curve(state, params, head, (int(state[MEMBER]) + 1) % int(params[N_MEMBERS]))
+    return max(abs(other - state[MEAN]) / AGREEMENT, _beyond(params, head, state[slot]))
+
+
+@helper
+def _move_on(state: ndarray, params: ndarray) -> None:
+    width, frames, means = int(params[WIDTH]), int(params[FRAMES_AT]), int(params[MEANS_AT])
+    for k in range(len(RATES)):
+        for i in range(width):
+            state[means + k * width + i] += RATES[k] * (state[frames + width + i] - state[means + k * width + i])
+    for i in range(len(state) - 1, frames + width - 1, -1):
+        state[i] = state[i - width]
+
+
+@helper
+def advance(state: ndarray, action: ndarray, params: ndarray, rng: np.random.Generator) -> tuple[float, bool]:
+    """Each head draws twice, whether or not it runs, so that policies meet the same futures."""
+    width, frames, strain, thinness = int(params[WIDTH]), int(params[FRAMES_AT]), 0.0, 0.0
+    for i in range(width):
+        state[frames + i] = state[frames + width + i]
+    state[REWARD] = 0.0
+    for index in range(int(params[N_HEADS])):
+        head, quantile, draw = int(params[HEADS_AT]) + index * HEAD, rng.random(), rng.random()
+        if index < params[N_CLONES]:
+            thinness = max(thinness, _take(state, params, head, action[index], quantile, draw))
+            strain = max(strain, _beyond(params, head, state[int(params[head + SLOT])]))
+        elif state[int(params[head + WHEN])] == params[head + WHEN_VALUE]:
+            strain = max(strain, _draw(state, params, head, quantile, draw))
+    strain = min(max(strain, math.sqrt(ENOUGH_ROWS * thinness)), MOST_STRAIN)
+    ours = INFOS + int(params[N_INFOS])
+    state[ours], state[ours + 1] = 1.0 if strain > UNSUPPORTED else 0.0, thinness
+    _move_on(state, params)
+    excess, stops = max(strain - 1, 0.0), rng.random() < params[STOPPING]
+    return state[REWARD] - params[FINE] * excess * excess, stops or state[ENDED] > 0
+
+
+def reset(state: ndarray, params: ndarray, rng: np.random.Generator) -> None:
+    """A logged state with its past, and a member for the whole episode."""
+    size = len(state) - int(params[MEANS_AT])
+    at = int(params[STARTS_AT]) + size * int(rng.random() * params[N_STARTS])
+    for i in range(size):
+        state[len(state) - size + i] = params[at + i]
+    member = float(int(rng.random() * params[N_MEMBERS]))
+    state[MEMBER] = params[ONLY_MEMBER] if params[ONLY_MEMBER] >= 0 else member
+
+
+def step(state: ndarray, action: ndarray, params: ndarray, rng: np.random.Generator) -> tuple[float, bool, ndarray]:
+    reward, ended = advance(state, action, params, rng)
+    return reward, ended, state[INFOS : INFOS + int(params[N_INFOS]) + 2]
+
+
+def _step_filling_info(
+    state: ndarray, action: ndarray, params: ndarray, rng: np.random.Generator, info: ndarray
+) -> tuple[float, bool]:
+    outcome = advance(state, action, params, rng)
+    for i in range(len(info)):
+        info[i] = state[INFOS + i]
+    return outcome
+
+
+step.filling_info = _step_filling_info  # type: ignore[attr-defined]
+
+
+def observe(state: ndarray, params: ndarray, out: ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = _read(state, params, int(params[SHOWN_AT]) + 2 * i)
+
+
+def action_mask(state: ndarray, params: ndarray, out: ndarray) -> None:
+    at = _flags_at(state, params)
+    for i in range(len(out)):
+        out[i] = params[at + i] > 0

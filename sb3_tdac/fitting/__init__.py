@@ -1,0 +1,1 @@
+"""A simulator fitted to a log."""
