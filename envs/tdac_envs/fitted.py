@@ -15,7 +15,8 @@ from tdac_envs.compiler.jit import helper
 
 # The start of `params`. The first five are switches, and a name that ends in _AT is a place.
 ONLY_MEMBER, DRIVER, STOPPING, QUIET_REWARD, FINE, N_MEMBERS, N_HEADS, N_CLONES, HEADS_AT, WIDTH = range(10)
-N_INFOS, MEANS_AT, FRAMES_AT, SHOWN_AT, STARTS_AT, N_STARTS, MASKS_AT, N_FLAGS, HEADER = range(10, 19)
+N_INFOS, MEANS_AT, FRAMES_AT, SHOWN_AT, STARTS_AT, N_STARTS, MASKS_AT, N_FLAGS, ANGLES_AT, N_ANGLES = range(10, 20)
+HEADER = 20
 GIVEN, LOGGED, STEADY = range(3)  # drivers: the given action, the logged policy, and that policy without its noise
 # A head. It runs if the slot WHEN holds WHEN_VALUE, and adds its draw to the slot BASE.
 SLOT, KIND, WHEN, WHEN_VALUE, BASE, CENTRE, SCALE, LOW, HIGH, SEEN_LOW, SEEN_HIGH, MARGIN, EVIDENCE = range(13)
@@ -161,6 +162,10 @@ def _draw(state: ndarray, params: ndarray, head: int, quantile: float, draw: flo
 @helper
 def _move_on(state: ndarray, params: ndarray) -> None:
     width, frames, means = int(params[WIDTH]), int(params[FRAMES_AT]), int(params[MEANS_AT])
+    for k in range(int(params[N_ANGLES])):
+        cos, sin = int(params[int(params[ANGLES_AT]) + 2 * k]), int(params[int(params[ANGLES_AT]) + 2 * k + 1])
+        radius = max(math.hypot(state[cos], state[sin]), 1e-9)
+        state[cos], state[sin] = state[cos] / radius, state[sin] / radius
     for k in range(len(RATES)):
         for i in range(width):
             state[means + k * width + i] += RATES[k] * (state[frames + width + i] - state[means + k * width + i])

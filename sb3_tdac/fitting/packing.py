@@ -39,6 +39,7 @@ def pack(model: Model) -> np.ndarray:
         flags_at += head.question.column.n_labels
     records += [_record(model, head, vector, is_clone=False) for head in model.heads]
     starts = tape.some(start_rows(model), MOST_STARTS, model.rng)
+    angles = _angles(tape)
     entries = {
         fitted.ONLY_MEMBER: -1,
         fitted.FINE: FINE * tape.values(fitted.REWARD, model.rows).std(),
@@ -55,6 +56,8 @@ def pack(model: Model) -> np.ndarray:
         fitted.N_STARTS: len(starts),
         fitted.MASKS_AT: vector.add(masks),
         fitted.N_FLAGS: masks.shape[1],
+        fitted.ANGLES_AT: vector.add(angles),
+        fitted.N_ANGLES: len(angles),
     }
     header[list(entries)] = list(entries.values())
     return np.concatenate([header, *vector.parts])
@@ -66,6 +69,14 @@ def start_rows(model: Model) -> np.ndarray:
     if tape.has_many_episodes and (starts := rows[tape.history.steps.starts[rows]]).size:
         return starts
     return rows[tape.ages[rows] >= min(model.depth, np.median(tape.ages[rows]))]
+
+
+def _angles(tape: Tape) -> np.ndarray:
+    """The next slots of each cosine and sine. Small errors would carry them off their circle, where nothing is known."""
+    squares = tape.now[tape.usable, : tape.n_seen][:: len(tape) // 200 + 1] ** 2
+    is_amount = ((squares > 0) & (squares < 1)).any(0) & (np.ptp(squares, axis=0) > 0.1)
+    are_pairs = (np.abs(squares[:, :, None] + squares[:, None] - 1) < 1e-3).all(0) & is_amount
+    return tape.slot(0, -1) + np.argwhere(np.triu(are_pairs, 1))
 
 
 def _record(model: Model, head: Head, vector: _Vector, is_clone: bool) -> np.ndarray:
