@@ -1,7 +1,7 @@
 """Logs for `benchmark_logs.py`, each with the true system that a policy is then scored on."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -23,6 +23,14 @@ def pid(proportional: float, integral: float, derivative: float) -> Callable[[np
     return control
 
 
+def shop() -> gym.Env:
+    return gym.make("tdac/LostSales-v0", max_episode_steps=-1)
+
+
+def base_stock(level: int) -> Callable[[np.ndarray], float]:
+    return lambda stock: max(level - stock.sum(), 0)
+
+
 def record(env: gym.Env, controller: Callable, n_steps: int, noise: Any, seed: int) -> Transitions:
     """A controller's log, with normal noise on its actions. As a plant's historian would, it keeps no propensities."""
     rng, space, rows = np.random.default_rng([seed, 1]), env.action_space, []
@@ -41,6 +49,40 @@ def record(env: gym.Env, controller: Callable, n_steps: int, noise: Any, seed: i
     return Transitions(**columns, observation_space=env.observation_space, action_space=space, autoreset="disabled")
 
 
+def remembering(model: Any) -> Callable:
+    """A model as a controller, with its history and its held actions."""
+    state = None
+
+    def control(seen: np.ndarray) -> np.ndarray:
+        nonlocal state
+        action, state = model.predict(seen, state, np.array([state is None]), deterministic=True)
+        return action
+
+    return control
+
+
+class Plant(NamedTuple):
+    """:param controller: Makes the logged controller for an environment."""
+
+    make_env: Callable[[], gym.Env]
+    controller: Callable[[gym.Env], Callable]
+    n_rows: int
+    noise: Any
+    n_scored: int = 10_000
+    gamma: None = None
+
+    def log(self, seed: int) -> Transitions:
+        return record(env := self.make_env(), self.controller(env), self.n_rows, self.noise, seed)
+
+    def value(self, controller: Callable[[gym.Env], Callable], noise: Any = 0.0) -> float:
+        """The reward per step. Every controller meets the same future."""
+        return float(record(env := self.make_env(), controller(env), self.n_scored, noise, 2**20).rewards.mean())
+
+    def scores(self, found: Any) -> dict[str, float]:
+        own, logged = self.value(lambda env: remembering(found.model)), self.value(self.controller, self.noise)
+        return {"found": own, "logged": logged, "without noise": self.value(self.controller)}
+
+
 def customers(policy: Callable | None, n: int, n_weeks: int, seed: int) -> pd.DataFrame:
     """The world of docs/policy-evaluation.md. Without a policy, offers are random. One seed is one future for all."""
     rng, weeks = np.random.default_rng(seed), []
@@ -56,8 +98,8 @@ def customers(policy: Callable | None, n: int, n_weeks: int, seed: int) -> pd.Da
     return pd.concat(weeks)
 
 
-def customer_log(seed: int) -> Transitions:
-    table = customers(None, 3000, 26, seed).round({"usage": 2, "margin": 2})
+def customer_log(seed: int, n: int = 3000) -> Transitions:
+    table = customers(None, n, 26, seed).round({"usage": 2, "margin": 2})
     return Transitions.from_dataframe(
         table, ["usage", "plan"], "offer", "margin", episode="customer", time="week", terminated="left"
     )
