@@ -112,7 +112,12 @@ def task(kind: str, seed: int) -> Plant | Table:
         "lost sales": Plant(shop, _rule(base_stock(int(rng.integers(13, 23)))), 3000, 1.5),
         "dead time": Plant(late, tuned, 6000, rng.uniform(0.1, 0.3)),
         "300 customers": small_table,
-        "trap: no noise": [in_oven(4000, 0), in_oven(4000, 0), Plant(late, tuned, 4000, 0), Plant(shop, orders, 3000, 0)][seed % 4],
+        "trap: no noise": [
+            in_oven(4000, 0),
+            in_oven(4000, 0),
+            Plant(late, tuned, 4000, 0),
+            Plant(shop, orders, 3000, 0),
+        ][seed % 4],
         "trap: hidden state": Plant(partial(prompt, 0.1, rng.uniform(1, 4)), pi(0.3, 40), 4000, 0.1),
         "trap: operator sees the load": Plant(
             partial(prompt, load), pi(1.0, 15, load / 1.5 * rng.uniform(0.5, 1)), 4000, 0.05 * is_odd

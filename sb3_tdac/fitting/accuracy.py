@@ -120,7 +120,9 @@ def _replay(model: Model, blueprint: Blueprint, stretches: np.ndarray, slots: li
     tape, env = model.tape, CompiledEnv(**blueprint.arguments())
     simulated = np.full((N_DRAWS, *stretches.shape, len(slots)), np.nan)
     env.reset(seed=int(model.rng.integers(2**31)))
-    for start, (rows, remembered) in enumerate(zip(stretches, tape.states(stretches[:, 0], len(env.state)), strict=True)):
+    for start, (rows, remembered) in enumerate(
+        zip(stretches, tape.states(stretches[:, 0], len(env.state)), strict=True)
+    ):
         actions = ActionRows(env.action_space).actions(tape.now[rows[rows >= 0], tape.n_seen :])
         for draw in simulated:
             env.reset()

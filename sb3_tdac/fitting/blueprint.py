@@ -45,7 +45,10 @@ class Blueprint(NamedTuple):
 
 def with_formula(formula: Callable[..., float], blueprint: Blueprint) -> Callable[..., tuple]:
     """A step that pays by ``formula``, as :func:`called` calls it. The fitted step then pays only its fine."""
-    size, end = int(blueprint.params[fitted.STARTS_AT] - blueprint.params[fitted.SHOWN_AT]) // 2, len(blueprint.info_names)
+    size, end = (
+        int(blueprint.params[fitted.STARTS_AT] - blueprint.params[fitted.SHOWN_AT]) // 2,
+        len(blueprint.info_names),
+    )
     pay = called(formula, blueprint.observation_space, blueprint.action_space)
 
     def step(state: np.ndarray, action: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> tuple:

@@ -8,23 +8,25 @@ import scipy
 
 from sb3_tdac.fitting.heads import Head
 from sb3_tdac.fitting.model import Model
-from sb3_tdac.fitting.tape import Input
+from sb3_tdac.fitting.tape import Input, Tape
 from sb3_tdac.intervals.doubts import Doubt
-from tdac_envs.fitted import CHANCE, LABEL, MEAN
+from tdac_envs.fitted import AMOUNT, CHANCE, LABEL, MEAN, WHOLE
 
 # An action is explored if what the readings leave of it has this share of its standard deviation, and shows in this
 # share of the rows.
 LEAST_NOISE, LEAST_SHARE = 0.05, 0.03
 ADVISED_SHARE, ADVISED_ROWS = 0.1, 5000
 LEAKS = 0.9, 0.97, 0.99, 1.0  # of the sums that a controller may keep
-WINDOWS = 1, 8  # rows, over which a trace is sought
-LEAST_TRACE, SURE = 0.1, 3.5  # a correlation, and its number of standard errors
+WINDOWS, SLOW = ((0, 1), (0, 8)), (8, 64)  # between so many rows back a trace is sought: of a cause, and of a state
+LEAST_TRACE, LEAST_SLOW, SURE = 0.1, 0.15, 3.5  # correlations, and their number of standard errors
 MOST_NUMBERS = 6_000_000
 
 
 def is_explored(clone: Head) -> bool:
     misses = clone.misses
-    return clone.error > LEAST_NOISE and bool((np.abs(misses - np.median(misses)) > LEAST_NOISE / 2).mean() > LEAST_SHARE)
+    return clone.error > LEAST_NOISE and bool(
+        (np.abs(misses - np.median(misses)) > LEAST_NOISE / 2).mean() > LEAST_SHARE
+    )
 
 
 def advice(clone: Head, n_rows: int = ADVISED_ROWS) -> str:
@@ -40,6 +42,21 @@ def advice(clone: Head, n_rows: int = ADVISED_ROWS) -> str:
 
 
 def doubts(model: Model) -> Iterator[Doubt]:
+    yield from _about_actions(model)
+    for head in (one for one in model.heads if one.kind in (AMOUNT, WHOLE) and one.error > LEAST_NOISE / 2):
+        left = np.zeros(len(model.tape))
+        left[head.question.rows] = scipy.stats.rankdata(head.leftovers) - (len(head.leftovers) + 1) / 2
+        if abs(trace := _correlation(model.tape, head.question.rows, left, left, SLOW)) > LEAST_SLOW:
+            yield Doubt(
+                f"Something that is not in the log changes slowly and moves {head.question.column.name!r}: the "
+                f"simulator's errors have a correlation of {trace:.2f} with those long before. If the actions drive it, "
+                "as they do wear or fouling, a new policy may cost more than the log shows. Log it as a reading.",
+                "memory",
+            )
+            return
+
+
+def _about_actions(model: Model) -> Iterator[Doubt]:
     for clone in (one for one in model.clones if one.question.column.low < one.question.column.high):
         name = clone.question.column.name
         if not is_explored(clone):
@@ -70,15 +87,28 @@ def lasting_trace(model: Model, clone: Head) -> float:
     for head in (one for one in model.heads if one.question.column.name == "reward" and one.error > LEAST_NOISE):
         surprises[head.question.rows] = np.sign(head.leftovers - np.median(head.leftovers))
     for left, window in itertools.product(lefts, WINDOWS):
-        own, reach = left[rows], np.minimum(tape.ages[rows], window)
-        for series in left, surprises:
-            totals = np.append(0, series.cumsum())
-            earlier = totals[rows] - totals[rows - reach]
-            products = own * (earlier + (series is left) * reach * biases[rows] * own)
-            total, size = products.sum() if series is left else abs(products.sum()), np.sqrt((own @ own) * (earlier @ earlier))
-            if total > max(SURE * np.sqrt(products @ products), LEAST_TRACE * size) > 0:
-                traces.append(min(total / size, 1))
-    return float(max(traces))
+        traces += [
+            _correlation(tape, rows, left, left, window, biases),
+            abs(_correlation(tape, rows, left, surprises, window)),
+        ]
+    return max(traces) * (max(traces) > LEAST_TRACE)
+
+
+def _correlation(
+    tape: Tape,
+    rows: np.ndarray,
+    now: np.ndarray,
+    then: np.ndarray,
+    window: tuple[int, int],
+    biases: np.ndarray | None = None,
+) -> float:
+    """Of one series with the sum of another over some earlier rows; 0 unless it is sure."""
+    own, totals, (near, far) = now[rows], np.append(0, then.cumsum()), np.minimum.outer(window, tape.ages[rows])
+    earlier = totals[rows - near] - totals[rows - far]
+    products = own * (earlier if biases is None else earlier + (far - near) * biases[rows] * own)
+    if abs(products.sum()) <= SURE * np.sqrt(products @ products) or not earlier.any():
+        return 0.0
+    return min(float(products.sum() / np.sqrt((own @ own) * (earlier @ earlier))), 1.0)
 
 
 def _unexplained(model: Model, clone: Head) -> tuple[np.ndarray, np.ndarray]:
@@ -111,7 +141,9 @@ def _controllers_inputs(model: Model, clone: Head) -> np.ndarray:
     tape, rows = model.tape, clone.question.rows
     present, parts = model.present_clone(clone), [tape.read(clone.question.present, rows), tape.ages[rows, None]]
     if present.scale:
-        parts.append(present.curves[0].bends((tape.read(present.inputs, rows) - present.scaling[0]) * present.scaling[1]))
+        parts.append(
+            present.curves[0].bends((tape.read(present.inputs, rows) - present.scaling[0]) * present.scaling[1])
+        )
     if Input(MEAN) not in present.tree.inputs:
         parts.append(present.leaves[:, None] == np.argsort(-np.bincount(present.leaves))[:64])
     places = [at for at in range(1, tape.n_seen) if not tape.columns[at].n_labels]

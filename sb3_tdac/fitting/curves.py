@@ -33,7 +33,9 @@ class Data(NamedTuple):
     is_chance: bool
 
     def first(self, n_rows: int, places: list[int]) -> Self:
-        return type(self)(self.x[:n_rows, places], self.y[:n_rows], self.weights[:n_rows], self.sides[:n_rows], self.is_chance)
+        return type(self)(
+            self.x[:n_rows, places], self.y[:n_rows], self.weights[:n_rows], self.sides[:n_rows], self.is_chance
+        )
 
     def errors(self, f: np.ndarray) -> np.ndarray:
         return (self.y - f) * (self.sides * (self.y - f) >= 0)

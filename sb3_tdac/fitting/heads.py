@@ -118,8 +118,10 @@ class HeadFitter:
             if head.error > 5 * FLOOR or self.kind == CHANCE:
                 past = [one for one in head.inputs if one in question.past]
                 kind = LABEL if question.column.n_labels > 2 else self.kind
-                other, its_losses = self._by_tree(Head(question, kind, self.bounds, worths=head.worths), fitted, held, past)
-                wins = not is_better(losses, its_losses) if kind == LABEL else is_better(its_losses, losses)
+                other, its_losses = self._by_tree(
+                    Head(question, kind, self.bounds, worths=head.worths), fitted, held, past
+                )
+                wins = not is_better(losses, its_losses) if kind == LABEL else is_better(its_losses, losses, sure=1)
                 head = other if wins else head
         elif np.ptp(self.target) > 0:
             head.misses = np.ones(1)
@@ -130,7 +132,10 @@ class HeadFitter:
         question, ages = self.question, self.tape.ages[self.question.rows]
         depth = max((self.tape.lag_of(one.slot) for one in question.past), default=0)
         rows = question.rows[ages >= min(depth, np.quantile(ages, 0.25))]
-        most = min(max(MOST_NUMBERS // (len(question.present + _products(question) + question.past) + 1), 3 * FEWEST_ROWS), MOST_ROWS)
+        most = min(
+            max(MOST_NUMBERS // (len(question.present + _products(question) + question.past) + 1), 3 * FEWEST_ROWS),
+            MOST_ROWS,
+        )
         parts = self.tape.split(self.tape.some(rows, most, self.rng), 5, self.rng)
         return self.rng.permutation(question.rows.searchsorted(parts[0])), question.rows.searchsorted(parts[1])
 

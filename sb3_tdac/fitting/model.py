@@ -117,7 +117,8 @@ class Model:
         known, values = self._known + (also or []), self.tape.values(slot, rows) if values is None else values
         present, bendable = ([one for at in known for one in self._inputs(at, few)] for few in (False, True))
         forced = [one for one in self._forced if one in present]
-        question = Question(slot, column, values, rows, present, bendable, self._past, forced, base, when, also == [self.tape.slot(0)] and slot > self.tape.slot(0))
+        is_action = slot >= self.tape.slot(self.tape.n_seen)
+        question = Question(slot, column, values, rows, present, bendable, self._past, forced, base, when, is_action)
         fitter = HeadFitter(self.tape, question, self._resamples, self.rng)
         head = fitter.fit(max(self._seconds, 0) * min(2 / max(self._n_left, 1), 0.8))
         self._seconds, self._n_left = self._seconds - fitter.spent, self._n_left - 1

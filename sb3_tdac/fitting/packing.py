@@ -105,7 +105,9 @@ def _record(model: Model, head: Head, vector: _Vector, is_clone: bool) -> np.nda
         fitted.N_INPUTS: len(head.inputs),
         fitted.N_BENT: curve.n_bent,
         fitted.N_UNITS: len(curve.units),
-        fitted.INPUTS_AT: vector.add(np.hstack([np.reshape([_input(model.tape, one) for one in head.inputs], (-1, 6)), head.scaling.T])),
+        fitted.INPUTS_AT: vector.add(
+            np.hstack([np.reshape([_input(model.tape, one) for one in head.inputs], (-1, 6)), head.scaling.T])
+        ),
         fitted.WEIGHTS_AT: vector.add([one.vector for one in head.curves]),
         fitted.NODES_AT: vector.add(np.hstack([tested, tree.nodes[:, 1:]])),
         fitted.N_LEAVES: tree.n_leaves,

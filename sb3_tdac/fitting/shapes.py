@@ -29,10 +29,10 @@ class Shape(NamedTuple):
     worths: dict[int, float]
 
 
-def is_better(losses: np.ndarray, than: np.ndarray, by: float = 0.001) -> bool:
+def is_better(losses: np.ndarray, than: np.ndarray, by: float = 0.001, sure: float = 2) -> bool:
     """Surely so, or by much. A few rows may bear all the loss, and no test is then sure."""
     gains, level = than - losses, than.mean() + FLOOR**2
-    is_sure = gains.mean() > 2 * gains.std() / np.sqrt(len(gains))
+    is_sure = gains.mean() > sure * gains.std() / np.sqrt(len(gains))
     return bool(gains.mean() > (by if is_sure else 0.15 + 3 / len(gains)) * level)
 
 
@@ -45,7 +45,13 @@ class Shaper:
     """
 
     def __init__(
-        self, fitted: Data, held: Data, counts: tuple[int, int], bendable: list[int], seconds: float, rng: np.random.Generator
+        self,
+        fitted: Data,
+        held: Data,
+        counts: tuple[int, int],
+        bendable: list[int],
+        seconds: float,
+        rng: np.random.Generator,
     ) -> None:
         self.fitted, self.held, self.rng, (self.n_plain, self.n_present) = fitted, held, rng, counts
         self.bendable, self.seconds, self._has_products = bendable, seconds, True

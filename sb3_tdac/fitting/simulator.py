@@ -102,7 +102,12 @@ def _pay_by(formula: Callable[..., float], tape: Tape) -> None:
     """The fine for leaving the log is in the formula's own unit, and a faulty formula fails before the fit."""
     reading, steps = tape.reading, tape.history.steps
     pay = called(formula, reading.observation_space, reading.action_space)
-    rows = zip(reading.flat(steps.observations), tape.now[:, tape.n_seen :].copy(), reading.flat(steps.next_observations), strict=True)
+    rows = zip(
+        reading.flat(steps.observations),
+        tape.now[:, tape.n_seen :].copy(),
+        reading.flat(steps.next_observations),
+        strict=True,
+    )
     for place, row in enumerate(rows):
         paid = pay(*row)
         if np.ndim(paid) or np.asarray(paid).dtype.kind not in "biuf" or not np.isfinite(paid):

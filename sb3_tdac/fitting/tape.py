@@ -8,7 +8,7 @@ import scipy
 
 from sb3_tdac.fitting.columns import Column, Reading
 from sb3_tdac.intervals.units import effective_count
-from sb3_tdac.logs.transitions import Transitions
+from sb3_tdac.logs.transitions import Transitions, subset
 from tdac_envs import fitted
 
 MANY_EPISODES = 30  # from which rows are split by episode, and a simulated episode starts where a logged one did
@@ -36,6 +36,11 @@ class Tape:
 
     def __init__(self, log: Transitions, info_names: Sequence[str]) -> None:
         self.reading = reading = Reading(log)
+        if missing := [name for name in info_names if name not in log.infos]:
+            raise ValueError(
+                f"The log has no number called {missing[0]!r}, which per or limits names. Give it that column with "
+                f"infos=. It has {list(log.infos) or 'none'}."
+            )
         self.history, steps = reading.history, reading.history.steps
         if len(steps.rewards) < FEWEST_ROWS:
             raise ValueError(
@@ -112,6 +117,14 @@ class Tape:
         chosen = generator.integers(every, size=count // every + 1)
         is_held = units % every == chosen[units // every]
         return rows[~is_held], rows[is_held]
+
+    def part(self, rows: np.ndarray) -> Transitions:
+        """As a log, in which each stretch is an episode."""
+        steps, part = self.history.steps, subset(self.reading.log, self.history.rows[rows])
+        part.episode_starts, part.autoreset = steps.starts[rows] | (np.diff(rows, prepend=-2) > 1), "disabled"
+        part.episode_ids = (part.episode_starts | (np.diff(steps.streams[rows], prepend=-1) != 0)).cumsum()
+        part.observation_space, part.action_space = self.reading.observation_space, self.reading.action_space
+        return part
 
     def some(self, rows: np.ndarray, most: int, generator: np.random.Generator) -> np.ndarray:
         return rows if len(rows) <= most else np.sort(generator.choice(rows, most, replace=False))

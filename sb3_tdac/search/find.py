@@ -57,5 +57,7 @@ def find_policy(
     if hasattr(make_env, "to_csv"):
         raise TypeError("make_env is a table. Make a log of it first, with Transitions.from_dataframe.")
     if gamma is not None:
-        raise ValueError("gamma was given with a simulator, which is scored without a discount. Say what counts with per.")
+        raise ValueError(
+            "gamma was given with a simulator, which is scored without a discount. Say what counts with per."
+        )
     return search(make_env, goal, baseline, seconds, seed, n_workers, shown)

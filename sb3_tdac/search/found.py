@@ -12,7 +12,6 @@ import numpy as np
 from sb3_tdac.core.files import atomic_write
 from sb3_tdac.estimation.report import Report
 from sb3_tdac.estimation.verdicts import Result
-from sb3_tdac.logs.layout import Layout
 from sb3_tdac.search import picture
 from sb3_tdac.search.table_policy import TablePolicy
 from sb3_tdac.search.worker import Task
@@ -27,7 +26,7 @@ BASELINE, FOUND = "baseline", "found"
 class Source(NamedTuple):
     """What is kept of a log that a policy was found from."""
 
-    layout: Layout | None
+    policy: TablePolicy | None
     visits: picture.Visits
     names: list[str]
 
@@ -62,19 +61,22 @@ class Found:
     @property
     def policy(self) -> Callable[["pd.DataFrame"], Any]:
         """For a table's log: a function from a DataFrame of the observation columns to actions as the table has them."""
-        if self._source is None or self._source.layout is None:
-            raise AttributeError("Only a policy that was found from a table has columns. Use found.model.predict.")
-        if getattr(self.model, "history", 0):
+        if self._source is None or self._source.policy is None:
             raise AttributeError(
-                f"This policy also reads the last {self.model.history} steps, so it is no function of one row. Use "
-                "found.model.predict, and pass its state back."
+                "This policy is no function of a table's row: it was not found from a table, or it also reads earlier "
+                "steps. Use found.model.predict, and pass its state back."
             )
-        return TablePolicy(self.model, self._source.layout)
+        return self._source.policy
 
-    def of_log(self, report: Report, notes: list[str], source: Source, seconds: float) -> Self:
+    def with_model(self, model: STAC, note: str) -> Self:
         """:meta private:"""
-        kept = [note for note in self._notes[1:]]
-        return replace(self, report=report, code="", _notes=notes + kept, _source=source)
+        return replace(self, model=model, _notes=[*self._notes, note])
+
+    def of_log(self, report: Report, note: str, source: Source) -> Self:
+        """:meta private:"""
+        notes = self._notes[isinstance(self._task.baseline, np.ndarray) :]  # The first is about a constant baseline.
+        curve = self._curve + np.array([0, report[FOUND].gain - self._curve[-1, 1]])
+        return replace(self, report=report, code="", _notes=[note, *notes], _curve=curve, _source=source)
 
     def __repr__(self) -> str:
         notes = "\n".join(textwrap.fill(note, 100) for note in self._notes)
