@@ -47,7 +47,7 @@ def process(delay: int = 0, pole: float = 0.9, load: float = 0.1, fouling: float
 
 
 def pi(gain: float, reset_steps: float, feedforward: float = 0.0) -> Callable[[gym.Env], Callable]:
-    """Its sum is not in the observation. With `feedforward` it also acts on the load, as an operator who sees it would."""
+    """Its sum is not in the observation. With `feedforward` it also acts on the load, as an operator might."""
 
     def make(env: Any) -> Callable:
         total = 0.0

@@ -153,7 +153,7 @@ def _draw(state: ndarray, params: ndarray, head: int, quantile: float, draw: flo
         state[slot] = low + value * (high - low) if kind == CHANCE else min(max(value, low), high)
     else:
         state[slot] = _settled(params, head, value, draw)
-    if kind == LABEL or kind == CHANCE or slot == REWARD:  # noqa: SIM109
+    if kind >= CHANCE or slot == REWARD or state[ENDED] > 0:
         return 0.0
     other = _curve(state, params, head, (int(state[MEMBER]) + 1) % int(params[N_MEMBERS]))
     return max(abs(other - state[MEAN]) / AGREEMENT, _beyond(params, head, state[slot]))
@@ -179,7 +179,7 @@ def advance(state: ndarray, action: ndarray, params: ndarray, rng: np.random.Gen
     width, frames, strain, thinness = int(params[WIDTH]), int(params[FRAMES_AT]), 0.0, 0.0
     for i in range(width):
         state[frames + i] = state[frames + width + i]
-    state[REWARD] = 0.0
+    state[REWARD], state[ENDED] = 0.0, 0.0
     for index in range(int(params[N_HEADS])):
         head, quantile, draw = int(params[HEADS_AT]) + index * HEAD, rng.random(), rng.random()
         if index < params[N_CLONES]:

@@ -49,8 +49,8 @@ def doubts(model: Model) -> Iterator[Doubt]:
         if abs(trace := _correlation(model.tape, head.question.rows, left, left, SLOW)) > LEAST_SLOW:
             yield Doubt(
                 f"Something that is not in the log changes slowly and moves {head.question.column.name!r}: the "
-                f"simulator's errors have a correlation of {trace:.2f} with those long before. If the actions drive it, "
-                "as they do wear or fouling, a new policy may cost more than the log shows. Log it as a reading.",
+                f"simulator's errors have a correlation of {trace:.2f} with those long before. If the actions drive "
+                "it, as they do wear or fouling, a new policy may cost more than the log shows. Log it as a reading.",
                 "memory",
             )
             return

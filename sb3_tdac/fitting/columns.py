@@ -64,9 +64,8 @@ class Reading:
         self.now, self.following = np.hstack([both[:n_rows], steps.actions.reshape(n_rows, -1)]), both[n_rows:]
 
     def flat(self, observations: Batch) -> np.ndarray:
-        parts = (
-            [observations[key] for key in self.observation_space] if isinstance(observations, dict) else [observations]
-        )  # type: ignore[attr-defined]
+        space = self.observation_space
+        parts = [observations[key] for key in space] if isinstance(space, spaces.Dict) else [observations]
         return np.hstack([part.reshape(len(part), -1) for part in parts], dtype=float)
 
     def _action_columns(self) -> list[Column]:

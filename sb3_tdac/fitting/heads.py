@@ -19,6 +19,7 @@ from tdac_envs.fitted import AMOUNT, CHANCE, LABEL, MEAN, MOST_INPUTS, WHOLE, ZE
 
 MOST_NUMBERS, MOST_ROWS = 12_000_000, 30_000  # of the candidates, and of their rows
 FEWEST_HELD = 3
+NEARLY_SURE = 0.3  # the root of a tree's share of misses
 MOST_MULTIPLIED = 24  # inputs
 PILE = 0.02  # of the rows; so many at an end of a number's range show a bound
 WALL = 1.0  # of its range; how far beyond that a reading may go
@@ -88,7 +89,9 @@ class HeadFitter:
             self.kind, self.target = CHANCE, 1.0 * (values == different[1])
         else:
             self.kind = self.kind if column.is_ordered else LABEL
-            self.target = values - tape.values(question.base, question.rows) * (self.kind != LABEL)
+            self.target = values - tape.values(question.base, question.rows)
+        if self.kind != CHANCE and column.n_labels and len(np.unique(self.target)) >= len(different):
+            self.question, self.target = question._replace(base=ZERO), values  # Its change is no simpler than itself.
         self.bounds, self.spent = self._bounds(), 0.0
 
     def _bounds(self) -> tuple[float, float]:
@@ -115,13 +118,16 @@ class HeadFitter:
             head = self._by_tree(head, fitted, held, [])[0]
         elif np.ptp(self.target) > 0 and min(len(fitted), len(held)) >= FEWEST_HELD:
             head, losses = self._by_curve(head, fitted, held, seconds * 0.7)
-            if head.error > 5 * FLOOR or self.kind == CHANCE:
+            if head.error > 5 * FLOOR or self.kind == CHANCE or question.column.n_labels:
                 past = [one for one in head.inputs if one in question.past]
                 kind = LABEL if question.column.n_labels > 2 else self.kind
                 other, its_losses = self._by_tree(
                     Head(question, kind, self.bounds, worths=head.worths), fitted, held, past
                 )
-                wins = not is_better(losses, its_losses) if kind == LABEL else is_better(its_losses, losses, sure=1)
+                if kind == LABEL:  # Near misses count for nothing if the values only name things.
+                    wins = other.error < NEARLY_SURE or not is_better(losses, its_losses)
+                else:  # Steps that win by luck would hide an amount's slope.
+                    wins = is_better(its_losses, losses, sure=1 if kind == CHANCE else 3)
                 head = other if wins else head
         elif np.ptp(self.target) > 0:
             head.misses = np.ones(1)
@@ -170,7 +176,7 @@ class HeadFitter:
         question, tape = self.question, self.tape
         if not len(fitted) or not len(held):
             return head, np.zeros(0)
-        inputs, target = question.present + past, question.values if head.kind == LABEL else self.target
+        inputs, target = question.present + past, self.target
         classes = target[fitted] if head.kind == LABEL else trees.classes_of(target[fitted])
         head.tree = Tree.grow(inputs, tape.read(inputs, question.rows[fitted]), classes, 2)
         own, other = (head.tree.leaves(tape.read(head.tree.inputs, question.rows[at])) for at in (fitted, held))
@@ -192,7 +198,7 @@ class HeadFitter:
         weights = self.resamples[:, tape.units[rows]] * (tape.weights[rows] + 1e-9)
         depth = max((tape.lag_of(one.slot) for one in [*head.inputs, *head.tree.inputs]), default=0)
         is_known = tape.ages[rows] >= min(depth, np.quantile(tape.ages[rows], 0.25))
-        target, curves = self.question.values if head.kind == LABEL else self.target, np.zeros(weights.shape)
+        target, curves = self.target, np.zeros(weights.shape)
         if head.scale:
             head, curves = self._curves(head, weights, is_known, seconds)
         else:
@@ -227,7 +233,10 @@ class HeadFitter:
         for own in weights:
             some = tape.some(np.flatnonzero(is_known), most, self.rng)
             data = self._data(head, x[some], some)._replace(weights=own[some] / own[some].mean())
-            head.curves.append(train(curve.shaken(SHAKE, self.rng), data, MEMBER_STEPS)[0])
+            member = train(curve.shaken(SHAKE, self.rng), data, MEMBER_STEPS)[0]
+            new, old = (np.average(data.losses(one(data.x)), weights=data.weights) for one in (member, curve))
+            has_recovered = new < 1.1 * old + FLOOR**2
+            head.curves.append(member if has_recovered else train(curve, data, MEMBER_STEPS // 3)[0])
         self.spent += n_steps * seconds_per_step(min(most, len(rows)), size)
         return head, np.array([one(x) for one in head.curves])
 

@@ -72,7 +72,7 @@ def start_rows(model: Model) -> np.ndarray:
 
 
 def _angles(tape: Tape) -> np.ndarray:
-    """The next slots of each cosine and sine. Small errors would carry them off their circle, where nothing is known."""
+    """The next slots of each cosine and sine. Small errors would carry them off their circle, into the unknown."""
     squares = tape.now[tape.usable, : tape.n_seen][:: len(tape) // 200 + 1] ** 2
     is_amount = ((squares > 0) & (squares < 1)).any(0) & (np.ptp(squares, axis=0) > 0.1)
     are_pairs = (np.abs(squares[:, :, None] + squares[:, None] - 1) < 1e-3).all(0) & is_amount
@@ -93,7 +93,7 @@ def _record(model: Model, head: Head, vector: _Vector, is_clone: bool) -> np.nda
         fitted.KIND: head.kind,
         fitted.WHEN: question.when[0],
         fitted.WHEN_VALUE: question.when[1],
-        fitted.BASE: fitted.ZERO if head.kind == fitted.LABEL else question.base,
+        fitted.BASE: question.base,
         fitted.CENTRE: head.centre,
         fitted.SCALE: head.scale,
         fitted.LOW: low,

@@ -27,6 +27,10 @@ MOST_INFOS = 8
 _TAKEN = (UNSUPPORTED, THINNESS, "episode", "terminal_observation", "TimeLimit.truncated")
 
 
+class FitWarning(UserWarning):
+    """Its argument is a :class:`Doubt`."""
+
+
 class FittedEnv(CompiledEnv):
     """
     What :func:`fit_simulator` returns. Print it for its errors on rows that it was not fitted to.
@@ -63,8 +67,8 @@ def fit_simulator(log: Transitions, reward: Callable[..., float] | None = None, 
     Fit a simulator to four fifths of a log, and check it on the rest. It warns if it should not be trusted.
 
     :param reward: Your own ``reward(observation, action, next_observation)``, whose last parameter may be left out. It
-        gets flat vectors, or a number for a ``Discrete`` space, and is compiled as a ``CompiledEnv``'s functions are. By
-        default the logged rewards are fitted too.
+        gets flat vectors, or a number for a ``Discrete`` space, and is compiled as a ``CompiledEnv``'s functions are.
+        By default the logged rewards are fitted too.
     :param seed: Seeds the split and the fit.
     :return: A ``CompiledEnv`` with the log's spaces and masks, its first eight ``infos``, and no time limit. Where the
         log is thin, its reward is lowered and ``info["unsupported"]`` is 1.
@@ -80,7 +84,7 @@ def fit_simulator(log: Transitions, reward: Callable[..., float] | None = None, 
         accuracy = Accuracy.of(model, blueprint, held, has_reward=formula is None)
         doubts = [*checks.doubts(model), *accuracy.doubts()]
     for doubt in doubts:
-        warnings.warn(doubt, stacklevel=2)
+        warnings.warn(FitWarning(doubt), stacklevel=2)
     step = fitted.step if formula is None else with_formula(formula, blueprint)
     return FittedEnv(blueprint.arguments(step), accuracy, model.history, doubts)
 

@@ -60,7 +60,7 @@ class Found:
 
     @property
     def policy(self) -> Callable[["pd.DataFrame"], Any]:
-        """For a table's log: a function from a DataFrame of the observation columns to actions as the table has them."""
+        """For a table: a function from a DataFrame of the observation columns to actions as the table has them."""
         if self._source is None or self._source.policy is None:
             raise AttributeError(
                 "This policy is no function of a table's row: it was not found from a table, or it also reads earlier "

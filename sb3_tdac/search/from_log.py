@@ -14,6 +14,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from sb3_tdac.core.goal import Goal
+from sb3_tdac.core.spaces import take
 from sb3_tdac.estimation.report import Heading, Report
 from sb3_tdac.fitting import checks
 from sb3_tdac.fitting.accuracy import Accuracy
@@ -31,6 +32,7 @@ from sb3_tdac.search.table_policy import TablePolicy
 from sb3_tdac.search.worker import Task
 from sb3_tdac.stac import STAC
 from sb3_tdac.stac.imitation import FEWEST_ROWS
+from sb3_tdac.stac.ranges import note_only
 
 N_MEMBERS, N_JUDGES = 4, 10
 # Shares of the time: the most for each of the two fits, what the verdict takes, and the least for the search.
@@ -58,6 +60,7 @@ def from_log(
     found = _best(task, simulator, run, max(left, SEARCHING * seconds), aim, rng)
     if aim.gamma:
         found.model.gamma = aim.gamma
+    note_only(found.model, take(tape.history.steps.observations, tape.usable))
     source = _source(simulator, found.model)
     with threadpool_limits(1):
         judges = Judges(judge, Blueprint.of(judge), found.model, aim, JUDGING * seconds * 0.6)
@@ -78,7 +81,7 @@ def _best(
     if copy is not None and is_blind:
         note = "There was nothing to search with, so the model only copies the logged policy."
         return Found(copy, Report({}, None, Heading("", "")), "", 0, [note], task, np.zeros((1, 2)), IMITATING)
-    found = run(task.make_env, task.goal, copy, seconds, hints=aim.hints(simulator))
+    found = run(task.make_env, task.goal, copy, seconds)
     return found if copy is None or found.result.gain > 0 else found.with_model(copy, _NO_GAIN)
 
 

@@ -26,6 +26,7 @@ from tdac_envs import fitted
 STEADY = "logged, without noise"
 FEWEST_EFFECTIVE = 20
 MOST_UNSUPPORTED = 0.05  # of a policy's steps
+LEFT_NOISE = 0.05  # of what the noise costs; the clone's own errors may cost that much
 FEWEST_STEPS = 4000  # of each policy on each simulator
 NOT_BETTER_THAN_STEADY = (
     "It beats the logged policy, but is not shown to beat that policy without its noise. Take the noise out, or log "
@@ -115,7 +116,7 @@ class Judges:
         elif (share := self._share(FOUND, UNSUPPORTED)) > MOST_UNSUPPORTED:
             yield Doubt(
                 f"In {share:.0%} of its steps its action or the readings lie outside what the held-out rows show, so "
-                "its value there is a guess. Try it under supervision and log that, or log a wider range of conditions.",
+                "its value there is a guess. Try it under supervision and log that, or log more varied conditions.",
                 "unsupported",
             )
         for name, limit in self.aim.goal.limits.items():
@@ -153,4 +154,5 @@ class Judges:
         tape = self.simulator.tape
         if tape.ended.any() and all(clone.question.column.n_labels for clone in self.simulator.clones):
             return True
-        return self.votes(FOUND).minus(self.votes(STEADY)).interval()[0] > 0
+        steady = self.votes(STEADY)
+        return self.votes(FOUND).minus(steady).interval()[0] > LEFT_NOISE * max(steady.value - self.votes("").value, 0)
