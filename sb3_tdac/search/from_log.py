@@ -81,7 +81,7 @@ def _best(
     if copy is not None and is_blind:
         note = "There was nothing to search with, so the model only copies the logged policy."
         return Found(copy, Report({}, None, Heading("", "")), "", 0, [note], task, np.zeros((1, 2)), IMITATING)
-    found = run(task.make_env, task.goal, copy, seconds)
+    found = run(task.make_env, task.goal, copy, seconds, hints=aim.hints(simulator))
     return found if copy is None or found.result.gain > 0 else found.with_model(copy, _NO_GAIN)
 
 
