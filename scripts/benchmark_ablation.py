@@ -28,7 +28,7 @@ OFF: dict[str, tuple[str, dict[str, Any]]] = {
     "Normalised steps": ("Pendulum", {"step_rule": "sgd", "learning_rate": 3e-3, "critic_learning_rate": 3e-3}),
     "Normalised observations": ("lost sales", {"normalize_observations": False}),
     "The rewards' unit": ("lost sales", {"normalize_rewards": False}),
-    "Traces": ("Pendulum", {"trace_decay": 0.0}),
+    "Traces": ("CartPole", {"trace_decay": 0.0}),
     "The entropy term": ("lost sales", {"ent_coef": 0.0}),
     "Automatic idle steps": ("a tank that can trip", {"idle_reward": 0.0}),
     "The search on flat rewards": ("mountain car", {"search_flat_rewards": False}),
@@ -47,11 +47,11 @@ OFF: dict[str, tuple[str, dict[str, Any]]] = {
     "Trying ranges": ("orders up to 5,000", {"first_radius": inf}),
     "Pacing a narrow mean": ("orders up to 5,000", {"full_pace_spread": 1e-9}),
     "A teacher's age": ("after a good PID", {"teacher_age": 0.0}),
-    "A mean beyond the bound": ("after a rule, in a Box", {"beyond_bounds": 0.0}),
-    "Keeping components together": ("after a rule, in a MultiDiscrete", {"keeps_together": False}),
+    "Less exploring after a teacher": ("after a rule for ten items", {"keeps_together": False}),
+    "The gate": ("a fixed charge", {"policy_kwargs": {"gate": False}}),
 }
 # These change nothing in the general tasks.
-ONLY_OWN = ("a tank", "mountain", "orders up to", "after a", "a busy", "a flipped")
+ONLY_OWN = ("a tank", "mountain", "orders up to", "after a", "a busy", "a flipped", "a fixed")
 
 
 def build(changes: dict[str, Any], seed: int, env: Any, **arguments: Any) -> STAC:

@@ -35,23 +35,25 @@ class Row(NamedTuple):
     n_seeds: int = 5
 
 
-def _truck(as_box: bool, teacher: Any = None) -> Row:
-    make = partial(problems.joint_replenishment, as_box)
-    return Row(make, problems.joint_replenishment_gap, 30 if teacher else 15, teacher=teacher, n_seeds=2)
+def _truck(as_box: bool, seconds: float, teacher: Any = None) -> Row:
+    return Row(
+        partial(problems.joint_replenishment, as_box), problems.joint_replenishment_gap, seconds, teacher=teacher
+    )
 
 
 ROWS = {
-    "Maintenance, per hour": Row(problems.maintenance, problems.maintenance_gap, 10, {"per": "hours"}),
+    "Maintenance, per hour": Row(problems.maintenance, problems.maintenance_gap, 30, {"per": "hours"}),
     "A season's pricing": Row(problems.pricing, problems.pricing_gap, 15, {"per": "episode"}),
     "A fill rate of 95%": Row(
         problems.fill_rate, problems.fill_rate_gap, 10, {"limits": {"short": problems.MOST_SHORT}}
     ),
     "Orders up to 500": Row(partial(problems.wide_orders, 500), problems.wide_orders_gap, 2),
     "Orders up to 5,000": Row(partial(problems.wide_orders, 5000), problems.wide_orders_gap, 2),
-    "Ten items, as a Box": _truck(True),
-    "Ten items, as a MultiDiscrete": _truck(False),
-    "Ten items, as a Box, after imitate": _truck(True, problems.truck_rule),
-    "Ten items, as a MultiDiscrete, after imitate": _truck(False, problems.truck_rule),
+    "One item with a fixed charge": Row(problems.fixed_charge, problems.fixed_charge_gap, 2),
+    "Ten items, as a Box": _truck(True, 15),
+    "Ten items, as a MultiDiscrete": _truck(False, 45),
+    "Ten items, as a Box, after imitate": _truck(True, 25, problems.truck_rule),
+    "Ten items, as a MultiDiscrete, after imitate": _truck(False, 25, problems.truck_rule),
     "300 items, in their own units": Row(partial(problems.many_skus, False), problems.many_skus_gap, 20, n_seeds=2),
     "300 items, scaled": Row(partial(problems.many_skus, True), problems.many_skus_gap, 10, n_seeds=2),
     "Haulage, per hour": Row(problems.haulage, problems.haulage_gap, 4, {"per": "hours"}),
@@ -60,8 +62,8 @@ ROWS = {
         problems.server, problems.server_gap, 8, {"limits": {"waiting": problems.MOST_WAITING}}
     ),
     "Top-ups to a million": Row(problems.cash_machine, problems.cash_machine_gap, 4),
-    "Eight pumps": Row(problems.pumps, problems.pumps_gap, 10, n_seeds=2),
-    "Eight pumps, after imitate": Row(problems.pumps, problems.pumps_gap, 15, teacher=problems.pump_rule, n_seeds=2),
+    "Eight pumps": Row(problems.pumps, problems.pumps_gap, 10),
+    "Eight pumps, after imitate": Row(problems.pumps, problems.pumps_gap, 10, teacher=problems.pump_rule),
 }
 
 

@@ -112,9 +112,9 @@ def taught(teacher: str, build: Build) -> float:
     return 100 * costs(build(outside.oven()).imitate(pid(*PIDS[teacher]), 4000), 50).mean()
 
 
-def taught_together(as_box: bool, build: Build) -> float:
+def taught_together(build: Build) -> float:
     """The cost of the first 20,000 steps after imitating the rule for ten items that share a truck."""
-    return costs(build(problems.joint_replenishment(as_box)).imitate(problems.truck_rule(), 6000), 10).mean()
+    return costs(build(problems.joint_replenishment(as_box=False)).imitate(problems.truck_rule(), 6000), 10).mean()
 
 
 def scored(make: Callable[[], gym.Env], scorer: Callable, n_steps: int, build: Build, **arguments: Any) -> float:
@@ -125,7 +125,7 @@ CASES: dict[str, Callable[[Build], float]] = {
     "Pendulum": partial(episodic, "tdac/Pendulum-v0", 100_000),
     "CartPole": partial(episodic, "tdac/CartPole-v0", 100_000),
     "lost sales": partial(exact, "tdac/LostSales-v0", 250_000),
-    "lost sales, for longer": partial(exact, "tdac/LostSales-v0", 1_000_000),
+    "lost sales, for longer": partial(exact, "tdac/LostSales-v0", 4_000_000),
     "mountain car": partial(episodic, "car", 100_000),
     "a tank that can trip": partial(continuing, outside.tank, 50_000),
     "a busy queue": partial(exact, "tdac/CrissCross-v0", 500_000, load="IH"),
@@ -138,6 +138,6 @@ CASES: dict[str, Callable[[Build], float]] = {
     "a large fine": partial(continuing, fined_battery, 500_000, n_scored=960),
     "orders up to 5,000": partial(scored, partial(problems.wide_orders, 5000), problems.wide_orders_gap, 200_000),
     "after a good PID": partial(taught, "good"),
-    "after a rule, in a Box": partial(taught_together, True),
-    "after a rule, in a MultiDiscrete": partial(taught_together, False),
+    "after a rule for ten items": taught_together,
+    "a fixed charge": partial(scored, problems.fixed_charge, problems.fixed_charge_gap, 100_000),
 }

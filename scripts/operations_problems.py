@@ -45,7 +45,7 @@ class Tables(NamedTuple):
     def rates(self, model: Any) -> tuple[float, float]:
         """The cost and the limited number per unit of time, from the first state."""
         states = np.arange(len(self.costs))
-        taken = states, decide(model, states)
+        taken = states, np.ceil(decide(model, states)).astype(int).ravel()
         visits = np.linalg.matrix_power((self.moves[taken] + np.eye(len(states))) / 2, 2**16)[0]
         return tuple(visits @ table[taken] / (visits @ self.times[taken]) for table in (self.costs, self.uses))
 
@@ -178,6 +178,29 @@ def wide_orders_gap(model: Any) -> float:
 @cache
 def _lost_sales_optimum() -> float:
     return gym.make("tdac/LostSales-v0", lead_time=2, penalty=4).unwrapped.optimal_average_reward()
+
+
+# One item with a mean demand of 5, where an order of up to 100 units costs 100.
+
+
+def _order_seldom(state: ndarray, action: ndarray, params: ndarray, rng: Generator) -> tuple:
+    net = state[0] - rng.poisson(5)
+    state[0] = min(max(net, 0.0) + action[0], 120)
+    return -max(0.3 * net, -10 * net) - 100 * (action[0] > 0), False
+
+
+def fixed_charge(dtype: type = np.int64) -> gym.Env:
+    return TimeLimit(CompiledEnv(empty, _order_seldom, spaces.Box(0, 120, (1,)), spaces.Box(0, 100, (1,), dtype)), 1000)
+
+
+def fixed_charge_gap(model: Any) -> float:
+    """An order that is not whole is rounded up."""
+    tables, (stock, order) = Tables.zeros(121, 101), np.indices((121, 101))
+    for demand, chance in enumerate(stats.poisson.pmf(np.arange(40), 5)):
+        net = stock - demand
+        tables.moves[stock, order, np.minimum(np.maximum(net, 0) + order, 120)] += chance
+        tables.costs[:] += chance * (np.maximum(0.3 * net, -10 * net) + 100 * (order > 0))
+    return above(tables.rates(model)[0], tables.least_cost())
 
 
 # Joint replenishment: ten items share a truck of 120 units, which costs 100 whenever it is sent.

@@ -112,6 +112,8 @@ def list_tasks() -> dict[str, Task]:
     tasks["orders up to 5,000"] = Task(
         "operations", partial(problems.wide_orders, 5000), 15, {}, problems.wide_orders_gap
     )
+    floats = partial(problems.fixed_charge, np.float32)
+    tasks["a fixed charge, in floats"] = Task("operations", floats, 15, {}, problems.fixed_charge_gap)
     for name, as_box in ("Box", True), ("MultiDiscrete", False):
         make = partial(problems.joint_replenishment, as_box)
         tasks[f"joint replenishment, {name}"] = Task("operations", make, 60, {}, problems.joint_replenishment_gap)

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
 
 from helpers import ROOT, Toy, weights
 from sb3_tdac import STAC
@@ -15,6 +16,7 @@ from test_stac_health import alarms, plant, start
 sys.path.append(str(ROOT / "scripts"))
 from benchmark_ablation import OFF, build
 from learner_cases import CASES
+from operations_problems import simulated_cost
 
 pytestmark = pytest.mark.filterwarnings("ignore::sb3_tdac.stac.alarms.RunWarning")
 # The most that the mean cost of some seeds may be. It is higher than that without the mechanism.
@@ -33,8 +35,6 @@ BOUNDS = {
     "Restarting on a change": (2.5, 3),
     "Trying ranges": (20, 1),
     "Pacing a narrow mean": (20, 1),
-    "A mean beyond the bound": (61, 1),
-    "Keeping components together": (100, 1),
 }
 
 
@@ -107,6 +107,30 @@ def test_a_wide_box_finds_its_scale_whether_that_is_small_or_large(target):
     env = CompiledEnv(lambda state, params, rng: None, aim, spaces.Box(0, 1, (1,)), spaces.Box(0, 1e5, (1,)), [target])
     model = STAC("MlpPolicy", env, seed=0).learn(60_000)
     assert model.predict([0.0], deterministic=True)[0] == pytest.approx(target, rel=0.1)
+
+
+def bid(state, action, params, rng):
+    return (1000 - action[0]) * (action[0] > 600 + 50 * rng.normal()) - 0.02 * action[0], False
+
+
+@pytest.mark.parametrize("most", [1000, 100_000])
+def test_a_wide_box_climbs_past_small_actions_that_only_cost(most):
+    env = CompiledEnv(lambda state, params, rng: None, bid, spaces.Box(0, 1, (1,)), spaces.Box(0, most, (1,)))
+    assert 640 < STAC("MlpPolicy", env, seed=0).learn(50_000).predict([0.0], deterministic=True)[0] < 700
+
+
+def hoard(state, action, params, rng):
+    net = state[0] - rng.poisson(5)
+    state[0] = max(net, 0.0) + action[0]
+    return -max(0.3 * net, -10 * net), False
+
+
+def test_the_stock_that_wider_ranges_pile_up_is_forgotten():
+    seen, orders = spaces.Box(0, np.inf, (1,)), spaces.Box(0, 5000, (1,), np.int64)
+    make = lambda: TimeLimit(CompiledEnv(lambda state, params, rng: None, hoard, seen, orders), 1000)  # noqa: E731
+    assert (
+        simulated_cost(STAC("MlpPolicy", make(), seed=0).learn(100_000), make(), 3000) < 3.5
+    )  # Never ordering costs 50.
 
 
 def test_weights_that_the_user_sets_end_the_trying_of_ranges():
