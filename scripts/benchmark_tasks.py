@@ -28,6 +28,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import outside_tasks as outside
 from sb3_tdac import STAC, evaluate_average_reward
 from sb3_tdac.comparison.runner import Job, run_jobs
+from sb3_tdac.stac.alarms import RunWarning
 
 EVALUATION_SEED = 999_999
 
@@ -129,7 +130,7 @@ def run(name: str, algo: str, seed: int, _: Path | None = None) -> dict[str, Any
         started = time.process_time()
         while model.num_timesteps < task.steps or time.process_time() - started < task.seconds:
             model.learn(task.steps or (20_480 if algo == "stac" else 2048), reset_num_timesteps=False)
-    alarms = [str(warning.message) for warning in caught if str(warning.message).startswith("By step")]
+    alarms = [str(warning.message) for warning in caught if warning.category is RunWarning]
     policy, env = (model, task.make()) if algo == "stac" else (Deployed(model), with_float_actions(task.make()))
     return {"score": task.score(policy, env), "steps": model.num_timesteps, "alarms": alarms}
 
