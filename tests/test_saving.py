@@ -200,3 +200,16 @@ def test_logs_values_and_runs_of_every_released_format_load(folder):
         assert estimate.value == pytest.approx(value, rel=1e-3)
         assert estimate.interval == pytest.approx((low, high), abs=0.1 * (high - low))  # It is worked out anew.
     assert read_run(folder / "run.zip").data["score"] == expected["run_score"]
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/every_option.zip")), ids=lambda path: path.parent.name)
+def test_a_released_model_with_a_goal_a_history_and_a_gate_acts_as_it_did_and_goes_on(path):
+    model, state = STAC.load(path), None
+    assert (model.per, model.limits, model.history) == ("hours", {"short": 1}, 2)
+    expected = json.loads((path.parent / "expected.json").read_text())["every_option"]
+    for stock, wanted in zip(range(30, -1, -5), expected, strict=True):
+        action, state = model.predict([stock], state, deterministic=True)
+        assert list(action) == wanted
+    model.act([10])
+    model.observe(-3.0, [5], info={"hours": 1, "short": 0})
+    assert model.num_timesteps == 400_001
