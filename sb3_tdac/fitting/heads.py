@@ -90,9 +90,11 @@ class HeadFitter:
         else:
             self.kind = self.kind if column.is_ordered else LABEL
             self.target = values - tape.values(question.base, question.rows)
-        if self.kind != CHANCE and column.n_labels and len(np.unique(self.target)) >= len(different):
-            self.question, self.target = question._replace(base=ZERO), values  # Its change is no simpler than itself.
         self.bounds, self.spent = self._bounds(), 0.0
+        if self.kind != CHANCE:
+            size = (lambda numbers: len(np.unique(numbers))) if column.n_labels else np.var
+            if size(self.target) >= size(values):  # Its change is no simpler than itself.
+                self.question, self.target = question._replace(base=ZERO), values
 
     def _bounds(self) -> tuple[float, float]:
         question, column, seen = self.question, self.question.column, self.question.values

@@ -116,7 +116,7 @@ class Model:
         """A head may take more than its share of the time that is left, since most need little."""
         known, values = self._known + (also or []), self.tape.values(slot, rows) if values is None else values
         present, bendable = ([one for at in known for one in self._inputs(at, few)] for few in (False, True))
-        forced = [one for one in self._forced if one in present]
+        forced = [one for one in self._forced if one in present and fitted.MOVES not in (slot, when[0])]
         is_action = slot >= self.tape.slot(self.tape.n_seen)
         question = Question(slot, column, values, rows, present, bendable, self._past, forced, base, when, is_action)
         fitter = HeadFitter(self.tape, question, self._resamples, self.rng)

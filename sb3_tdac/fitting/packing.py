@@ -82,8 +82,8 @@ def _angles(tape: Tape) -> np.ndarray:
 def _record(model: Model, head: Head, vector: _Vector, is_clone: bool) -> np.ndarray:
     question, tree, record = head.question, head.tree, np.zeros(fitted.HEAD)
     seen, curve = question.values, head.curves[0]
-    if question.base != fitted.ZERO:
-        seen = np.append(seen, model.tape.values(question.base, model.rows))
+    if model.tape.lag_of(question.slot) == -1:
+        seen = np.append(seen, model.tape.values(question.slot + model.tape.width, model.rows))
     span = np.ptp(seen) or abs(seen[0]) or 1
     low, high = head.bounds
     tested = np.array([*(one[:2] for one in tree.inputs), (fitted.ZERO, np.nan)], float)[tree.nodes[:, 0].astype(int)]

@@ -4,6 +4,7 @@ import numpy as np
 
 FLOOR = 0.002  # of a target's standard deviation; a smaller error counts as none
 COLLINEAR = 1e-7  # of an input's variance, that must be its own
+SURE = 8  # the square of the standard errors from which an input stays
 MOST_OFFERED = 32  # inputs that are taken before any has to prove itself
 
 
@@ -41,7 +42,8 @@ def select(
         own[best], directions = 0, np.column_stack([directions, new])
         chosen.append(best)
     kept = inputs[:, chosen] - basis @ (basis.T @ inputs[:, chosen])
-    products, links, least = kept.T @ kept, start @ kept, np.log(n_rows) * variance(left @ left)
+    products, links = kept.T @ kept, start @ kept
+    least = max(np.log(n_rows), SURE * (1 + SURE / n_rows)) * variance(left @ left)
     places = list(range(len(chosen)))
     while places:
         inverse = np.linalg.inv(products[np.ix_(places, places)])

@@ -34,7 +34,7 @@ from sb3_tdac.stac import STAC
 from sb3_tdac.stac.imitation import FEWEST_ROWS
 from sb3_tdac.stac.ranges import note_only
 
-N_MEMBERS, N_JUDGES = 4, 10
+N_MEMBERS, N_JUDGES = 4, 12
 # Shares of the time: the most for each of the two fits, what the verdict takes, and the least for the search.
 FITTING, JUDGING, SEARCHING = 0.12, 0.08, 0.3
 RANDOM = 0.85  # of an action's spread; a logged policy whose clone misses more is not worth copying

@@ -14,6 +14,7 @@ from sb3_tdac.search.judges import Judges
 from sb3_tdac.stac import STAC
 
 FEWEST_ROWS, MOST_ROWS = 100, 60_000  # that are held out
+LONG = 1000  # held-out rows of one history, whose stretches are then long enough for evaluate_policies
 BY_ROWS = "evaluate_policies"
 BY_SIMULATORS = "simulators that were fitted apart, whose disagreement is in the interval"
 ABOUT_SIMULATORS = "poor_fit", "memory"  # doubts that the rows themselves may overcome
@@ -29,7 +30,8 @@ def verdict(
     if len(held) < FEWEST_ROWS:
         text = f"Only {len(held)} rows could be held out, too few to judge by. Log {10 * FEWEST_ROWS:,} steps or more."
         doubts = [Doubt(text, "few_rows"), *(doubt for doubt in doubts if doubt.kind == "no_exploration")]
-    may_ask = all(doubt.kind in ABOUT_SIMULATORS for doubt in doubts)
+    is_long = judges.simulator.tape.has_many_episodes or len(held) >= LONG
+    may_ask = is_long and all(doubt.kind in ABOUT_SIMULATORS for doubt in doubts)
     direct = _by_rows(judges, held[:MOST_ROWS], model, table_policy) if may_ask else None
     if direct is None:
         return judges.report(doubts), BY_SIMULATORS

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from sb3_tdac.core.goal import EPISODE, STEP
 from sb3_tdac.estimation.report import Heading, Report
 from sb3_tdac.estimation.verdicts import MISS, Row, as_baseline, compared
 from sb3_tdac.fitting import checks
@@ -13,12 +14,12 @@ from sb3_tdac.fitting.blueprint import THINNESS, UNSUPPORTED, Blueprint
 from sb3_tdac.fitting.model import Model
 from sb3_tdac.intervals.doubts import Doubt
 from sb3_tdac.intervals.units import Noise, noise_of
-from sb3_tdac.kernels.futures import EPISODES, NUMBERS, REWARD, STEPS, Futures
+from sb3_tdac.kernels.futures import EPISODES, NUMBERS, STEPS, Futures
 from sb3_tdac.search.aim import Aim
 from sb3_tdac.search.found import FOUND
 from sb3_tdac.simulation.players import Constant, as_player
 from sb3_tdac.simulation.schedule import new_key, seconds_per_step
-from sb3_tdac.simulation.scores import Score, is_over
+from sb3_tdac.simulation.scores import Mean, Score, is_over
 from sb3_tdac.simulation.world import World
 from sb3_tdac.stac import STAC
 from tdac_envs import fitted
@@ -36,12 +37,20 @@ NOT_BETTER_THAN_STEADY = (
 
 @dataclass(frozen=True)
 class Votes:
-    """A number as each simulator has it. They differ as much as fits to other logs would."""
+    """
+    A number as each simulator has it. Apart from the luck of their futures, they differ as fits to other logs would.
 
-    each: np.ndarray
+    :param extra: Widens the interval on both sides.
+    """
+
+    means: list[Mean]
     effective_rows: float
     extra: float = 0.0
     warnings: list[Doubt] = field(default_factory=list)
+
+    @property
+    def each(self) -> np.ndarray:
+        return np.array([mean.value for mean in self.means])
 
     @property
     def value(self) -> float:
@@ -49,15 +58,16 @@ class Votes:
 
     @property
     def noise(self) -> Noise:
-        count = len(self.each)
-        return Noise(float(self.each.std(ddof=1) * np.sqrt(1 + 1 / count)), count - 1)
+        spread, luck = self.each.var(ddof=1), np.mean([mean.noise.error**2 for mean in self.means])
+        return Noise(float(np.sqrt(max(spread - luck, spread / 3) + spread / len(self.means))), len(self.means) - 1)
 
     def interval(self, miss: float = MISS) -> tuple[float, float]:
         reach = self.noise.reach(miss) + self.extra
         return self.value - reach, self.value + reach
 
     def minus(self, other: Self) -> Self:
-        return replace(self, each=self.each - other.each, extra=max(self.extra, other.extra))
+        gains = [one.minus(base) for one, base in zip(self.means, other.means, strict=True)]
+        return replace(self, means=gains, extra=max(self.extra, other.extra))
 
 
 class Judges:
@@ -84,24 +94,22 @@ class Judges:
             for name, (params[fitted.DRIVER], player) in players.items():
                 self.scores[name].append(Score(world.run(player, futures), world.names, aim.goal))
 
-    def per_step(self, name: str, column: int) -> np.ndarray:
-        return np.array([score.totals[:, column].sum() / score.count(STEPS) for score in self.scores[name]])
-
     def _share(self, name: str, number: str) -> float:
-        return float(self.per_step(name, NUMBERS + self.scores[name][0].names.index(number)).mean())
+        totals = sum(score.totals.sum(0) for score in self.scores[name])
+        return float(totals[NUMBERS + self.scores[name][0].names.index(number)] / totals[STEPS])  # type: ignore[index]
 
     def votes(self, name: str) -> Votes:
         rows = min(1 / max(self._share(name, THINNESS), 1e-300), self.n_rows) if name else self.n_rows
-        return Votes(np.array([score.reward.value for score in self.scores[name]]), rows, self._misfit())
+        return Votes([score.reward for score in self.scores[name]], rows, self._misfit())
 
     def _misfit(self) -> float:
         """By how much the simulated logged policy surely misses the log's own reward per step, in the metric's unit."""
         tape, rows, aim = self.simulator.tape, self.simulator.rows, self.aim
-        if aim.gamma is not None or aim.goal.per != "step" or tape.ended.any() != tape.ended.all():
+        if aim.gamma or aim.goal.per != (EPISODE if tape.ended.all() else STEP):
             return 0.0
         rewards, units = tape.values(fitted.REWARD, rows), np.unique(tape.units[rows], return_inverse=True)[1]
         logged = noise_of(np.bincount(units, rewards - rewards.mean()) / len(rows), np.bincount(units))
-        simulated = Votes(self.per_step("", REWARD), 0)
+        simulated = Votes([score.reward for score in self.scores[""]], 0)
         return max(abs(simulated.value - rewards.mean()) - logged.plus(simulated.noise).reach(), 0)
 
     def doubts(self) -> Iterator[Doubt]:
@@ -120,7 +128,7 @@ class Judges:
                 "unsupported",
             )
         for name, limit in self.aim.goal.limits.items():
-            mean = Votes(np.array([score.number(name).value for score in self.scores[FOUND]]), rows)
+            mean = Votes([score.number(name) for score in self.scores[FOUND]], rows)
             (low, high), per = mean.interval(), self.aim.goal.per
             fact = (
                 f"{name!r} averages {mean.value:.4g} per {per} ({low:.4g} to {high:.4g}), where the most is {limit:g}."
@@ -155,4 +163,6 @@ class Judges:
         if tape.ended.any() and all(clone.question.column.n_labels for clone in self.simulator.clones):
             return True
         steady = self.votes(STEADY)
-        return self.votes(FOUND).minus(steady).interval()[0] > LEFT_NOISE * max(steady.value - self.votes("").value, 0)
+        return self.votes(FOUND).minus(steady).interval(2 * MISS)[0] > LEFT_NOISE * max(
+            steady.value - self.votes("").value, 0
+        )
