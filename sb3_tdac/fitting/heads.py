@@ -18,6 +18,7 @@ from sb3_tdac.fitting.trees import Tree
 from tdac_envs.fitted import AMOUNT, CHANCE, LABEL, MEAN, MOST_INPUTS, WHOLE, ZERO
 
 MOST_NUMBERS, MOST_ROWS = 12_000_000, 30_000  # of the candidates, and of their rows
+PER_NUMBER, TREE_WIDTH = 1.5e-7, 15  # seconds to choose among so many numbers; candidates that cost as much as a tree's
 FEWEST_HELD = 3
 NEARLY_SURE = 0.3  # the root of a tree's share of misses
 MOST_MULTIPLIED = 24  # inputs
@@ -115,11 +116,11 @@ class HeadFitter:
 
     def fit(self, seconds: float) -> Head:
         question, head = self.question, Head(self.question, self.kind, self.bounds)
-        fitted, held = self._split()
+        fitted, held = self._split(seconds / 2)
         if self.kind == LABEL:
             head = self._by_tree(head, fitted, held, [])[0]
         elif np.ptp(self.target) > 0 and min(len(fitted), len(held)) >= FEWEST_HELD:
-            head, losses = self._by_curve(head, fitted, held, seconds * 0.7)
+            head, losses = self._by_curve(head, fitted, held, seconds * 0.7 - self.spent / 2)
             if head.error > 5 * FLOOR or self.kind == CHANCE or question.column.n_labels:
                 past = [one for one in head.inputs if one in question.past]
                 kind = LABEL if question.column.n_labels > 2 else self.kind
@@ -135,15 +136,14 @@ class HeadFitter:
             head.misses = np.ones(1)
         return self._with_members(head, seconds * 0.3)
 
-    def _split(self) -> tuple[np.ndarray, np.ndarray]:
+    def _split(self, seconds: float) -> tuple[np.ndarray, np.ndarray]:
         """Places among the question's rows, shuffled. Rows whose past is not known as far back as most are left out."""
         question, ages = self.question, self.tape.ages[self.question.rows]
         depth = max((self.tape.lag_of(one.slot) for one in question.past), default=0)
         rows = question.rows[ages >= min(depth, np.quantile(ages, 0.25))]
-        most = min(
-            max(MOST_NUMBERS // (len(question.present + _products(question) + question.past) + 1), 3 * FEWEST_ROWS),
-            MOST_ROWS,
-        )
+        width = len(question.present + _products(question) + question.past) + TREE_WIDTH * len(question.present) + 1
+        self._most = int(np.clip(min(seconds / PER_NUMBER, MOST_NUMBERS) / width, FEWEST_ROWS, MOST_ROWS))
+        most, self.spent = self._most, PER_NUMBER * width * min(self._most, len(rows))
         parts = self.tape.split(self.tape.some(rows, most, self.rng), 5, self.rng)
         return self.rng.permutation(question.rows.searchsorted(parts[0])), question.rows.searchsorted(parts[1])
 
@@ -211,7 +211,7 @@ class HeadFitter:
             left = values - np.clip(values - target + head.centre + head.scale * curves, *head.bounds)
         if head.scale and head.kind != CHANCE and head.error > FLOOR:
             inputs = [*dict.fromkeys([*self.question.bendable, *(one for one in head.inputs if not one.times)])]
-            some = tape.some(np.flatnonzero(is_known), MOST_ROWS // 3, self.rng)
+            some = tape.some(np.flatnonzero(is_known), min(self._most, MOST_ROWS // 3), self.rng)
             x = np.column_stack([tape.read(inputs, rows[some]), curves.mean(0)[some]])
             head.tree = Tree.grow([*inputs, Input(MEAN)], x, trees.classes_of(left.mean(0)[some]), NOISE_LEAF)
         x = tape.read(head.tree.inputs, rows)

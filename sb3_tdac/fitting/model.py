@@ -9,7 +9,7 @@ from sb3_tdac.fitting.heads import Head, HeadFitter, Question
 from sb3_tdac.fitting.tape import Input, Tape
 from tdac_envs import fitted
 
-DEEPEST, MOST_PAST = 64, 1500  # steps, and inputs, of the past that are tried
+DEEPEST, MOST_PAST = 64, 400  # steps that are tried; and inputs, of the readings and of the actions
 MOST_ROWS = 60_000
 MOST_FLAGGED, FEW_LABELS = 64, 8  # of a column, that are inputs of their own; that may be bent, and have a past
 STICKY = 0.8  # A reading that stays as it is so often is drawn in two steps: whether it moves, and where to.
@@ -140,10 +140,11 @@ class Model:
         tape, ages = self.tape, self.tape.ages[self.rows]
         moves = (tape.now[self.rows] != tape.now[self.rows - np.minimum(ages, 1)]).any(0)
         places = [at for at in np.flatnonzero(moves).tolist() if at > 0]
-        frame = [one for at in places for one in self._inputs(tape.slot(at), True)[:FEW_LABELS]]
-        depth = min(DEEPEST, int(np.median(ages)), MOST_PAST // max(len(frame), 1), len(ages) // 10 + 1)
-        for lag in range(1, depth + 1):
-            yield from (one._replace(slot=one.slot + lag * tape.width) for one in frame)
+        for part in [at for at in places if at < tape.n_seen], [at for at in places if at >= tape.n_seen]:
+            frame = [one for at in part for one in self._inputs(tape.slot(at), True)[:FEW_LABELS]]
+            depth = min(DEEPEST, int(np.median(ages)), MOST_PAST // max(len(frame), 1), len(ages) // 10 + 1)
+            for lag in range(1, depth + 1):
+                yield from (one._replace(slot=one.slot + lag * tape.width) for one in frame)
         for index, rate in enumerate(fitted.RATES):
             if np.median(ages) * rate > 1:
                 yield from (Input(tape.means_at + index * tape.width + at) for at in places)

@@ -13,7 +13,7 @@ from sb3_tdac.search.found import FOUND
 from sb3_tdac.search.judges import Judges
 from sb3_tdac.stac import STAC
 
-FEWEST_ROWS, MOST_ROWS = 100, 60_000  # that are held out
+FEWEST_ROWS, MOST_ROWS = 100, 40_000  # that are held out
 LONG = 1000  # held-out rows of one history, whose stretches are then long enough for evaluate_policies
 BY_ROWS = "evaluate_policies"
 BY_SIMULATORS = "simulators that were fitted apart, whose disagreement is in the interval"
