@@ -52,7 +52,7 @@ def motor() -> gym.Env:
     from gym_electric_motor.physical_system_wrappers import DeadTimeProcessor
 
     env = gem.make(
-        "Cont-CC-PermExDc-v0", visualization=(), physical_system_wrappers=(DeadTimeProcessor(4),), state_filter=["i"]
+        "Cont-CC-SeriesDc-v0", visualization=(), physical_system_wrappers=(DeadTimeProcessor(4),), state_filter=["i"]
     )
     return TransformObservation(env, lambda pair: np.float32(np.concatenate(pair)), spaces.Box(-np.inf, np.inf, (2,)))
 
@@ -76,5 +76,5 @@ def pi(gain: Any, reset_steps: float, bias: Any) -> Callable[[gym.Env], Callable
 
 PLANTS = {
     "heaters": Plant(Heaters, pi(np.array([10.0, 15.0]), 15, [40, 40]), 8640, 5.0, 5000),
-    "motor with dead time": Plant(motor, pi(0.1, 10, [0.3]), 8640, 0.02, 5000),
+    "motor with dead time": Plant(motor, pi(20, 36, [0.1]), 8640, 0.1, 5000),
 }

@@ -69,7 +69,7 @@ class Model:
             acts = {one for one in lags if (one.slot - tape.frames_at) % tape.width >= tape.n_seen and lags[one] >= 0}
             strongest = max((head.worths[one] for one in acts), default=0)
             depth = max([depth, *(lags[one] for one in acts & {*past} if past[one] > strongest / 5)])
-            depth = max(depth, 2 * bool(past))
+            depth = max(depth, int(bool(past)))
         return depth
 
     def present_clone(self, clone: Head) -> Head:
