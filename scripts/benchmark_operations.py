@@ -42,7 +42,7 @@ def _truck(as_box: bool, seconds: float, teacher: Any = None) -> Row:
 
 
 ROWS = {
-    "Maintenance, per hour": Row(problems.maintenance, problems.maintenance_gap, 30, {"per": "hours"}),
+    "Maintenance, per hour": Row(problems.maintenance, problems.maintenance_gap, 25, {"per": "hours"}),
     "A season's pricing": Row(problems.pricing, problems.pricing_gap, 15, {"per": "episode"}),
     "A fill rate of 95%": Row(
         problems.fill_rate, problems.fill_rate_gap, 10, {"limits": {"short": problems.MOST_SHORT}}
@@ -51,9 +51,9 @@ ROWS = {
     "Orders up to 5,000": Row(partial(problems.wide_orders, 5000), problems.wide_orders_gap, 2),
     "One item with a fixed charge": Row(problems.fixed_charge, problems.fixed_charge_gap, 2),
     "Ten items, as a Box": _truck(True, 15),
-    "Ten items, as a MultiDiscrete": _truck(False, 45),
-    "Ten items, as a Box, after imitate": _truck(True, 25, problems.truck_rule),
-    "Ten items, as a MultiDiscrete, after imitate": _truck(False, 25, problems.truck_rule),
+    "Ten items, as a MultiDiscrete": _truck(False, 40),
+    "Ten items, as a Box, after imitate": _truck(True, 20, problems.truck_rule),
+    "Ten items, as a MultiDiscrete, after imitate": _truck(False, 20, problems.truck_rule),
     "300 items, in their own units": Row(partial(problems.many_skus, False), problems.many_skus_gap, 20, n_seeds=2),
     "300 items, scaled": Row(partial(problems.many_skus, True), problems.many_skus_gap, 10, n_seeds=2),
     "Haulage, per hour": Row(problems.haulage, problems.haulage_gap, 4, {"per": "hours"}),

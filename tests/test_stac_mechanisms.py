@@ -60,7 +60,7 @@ def test_the_unit_keeps_what_survival_is_worth_once_nothing_fails():
 
 def test_a_teachers_pupil_starts_at_an_old_runs_rate():
     model = STAC("MlpPolicy", Toy(), seed=0).imitate(lambda seen: 1, 60)
-    assert model.current_learning_rate == pytest.approx(1e-4 * 0.02 ** (1 / 3))
+    assert model.current_learning_rate == pytest.approx(1e-5)
 
 
 @pytest.mark.parametrize("charge", [-100.0, 0.5, 1000.0])

@@ -10,7 +10,6 @@ import numpy as np
 
 # Entries of `Exchange.rates`.
 ACTOR_RATE, CRITIC_RATE, AVERAGE_REWARD_RATE = range(3)
-N_REFERENCES = 8
 N_EXTREMES = 8
 
 
@@ -61,8 +60,6 @@ class Estimates:
     drift: float  # the recent mean of eta's error
     drift_square: float  # and of its square
     last_outlier: float  # the last reward's distance from eta, if that had to be cut; else 0
-    n_references: float  # that have been taken
-    next_reference: float  # updates until another is
     mean_value: float  # of the last states
     n_events: float  # of the search on flat rewards
     first_reward: float
@@ -126,7 +123,6 @@ class Book(NamedTuple):
     """
     :param clock: One number: the updates so far.
     :param observations: Where each stream's present action was chosen, with ``masks``, ``actions`` and its ``noise``.
-    :param references: Recent observations, whose ``reference_values`` anchor the critic.
     :param prices: What a unit of each limited number costs, once it is above its entry of ``aims``.
     :param totals: The block's sum of each limited number.
     :param spread_totals: The block's sum of the output that sets each component's spread.
@@ -147,8 +143,6 @@ class Book(NamedTuple):
     masks: np.ndarray
     actions: np.ndarray
     noise: np.ndarray
-    references: np.ndarray
-    reference_values: np.ndarray
     prices: np.ndarray
     aims: np.ndarray
     totals: np.ndarray

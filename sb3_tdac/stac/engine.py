@@ -17,7 +17,7 @@ from sb3_tdac.core.window import Window
 from sb3_tdac.stac.book import ESTIMATES, SETTINGS, TALLY, Book
 from sb3_tdac.stac.memory import Memory
 
-_ARRAYS = ("references", "reference_values", "prices", "aims", "totals", "spread_totals", "mean_paces", "extremes")
+_ARRAYS = ("prices", "aims", "totals", "spread_totals", "mean_paces", "extremes")
 
 
 class Parts(NamedTuple):

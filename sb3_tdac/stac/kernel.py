@@ -26,7 +26,6 @@ from sb3_tdac.stac.rules import (
     enter_step,
     finish_update,
     note_value,
-    stale_reference,
     td_error,
 )
 from tdac_envs.compiler.jit import Kernel, helper
@@ -149,9 +148,6 @@ def _update(groups: Groups) -> bool:
     n_due = enter_step(book)
     if n_due == 0:
         return True
-    slot = stale_reference(book)
-    if slot >= 0:
-        book.reference_values[slot] = _run(book, critic, _FIRST, book.references[slot])
     actor_norm = critic_norm = 0.0
     for index in range(len(book.streams)):
         if book.streams[index].is_due:
@@ -217,7 +213,7 @@ def _differentiate(groups: Groups, index: int, n_due: int) -> tuple[float, float
     next_value = _run(book, critic, index, book.exchange.next_observations[index])
     value = _run(book, critic, index, book.observations[index])
     error = td_error(book, stream, value, next_value)
-    note_value(book, book.observations[index], value, n_due)
+    note_value(book, value, n_due)
     critic.work[index, -1, ADJOINT, 0] = 1
     critic_sq = backward(critic.layers, critic.weights, critic.work[index])
     if not stream.is_fresh:

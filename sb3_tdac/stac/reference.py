@@ -67,8 +67,6 @@ class TorchEngine(Engine):
             n_due = rules.enter_step(book)
         if not n_due:
             return True
-        if (slot := rules.stale_reference(book)) >= 0:
-            book.reference_values[slot] = self._value(book.references[slot])
         due = np.flatnonzero(book.streams["is_due"])
         td_errors = np.array([self._trace(book, index, n_due) for index in due.tolist()])
         actor = self._mean(td_errors, self.tensors["actor_traces"][due])
@@ -89,7 +87,7 @@ class TorchEngine(Engine):
         stream, decay = book.streams[index], book.settings.trace_decay
         value = self.parts.critic(self._inputs(book.observations[index])).sum()
         td_error = rules.td_error(book, stream, value.item(), self._value(book.exchange.next_observations[index]))
-        rules.note_value(book, book.observations[index], value.item(), n_due)
+        rules.note_value(book, value.item(), n_due)
         self.tensors["critic_traces"][index].mul_(decay).add_(self.critic.gradient(value))
         pi, outputs = self._distribution(index)
         if book.mean_places.size:

@@ -122,7 +122,7 @@ class Reviewer:
     def _restart(self) -> None:
         """The task has changed, so take large steps again, and forget what its rewards used to be."""
         estimates, counts = self.engine.book.estimates, self.engine.parts.normalizer.counts
-        self.reviews.course.age = self.reviews.n_averaged = estimates.next_reference = 0.0
+        self.reviews.course.age = self.reviews.n_averaged = 0.0
         estimates.memory = min(estimates.memory, self.tuning.forgetting * BLOCK)
         counts[REWARDS] = min(counts[REWARDS].item(), self.tuning.forgetting * BLOCK)
 

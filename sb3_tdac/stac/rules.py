@@ -13,7 +13,7 @@ from numpy import ndarray
 
 from sb3_tdac.core.normalization import MEAN_SQUARE, SCALE, UNIT, sample_weight
 from sb3_tdac.core.record import CONTINUED, TERMINATED, leads_to_restart
-from sb3_tdac.stac.book import AVERAGE_REWARD_RATE, N_REFERENCES, Book, Estimates, Stream
+from sb3_tdac.stac.book import AVERAGE_REWARD_RATE, Book, Estimates, Stream
 from sb3_tdac.stac.extremes import is_extreme, note_readings
 from sb3_tdac.stac.surplus import enter_reward, stops_at_endings
 from tdac_envs.compiler.jit import helper
@@ -25,7 +25,7 @@ EVENTS_NEEDED, SPELL, N_HOLDS = 20, 1024, 7
 
 ETA_RATE = 1e-3  # what "auto" stands for; a multiple of it scales eta's automatic rate
 RECENT = 100  # updates, of eta's errors and of the critic's values
-REVALUE_EVERY = 8  # updates, one of the reference states
+FAINTEST = 0.01  # of the anchor
 
 
 @helper
@@ -81,46 +81,21 @@ def td_error(book: Book, stream: Stream, value: float, next_value: float) -> flo
 
 
 @helper
-def note_value(book: Book, observation: ndarray, value: float, n_due: int) -> None:
-    """Follow the level of the values. Now and then a visited state replaces the oldest reference."""
-    estimates = book.estimates
-    estimates.mean_value += (value - estimates.mean_value) / (RECENT * n_due)
-    estimates.next_reference -= 1 / n_due
-    if book.settings.anchor == 0 or estimates.next_reference > 0:
-        return
-    oldest = int(estimates.n_references) % N_REFERENCES
-    for slot in range(oldest, oldest + 1 if estimates.n_references else N_REFERENCES):
-        copy(observation, book.references[slot])
-        book.reference_values[slot] = value
-    estimates.n_references += 1
-    estimates.next_reference = estimates.memory / (book.settings.forgetting * N_REFERENCES)
-
-
-@helper
-def stale_reference(book: Book) -> int:
-    """The reference state that the critic is to value anew in this update, or -1."""
-    is_due = _is_long_episode(book) and book.clock[0] % REVALUE_EVERY == 0
-    return book.clock[0] // REVALUE_EVERY % N_REFERENCES if is_due else -1
+def note_value(book: Book, value: float, n_due: int) -> None:
+    """Follow the level of the values."""
+    book.estimates.mean_value += (value - book.estimates.mean_value) / (RECENT * n_due)
 
 
 @helper
 def anchor(book: Book) -> float:
     """
     What the critic's error loses. With gamma = 1 nothing else fixes the level of the values, and normalised steps
-    would push it one way for ever. In a short episode the level is that of the last states, since each episode may be
-    another instance of the task. In a long one it is read off a few older states, so that a bad spell stays visible.
+    would push it one way for ever. It would hide a long bad spell, so it fades as an episode grows long.
     """
-    level = book.estimates.mean_value
-    if _is_long_episode(book):
-        level = 0.0
-        for value in book.reference_values:
-            level += value / N_REFERENCES
-    return 0.0 if stops_at_endings(book) else book.settings.anchor * level
-
-
-@helper
-def _is_long_episode(book: Book) -> bool:
-    return book.estimates.memory > book.settings.long_episode and book.estimates.n_references > 0
+    settings, share = book.settings, 1.0
+    if settings.eta_is_automatic and book.estimates.memory > settings.long_episode:
+        share = max(settings.long_episode / book.estimates.memory, FAINTEST)
+    return 0.0 if stops_at_endings(book) else share * settings.anchor * book.estimates.mean_value
 
 
 @helper

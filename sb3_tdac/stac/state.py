@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 
 from sb3_tdac.core.state import LearnerState
 from sb3_tdac.stac.alarms import Alarms
-from sb3_tdac.stac.book import ESTIMATES, N_EXTREMES, N_REFERENCES, STREAM, Estimates, Tally
+from sb3_tdac.stac.book import ESTIMATES, N_EXTREMES, STREAM, Estimates, Tally
 from sb3_tdac.stac.course import Course
 from sb3_tdac.stac.engine import Parts
 from sb3_tdac.stac.ladder import Ladder
@@ -43,7 +43,6 @@ class State(LearnerState):
         actor, critic = (parameters_to_vector(network.parameters()).detach() for network in parts[:2])
         n_shown = len(actor) + parts.normalizer.observation_stats.numel()
         shapes: dict[str, Any] = {"learnt": len(ESTIMATES.names or ()), "tally": len(Tally._fields)}
-        shapes |= {"references": (N_REFERENCES, parts.encoder.size), "reference_values": N_REFERENCES}
         shapes |= dict.fromkeys(("prices", "aims", "totals"), n_limits)
         shapes |= dict.fromkeys(("spread_totals", "mean_paces"), parts.head.n_components)
         shapes |= {f"latest_{name}": parts.normalizer.get_buffer(name).shape for name in NORMALIZER}

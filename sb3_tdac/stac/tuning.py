@@ -20,7 +20,7 @@ class Tuning:
     :param long_shot_loss: The most that a long shot is held to lose, in the same root mean squares.
     :param persistence: Eta's automatic rate when the recent TD errors are all one constant.
     :param anchor: The share of the mean value that the critic's error loses.
-    :param long_episode: Once eta looks back on more updates than this, that mean is of reference states.
+    :param long_episode: Once eta looks back on more updates than this, that share fades.
     :param episode_memory: After an episode's end, eta goes on as if the run had had at most this many updates.
     :param youth: Automatic rates keep their size for this many updates, and then fall as the cube root of the age.
     :param averaging: The user's actor is the mean of about the last ``1 / (averaging * pace)`` of the run.
@@ -47,5 +47,5 @@ class Tuning:
     full_pace_spread: float = 0.5
     first_radius: float = 2.0
     restarts: bool = True
-    teacher_age: float = 1_000_000
+    teacher_age: float = 20_000_000
     keeps_together: bool = True
