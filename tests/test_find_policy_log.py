@@ -1,12 +1,18 @@
 """``find_policy`` on logs, judged on the systems that made them."""
 
+import itertools
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
+from gymnasium import spaces
 
 from plants import VALVE, lag, lag_log, log_of
 from sb3_tdac import STAC, Transitions, evaluate_policies, find_policy
 from sb3_tdac.fitting.tape import Tape
+
+VALVES = spaces.Box(0, 1, (2,))
 
 
 def search(log, seconds=2, **more):
@@ -94,8 +100,37 @@ def test_one_off_decisions_give_a_function_of_the_tables_columns_that_keeps_to_i
 
     found, fresh = search(read(visits(3000, 0))), visits(2000, 1)
     assert found.result.verdict == "better" and "by evaluate_policies" in " ".join(str(found).split())
-    assert np.array_equal(found.policy(fresh), np.where((fresh.kind == "new") & fresh.known, "coupon", "none"))
+    assert np.array_equal(
+        pickle.loads(pickle.dumps(found.policy))(fresh), np.where((fresh.kind == "new") & fresh.known, "coupon", "none")
+    )
     assert evaluate_policies(read(fresh), {"found": found.policy})["found"].gain == pytest.approx(0.4, abs=0.12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "space",
+    [spaces.MultiBinary(2), spaces.MultiDiscrete([3, 2], start=[-1, 0]), spaces.Box(0, 1, (2,), np.int64), VALVES],
+    ids=str,
+)
+def test_each_of_several_actuators_is_set_from_a_dict_of_readings(space):
+    """The first pays where the light is on, and the second where the level is low."""
+    rng, rows, _ = np.random.default_rng(0), [], space.seed(0)
+    seen = [{"light": rng.integers(2), "level": rng.uniform(-1, 1, 1)} for _ in range(1201)]
+    for now, following in itertools.pairwise(seen):
+        first, second = action = space.sample()
+        rows.append((now, action, first * (now["light"] - 0.5) - second * now["level"][0], following))
+    readings = spaces.Dict(light=spaces.Discrete(2), level=spaces.Box(-1, 1, (1,)))
+    found = search(log_of(rows, observation_space=readings, action_space=space))
+    first, second = controller(found.model)({"light": 1, "level": np.float32([0.8])})
+    assert first > 0.8 and second < 0.2 and found.result.verdict == "better"
+
+
+def test_a_table_of_several_amounts_gets_a_table_back():
+    table = pd.DataFrame(np.random.default_rng(0).uniform(0, 10, (600, 3)), columns=["size", "heat", "time"])
+    table["worth"] = table["heat"] - table["time"]
+    found = search(Transitions.from_dataframe(table, "size", ["heat", "time"], "worth", terminated=True), 1)
+    chosen = found.policy(table.tail(3))
+    assert list(chosen.index) == [597, 598, 599] and (chosen["heat"] > 8).all() and (chosen["time"] < 2).all()
 
 
 @pytest.mark.slow

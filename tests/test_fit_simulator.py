@@ -210,6 +210,23 @@ def test_it_names_what_is_wrong_with_a_log(settings, kinds):
     assert kinds_of(lag_log(3000, **settings)) == kinds
 
 
+@pytest.mark.parametrize(
+    ("choose", "kinds"),
+    [
+        (lambda size, rng: rng.integers(100, size=len(size)), []),
+        (lambda size, rng: rng.random(len(size)) < 0.02, []),
+        (lambda size, rng: size > 0.9, ["no_exploration"]),
+        (lambda size, rng: 0 * size, ["no_exploration"]),
+    ],
+    ids=["many labels", "a rare one", "a threshold", "only one"],
+)
+def test_choices_are_explored_unless_the_readings_tell_them(choose, kinds):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"size": rng.random(3000), "gain": 1.0})
+    table["offer"] = [f"offer {number}" for number in choose(table["size"], rng)]
+    assert kinds_of(Transitions.from_dataframe(table, "size", "offer", "gain", terminated=True)) == kinds
+
+
 def test_a_controllers_own_sum_is_no_hidden_cause():
     rng, total = np.random.default_rng(1), [0.0]
 

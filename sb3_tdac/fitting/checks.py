@@ -23,10 +23,13 @@ MOST_NUMBERS = 6_000_000
 
 
 def is_explored(clone: Head) -> bool:
-    misses = clone.misses
-    return clone.error > LEAST_NOISE and bool(
-        (np.abs(misses - np.median(misses)) > LEAST_NOISE / 2).mean() > LEAST_SHARE
-    )
+    """A choice that is rare is explored too, if the readings do not tell when it comes."""
+    misses, values = clone.misses, clone.question.values
+    if clone.kind in (LABEL, CHANCE):
+        unusual = 1 - np.unique(values, return_counts=True)[1].max() / len(values)
+        return bool(np.mean(misses != 0) > min(LEAST_SHARE, unusual / 2))
+    is_off = np.abs(misses - np.median(misses)) > LEAST_NOISE / 2
+    return clone.error > LEAST_NOISE and bool(is_off.mean() > LEAST_SHARE)
 
 
 def advice(clone: Head, n_rows: int = ADVISED_ROWS) -> str:
@@ -57,7 +60,8 @@ def doubts(model: Model) -> Iterator[Doubt]:
 
 
 def _about_actions(model: Model) -> Iterator[Doubt]:
-    for clone in (one for one in model.clones if one.question.column.low < one.question.column.high):
+    free = [one for one in model.clones if one.question.column.low < one.question.column.high]
+    for clone in free or model.clones[:1]:
         name = clone.question.column.name
         if not is_explored(clone):
             yield Doubt(

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from sb3_tdac.fitting.columns import Column
-from sb3_tdac.fitting.heads import Head, HeadFitter, Question
+from sb3_tdac.fitting.fitter import HeadFitter
+from sb3_tdac.fitting.heads import Head, Question
 from sb3_tdac.fitting.tape import Input, Tape
 from tdac_envs import fitted
 

@@ -72,11 +72,11 @@ class Found:
         """:meta private:"""
         return replace(self, model=model, _notes=[*self._notes, note])
 
-    def of_log(self, report: Report, note: str, source: Source) -> Self:
+    def of_log(self, report: Report, notes: list[str], source: Source) -> Self:
         """:meta private:"""
-        notes = self._notes[isinstance(self._task.baseline, np.ndarray) :]  # The first is about a constant baseline.
+        kept = self._notes[isinstance(self._task.baseline, np.ndarray) :]  # The first is about a constant baseline.
         curve = self._curve + np.array([0, report[FOUND].gain - self._curve[-1, 1]])
-        return replace(self, report=report, code="", _notes=[note, *notes], _curve=curve, _source=source)
+        return replace(self, report=report, code="", _notes=notes + kept, _curve=curve, _source=source)
 
     def __repr__(self) -> str:
         notes = "\n".join(textwrap.fill(note, 100) for note in self._notes)

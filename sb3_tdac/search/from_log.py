@@ -38,7 +38,7 @@ N_MEMBERS, N_JUDGES = 4, 12
 # Shares of the time: the most for each of the two fits, what the verdict takes, and the least for the search.
 FITTING, JUDGING, SEARCHING = 0.12, 0.08, 0.3
 RANDOM = 0.85  # of an action's spread; a logged policy whose clone misses more is not worth copying
-MOST_COPIED = 20_000  # rows
+MOST_COPIED, MOST_NAMED = 20_000, 20  # rows, and labels
 
 
 def from_log(
@@ -66,7 +66,17 @@ def from_log(
         judges = Judges(judge, Blueprint.of(judge), found.model, aim, JUDGING * seconds * 0.6)
         report, how = verdict(judges, held, found.model, source.policy, doubts)
     note = f"The search used {len(own):,} rows. The verdict comes from {len(held):,} other rows, by {how}."
-    return found.of_log(report, note, source)
+    return found.of_log(report, [note, *_meanings(tape)], source)
+
+
+def _meanings(tape: Tape) -> list[str]:
+    """The model and its exports work in numbers."""
+    if (layout := tape.reading.layout) is None or not layout.action_labels:
+        return []
+    labels = ", ".join(map(repr, layout.action_labels[:MOST_NAMED])) + ", ..." * (
+        len(layout.action_labels) > MOST_NAMED
+    )
+    return [f"The model's own actions count from 0 through {labels}."]
 
 
 def _best(
