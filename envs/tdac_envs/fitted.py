@@ -13,10 +13,10 @@ from numpy import ndarray
 
 from tdac_envs.compiler.jit import helper
 
-# The start of `params`. The first five are switches, and a name that ends in _AT is a place.
-ONLY_MEMBER, DRIVER, STOPPING, QUIET_REWARD, FINE, N_MEMBERS, N_HEADS, N_CLONES, HEADS_AT, WIDTH = range(10)
-N_INFOS, MEANS_AT, FRAMES_AT, SHOWN_AT, STARTS_AT, N_STARTS, MASKS_AT, N_FLAGS, ANGLES_AT, N_ANGLES = range(10, 20)
-HEADER = 20
+# The start of `params`. The first six are switches, and a name that ends in _AT is a place.
+ONLY_MEMBER, DRIVER, STOPPING, QUIET_REWARD, FINE, READING_FINE, N_MEMBERS, N_HEADS, N_CLONES, HEADS_AT = range(10)
+WIDTH, N_INFOS, MEANS_AT, FRAMES_AT, SHOWN_AT, STARTS_AT, N_STARTS, MASKS_AT, N_FLAGS, ANGLES_AT = range(10, 20)
+N_ANGLES, HEADER = 20, 21
 GIVEN, LOGGED, STEADY = range(3)  # drivers: the given action, the logged policy, and that policy without its noise
 # A head. It runs if the slot WHEN holds WHEN_VALUE, and adds its draw to the slot BASE.
 SLOT, KIND, WHEN, WHEN_VALUE, BASE, CENTRE, SCALE, LOW, HIGH, SEEN_LOW, SEEN_HIGH, MARGIN, EVIDENCE = range(13)
@@ -174,9 +174,15 @@ def _move_on(state: ndarray, params: ndarray) -> None:
 
 
 @helper
+def _excess(strain: float) -> float:
+    excess = min(max(strain, 1.0), MOST_STRAIN) - 1
+    return excess * excess
+
+
+@helper
 def advance(state: ndarray, action: ndarray, params: ndarray, rng: np.random.Generator) -> tuple[float, bool]:
     """Each head draws twice, whether or not it runs, so that policies meet the same futures."""
-    width, frames, strain, thinness = int(params[WIDTH]), int(params[FRAMES_AT]), 0.0, 0.0
+    width, frames, strain, of_readings, thinness = int(params[WIDTH]), int(params[FRAMES_AT]), 0.0, 0.0, 0.0
     for i in range(width):
         state[frames + i] = state[frames + width + i]
     state[REWARD], state[ENDED] = 0.0, 0.0
@@ -186,13 +192,14 @@ def advance(state: ndarray, action: ndarray, params: ndarray, rng: np.random.Gen
             thinness = max(thinness, _take(state, params, head, action[index], quantile, draw))
             strain = max(strain, _beyond(params, head, state[int(params[head + SLOT])]))
         elif state[int(params[head + WHEN])] == params[head + WHEN_VALUE]:
-            strain = max(strain, _draw(state, params, head, quantile, draw))
-    strain = min(max(strain, math.sqrt(ENOUGH_ROWS * thinness)), MOST_STRAIN)
+            of_readings = max(of_readings, _draw(state, params, head, quantile, draw))
+    strain = max(strain, math.sqrt(ENOUGH_ROWS * thinness))
     ours = INFOS + int(params[N_INFOS])
-    state[ours], state[ours + 1] = 1.0 if strain > UNSUPPORTED else 0.0, thinness
+    state[ours], state[ours + 1] = 1.0 if max(strain, of_readings) > UNSUPPORTED else 0.0, thinness
     _move_on(state, params)
-    excess, stops = max(strain - 1, 0.0), rng.random() < params[STOPPING]
-    return state[REWARD] - params[FINE] * excess * excess, stops or state[ENDED] > 0
+    fine = max(params[FINE] * _excess(strain), params[READING_FINE] * _excess(of_readings))
+    stops = rng.random() < params[STOPPING]
+    return state[REWARD] - fine, stops or state[ENDED] > 0
 
 
 def reset(state: ndarray, params: ndarray, rng: np.random.Generator) -> None:

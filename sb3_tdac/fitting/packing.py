@@ -39,10 +39,11 @@ def pack(model: Model) -> np.ndarray:
         flags_at += head.question.column.n_labels
     records += [_record(model, head, vector, is_clone=False) for head in model.heads]
     starts = tape.some(start_rows(model), MOST_STARTS, model.rng)
-    angles = _angles(tape)
+    angles, fine = _angles(tape), FINE * tape.values(fitted.REWARD, model.rows).std()
     entries = {
         fitted.ONLY_MEMBER: -1,
-        fitted.FINE: FINE * tape.values(fitted.REWARD, model.rows).std(),
+        fitted.FINE: fine,
+        fitted.READING_FINE: fine,
         fitted.N_MEMBERS: model.n_members,
         fitted.N_HEADS: len(records),
         fitted.N_CLONES: len(model.clones),

@@ -33,10 +33,12 @@ from sb3_tdac.search.worker import Task
 from sb3_tdac.stac import STAC
 from sb3_tdac.stac.imitation import FEWEST_ROWS
 from sb3_tdac.stac.ranges import note_only
+from tdac_envs import fitted
 
 N_MEMBERS, N_JUDGES = 4, 12
 # Shares of the time: the most for each of the two fits, what the verdict takes, and the least for the search.
 FITTING, JUDGING, SEARCHING = 0.12, 0.08, 0.3
+BOLDNESS = 0.1  # of the fine for new readings. The goal may lie among them, and the verdict will say so.
 RANDOM = 0.85  # of an action's spread; a logged policy whose clone misses more is not worth copying
 MOST_COPIED, MOST_NAMED = 20_000, 20  # rows, and labels
 
@@ -54,7 +56,8 @@ def from_log(
         doubts, blueprint = list(checks.doubts(simulator)), Blueprint.of(simulator)
         left = (1 - JUDGING) * seconds - (time.perf_counter() - began)
         doubts += Accuracy.of(simulator, blueprint, held).doubts()
-    make_env = partial(blueprint.switched(aim.switches()).make, aim.training_steps(simulator))
+    switches = aim.switches() | {fitted.READING_FINE: BOLDNESS * blueprint.params[fitted.READING_FINE]}
+    make_env = partial(blueprint.switched(switches).make, aim.training_steps(simulator))
     task = Task(make_env, aim.goal, None, _settings(simulator))
     run = partial(search, seed=seed, n_workers=n_workers, shown=shown, settings=task.settings)
     found = _best(task, simulator, run, max(left, SEARCHING * seconds), aim, rng)

@@ -1,5 +1,6 @@
 """Judging a policy on simulators that were each fitted to the held-out rows with other weights."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -28,6 +29,7 @@ STEADY = "logged, without noise"
 FEWEST_EFFECTIVE = 20
 MOST_UNSUPPORTED = 0.05  # of a policy's steps
 LEFT_NOISE = 0.05  # of what the noise costs; the clone's own errors may cost that much
+RULED_OUT, FEWEST_MEMBERS = 0.001, 5  # the chance of dropping a sound member, and how many must stay
 FEWEST_STEPS = 4000  # of each policy on each simulator
 NOT_BETTER_THAN_STEADY = (
     "It beats the logged policy, but is not shown to beat that policy without its noise. Take the noise out, or log "
@@ -93,6 +95,7 @@ class Judges:
             futures = Futures(new_key(simulator.rng), max(round(n_steps / length), 2), aim.horizon, False)
             for name, (params[fitted.DRIVER], player) in players.items():
                 self.scores[name].append(Score(world.run(player, futures), world.names, aim.goal))
+        self._misfit = self._hold_to_the_log()
 
     def _share(self, name: str, number: str) -> float:
         totals = sum(score.totals.sum(0) for score in self.scores[name])
@@ -100,15 +103,22 @@ class Judges:
 
     def votes(self, name: str) -> Votes:
         rows = min(1 / max(self._share(name, THINNESS), 1e-300), self.n_rows) if name else self.n_rows
-        return Votes([score.reward for score in self.scores[name]], rows, self._misfit())
+        return Votes([score.reward for score in self.scores[name]], rows, self._misfit)
 
-    def _misfit(self) -> float:
-        """By how much the simulated logged policy surely misses the log's own reward per step, in the metric's unit."""
+    def _hold_to_the_log(self) -> float:
+        """
+        Drop the members on which the logged policy earns what the log rules out, if enough others are left. Returns
+        by how much the rest surely miss the log's reward per step.
+        """
         tape, rows, aim = self.simulator.tape, self.simulator.rows, self.aim
         if aim.gamma or aim.goal.per != (EPISODE if tape.ended.all() else STEP):
             return 0.0
         rewards, units = tape.values(fitted.REWARD, rows), np.unique(tape.units[rows], return_inverse=True)[1]
         logged = noise_of(np.bincount(units, rewards - rewards.mean()) / len(rows), np.bincount(units))
+        means = [score.reward for score in self.scores[""]]
+        fits = [abs(mean.value - rewards.mean()) <= logged.plus(mean.noise).reach(RULED_OUT) for mean in means]
+        if sum(fits) >= FEWEST_MEMBERS:
+            self.scores = {name: list(itertools.compress(scores, fits)) for name, scores in self.scores.items()}
         simulated = Votes([score.reward for score in self.scores[""]], 0)
         return max(abs(simulated.value - rewards.mean()) - logged.plus(simulated.noise).reach(), 0)
 
@@ -153,7 +163,7 @@ class Judges:
         }
         rows = {STEADY: Row(compared(steady, logged, shared, MISS, n_logged).result), FOUND: row._replace(more=numbers)}
         basis = (
-            f"on {self.simulator.n_members} simulators, fitted to {self.n_rows:,} rows that took no part in the search."
+            f"on {len(self.scores[FOUND])} simulators, fitted to {self.n_rows:,} rows that took no part in the search."
         )
         return Report(rows, None, Heading(self.aim.metric, basis), as_baseline(logged, shared))
 
