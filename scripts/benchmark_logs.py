@@ -170,7 +170,7 @@ def main() -> None:
     for name, default in ("seeds", 5), ("peer-seeds", 3), ("trap-seeds", 10), ("first-seed", 0), ("workers", 2):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--trap-seconds", type=float, default=8)
+    parser.add_argument("--trap-seconds", type=float, default=6)
     parser.add_argument("--out", type=Path, default=Path("results/logs.jsonl"))
     args = parser.parse_args()
     torch.set_num_threads(1)

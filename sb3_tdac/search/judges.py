@@ -29,7 +29,7 @@ STEADY = "logged, without noise"
 FEWEST_EFFECTIVE = 20
 MOST_UNSUPPORTED = 0.05  # of a policy's steps
 LEFT_NOISE = 0.05  # of what the noise costs; the clone's own errors may cost that much
-RULED_OUT, FEWEST_MEMBERS = 0.001, 5  # the chance of dropping a sound member, and how many must stay
+RULED_OUT, FEWEST_MEMBERS = 4, 5  # standard errors from the log's reward at which a member goes; how many stay
 FEWEST_STEPS = 4000  # of each policy on each simulator
 NOT_BETTER_THAN_STEADY = (
     "It beats the logged policy, but is not shown to beat that policy without its noise. Take the noise out, or log "
@@ -116,7 +116,8 @@ class Judges:
         rewards, units = tape.values(fitted.REWARD, rows), np.unique(tape.units[rows], return_inverse=True)[1]
         logged = noise_of(np.bincount(units, rewards - rewards.mean()) / len(rows), np.bincount(units))
         means = [score.reward for score in self.scores[""]]
-        fits = [abs(mean.value - rewards.mean()) <= logged.plus(mean.noise).reach(RULED_OUT) for mean in means]
+        reach = RULED_OUT * np.hypot(logged.error, np.quantile([mean.noise.error for mean in means], 0.25))
+        fits = [abs(mean.value - rewards.mean()) <= reach for mean in means]
         if sum(fits) >= FEWEST_MEMBERS:
             self.scores = {name: list(itertools.compress(scores, fits)) for name, scores in self.scores.items()}
         simulated = Votes([score.reward for score in self.scores[""]], 0)
