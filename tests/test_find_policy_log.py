@@ -53,6 +53,7 @@ def test_a_plant_with_dead_time_gets_a_better_controller_that_remembers(tmp_path
 def test_a_log_without_noise_gets_advice_and_a_copy_of_its_rule():
     found = search(lag_log(600, gain=0.8, noise=0), 60)
     assert (found.result.verdict, kinds(found), found.n_steps) == ("unclear", ["no_exploration"], 0)
+    assert abs(found.result.gain) < 0.002
     assert "standard deviation of about 0.1" in found.result.warnings[0] and found.plot()
     assert found.model.predict(np.float32([0.2]), deterministic=True)[0] == pytest.approx(-0.16, abs=0.02)
 

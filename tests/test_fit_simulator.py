@@ -227,6 +227,12 @@ def test_choices_are_explored_unless_the_readings_tell_them(choose, kinds):
     assert kinds_of(Transitions.from_dataframe(table, "size", "offer", "gain", terminated=True)) == kinds
 
 
+def test_a_rule_of_whole_orders_is_no_exploration():
+    shop = gym.make("tdac/LostSales-v0", max_episode_steps=-1)
+    rows = steps(shop, lambda stock: int(np.clip(16 - stock.sum(), 0, 15)), 2000)
+    assert kinds_of(log_of(list(zip(*rows[:4], strict=True)), action_space=shop.action_space)) == ["no_exploration"]
+
+
 def test_a_controllers_own_sum_is_no_hidden_cause():
     rng, total = np.random.default_rng(1), [0.0]
 

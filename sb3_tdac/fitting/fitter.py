@@ -72,7 +72,8 @@ class HeadFitter:
                     Head(question, kind, self.bounds, self.target, worths=head.worths), fitted, held, past
                 )
                 if kind == LABEL:  # Near misses count for nothing if the values only name things.
-                    wins = other.error < NEARLY_SURE or not is_better(losses, its_losses)
+                    is_nearly_sure = other.error < NEARLY_SURE and head.error > 5 * FLOOR
+                    wins = is_nearly_sure or not is_better(losses, its_losses)
                 else:  # Steps that win by luck would hide an amount's slope.
                     wins = is_better(its_losses, losses, sure=1 if kind == CHANCE else 3)
                 head = other if wins else head

@@ -22,8 +22,9 @@ class Model:
     Each next reading is drawn given those before it, so they keep their relations, as between an error and its sum.
 
     :param seconds: About the time that the curves may take.
-    :param is_wary: Whether the members' spread must also cover effects of the action that are not clear.
+    :param is_wary: Whether it is a judge, whose members' spread must also cover effects of the action that are not clear.
     :param has_formula: Whether the reward needs no head.
+    :ivar ranging_rows: Those whose readings and actions count as seen. A judge knows how far the whole log reaches.
     :ivar clones: The heads of the logged policy.
     """
 
@@ -38,6 +39,7 @@ class Model:
         has_formula: bool = False,
     ) -> None:
         self.tape, self.rows, self.rng = tape, tape.some(rows[tape.usable[rows]], MOST_ROWS, rng), rng
+        self.ranging_rows = np.flatnonzero(tape.usable) if is_wary else self.rows
         self.n_members, self._seconds, self._n_left = n_members, seconds, tape.width + len(tape.info_names)
         self._resamples = rng.exponential(size=(n_members, tape.units.max() + 1))  # Rubin's Bayesian bootstrap
         self._past, self._known = list(self._past_inputs()), [tape.slot(place) for place in range(1, tape.n_seen)]

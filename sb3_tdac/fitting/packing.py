@@ -83,9 +83,10 @@ def _angles(tape: Tape) -> np.ndarray:
 def _record(model: Model, head: Head, vector: _Vector, is_clone: bool) -> np.ndarray:
     question, tree, record = head.question, head.tree, np.zeros(fitted.HEAD)
     seen, curve = question.values, head.curves[0]
-    if model.tape.lag_of(question.slot) == -1:
-        seen = np.append(seen, model.tape.values(question.slot + model.tape.width, model.rows))
-    span = np.ptp(seen) or abs(seen[0]) or 1
+    known, lag = seen, model.tape.lag_of(question.slot)
+    if lag in (-1, 0):
+        known = np.append(seen, model.tape.values(question.slot - lag * model.tape.width, model.ranging_rows))
+    span = np.ptp(known) or abs(known[0]) or 1
     low, high = head.bounds
     tested = np.array([*(one[:2] for one in tree.inputs), (fitted.ZERO, np.nan)], float)[tree.nodes[:, 0].astype(int)]
     pools = [(vector.add(values), len(values), mean) for member in head.pools for values, mean in member]
@@ -99,8 +100,8 @@ def _record(model: Model, head: Head, vector: _Vector, is_clone: bool) -> np.nda
         fitted.SCALE: head.scale,
         fitted.LOW: low,
         fitted.HIGH: high,
-        fitted.SEEN_LOW: seen.min(),
-        fitted.SEEN_HIGH: seen.max(),
+        fitted.SEEN_LOW: known.min(),
+        fitted.SEEN_HIGH: known.max(),
         fitted.MARGIN: span * (ACTION_MARGIN if is_clone else READING_MARGIN),
         fitted.EVIDENCE: len(seen) if head.kind == fitted.CHANCE else head.leftovers @ head.leftovers + 1e-6 * span**2,
         fitted.N_INPUTS: len(head.inputs),

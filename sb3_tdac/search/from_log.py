@@ -66,7 +66,9 @@ def from_log(
     note_only(found.model, take(tape.history.steps.observations, tape.usable))
     source = _source(simulator, found.model)
     with threadpool_limits(1):
-        judges = Judges(judge, Blueprint.of(judge), found.model, aim, JUDGING * seconds * 0.6)
+        # Where the log has no noise, the fine for a copy's slightest error would swamp its value.
+        court = Blueprint.of(judge).switched({} if found.n_steps else {fitted.FINE: 0})
+        judges = Judges(judge, court, found.model, aim, JUDGING * seconds * 0.6)
         report, how = verdict(judges, held, found.model, source.policy, doubts)
     note = f"The search used {len(own):,} rows. The verdict comes from {len(held):,} other rows, by {how}."
     return found.of_log(report, [note, *_meanings(tape)], source)

@@ -134,7 +134,7 @@ class Judges:
             )
         elif (share := self._share(FOUND, UNSUPPORTED)) > MOST_UNSUPPORTED:
             yield Doubt(
-                f"In {share:.0%} of its steps its action or the readings lie outside what the held-out rows show, so "
+                f"In {share:.0%} of its steps its action or the readings lie outside what the log can speak for, so "
                 "its value there is a guess. Try it under supervision and log that, or log more varied conditions.",
                 "unsupported",
             )
