@@ -22,9 +22,9 @@ class Model:
     Each next reading is drawn given those before it, so they keep their relations, as between an error and its sum.
 
     :param seconds: About the time that the curves may take.
-    :param is_wary: Whether it is a judge, whose members' spread must also cover effects of the action that are not clear.
+    :param is_wary: Whether it is a judge, whose members must also differ on unclear effects of the action.
     :param has_formula: Whether the reward needs no head.
-    :ivar ranging_rows: Those whose readings and actions count as seen. A judge knows how far the whole log reaches.
+    :ivar ranging_rows: Those whose readings and actions count as seen. A judge knows the whole log's reach.
     :ivar clones: The heads of the logged policy.
     """
 
