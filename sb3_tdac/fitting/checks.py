@@ -36,7 +36,7 @@ def advice(clone: Head, n_rows: int = ADVISED_ROWS) -> str:
     column, values = clone.question.column, clone.question.values
     if clone.kind in (LABEL, CHANCE) and column.n_labels:
         return f"Choose {column.name!r} at random in {ADVISED_SHARE:.0%} of the steps, for about {n_rows:,} steps."
-    spread = ADVISED_SHARE * max((column.high - column.low) / 2, values.std())
+    spread = ADVISED_SHARE * max((column.high - column.low) / 2, 4 * values.std())
     spread = max(spread, 1) if column.n_labels else spread or ADVISED_SHARE * (abs(values[0]) or 1)
     return (
         f"Add fresh random noise with a standard deviation of about {float(f'{spread:.1g}'):g} to {column.name!r} at "
