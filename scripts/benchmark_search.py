@@ -219,8 +219,9 @@ def report_speed(run: Runs) -> None:
 
 def report_dynaplex(run: Runs) -> None:
     works = {"DynaPlex, with its default samples": partial(dynaplex, 5000, 1000)}
+    works |= {"DynaPlex, with a twelfth of them": partial(dynaplex, 2000, 200)}
     works |= {
-        f"find_policy, {seconds} s": partial(search, PEERS_TASK, seconds=seconds, workers=1) for seconds in (3, 8)
+        f"find_policy, {seconds} s": partial(search, PEERS_TASK, seconds=seconds, workers=1) for seconds in (2, 15)
     }
     rows = [[name, each(runs, "processor", ".1f"), each(runs, "score")] for name, runs in run(works, True).items()]
     table("Method | Processor seconds | Gap", rows)

@@ -25,7 +25,7 @@ def effort(race: Race, winner: Checkpoint, seconds: float, is_interrupted: bool)
         f"{n_runs} run{'s' * (n_runs > 1)} took {n_steps:,} steps. The best had {describe(winner.recipe)}."
     )
     if n_left := sum(not (run.recent or run.error or run.latest) for run in race.runs):
-        yield f"There was no time for {n_left} other way{'s' * (n_left > 1)} to train, so a longer search may find more."
+        yield f"There was no time for {n_left} other way{'s' * (n_left > 1)} to train, which might do better."
 
 
 def faults(race: Race) -> Iterator[str]:
