@@ -37,7 +37,7 @@ OFF: dict[str, tuple[str, dict[str, Any]]] = {
     "Following a jump": ("a new charge of 10,000", {"follows_jumps": False}),
     "Following a persistent error": ("a new charge of 1", {"persistence": 0.0}),
     "Softening long shots": ("a large fine", {"long_shot_loss": inf}),
-    "The stake in the unit": ("CartPole", {"keeps_stake": False}),
+    "The stake in the unit": ("CartPole, for longer", {"keeps_stake": False}),
     "The anchor": ("300 items", {"anchor": 0.0}),
     "A long episode's memory": ("a busy queue", {"long_episode": inf}),
     "A short episode's memory": ("300 items", {"episode_memory": inf}),

@@ -81,21 +81,20 @@ def list_tasks() -> dict[str, Task]:
     tasks = {}
     for lead_time, penalty in itertools.product((1, 2, 3, 4), (4, 9, 19, 39)):
         make = partial(gym.make, "tdac/LostSales-v0", lead_time=lead_time, penalty=penalty)
-        is_held_out = (lead_time, penalty) not in ((2, 4), (3, 4), (4, 39))
-        tasks[f"lead time {lead_time}, penalty {penalty}"] = Task("stock", make, gap, is_held_out, seconds=30)
+        tasks[f"lead time {lead_time}, penalty {penalty}"] = Task("stock", make, gap, False, seconds=30)
     for load in ("IL", "BL", "IM", "BM", "IH", "BH"):
         make = partial(gym.make, "tdac/CrissCross-v0", load=load)
-        tasks[load] = Task("queues", make, gap, load not in ("BM", "IH", "BH"), seconds=60 if "H" in load else 15)
+        tasks[load] = Task("queues", make, gap, False, seconds=60 if "H" in load else 15)
     for name in ("oven", "tank", "machines", "battery", "bakery"):
         score = partial(per_step, n_steps=20_000)
         tasks[name] = Task("written", getattr(outside, name), score, name not in ("oven", "tank"), seconds=10)
-    for index, name in enumerate(("Cont-CC-PMSM", "Cont-CC-PermExDc", "Cont-CC-SynRM", "Finite-CC-PermExDc")):
+    for name in ("Cont-CC-PMSM", "Cont-CC-PermExDc", "Cont-CC-SynRM", "Finite-CC-PermExDc"):
         make, score = partial(outside.motor, f"{name}-v0"), partial(per_step, n_steps=4000)
-        tasks[name] = Task("outside", make, score, index > 1, steps=20_480, is_scaled=True)
+        tasks[name] = Task("outside", make, score, False, steps=20_480, is_scaled=True)
     make, score = partial(outside.mobile, "mobile-small-central-v0"), partial(per_step, n_steps=1500)
     tasks["mobile-small-central"] = Task("outside", make, score, False, steps=10_240, is_scaled=True)
     for name in ("InvertedPendulum-v5", "Reacher-v5", "FrozenLake-v1", "Taxi-v4"):
-        tasks[name] = Task("outside", partial(gym.make, name), per_episode, True, seconds=15)
+        tasks[name] = Task("outside", partial(gym.make, name), per_episode, name != "Taxi-v4", seconds=15)
     return tasks
 
 

@@ -113,8 +113,9 @@ def taught(teacher: str, build: Build) -> float:
 
 
 def taught_together(build: Build) -> float:
-    """The cost of the first 20,000 steps after imitating the rule for ten items that share a truck."""
-    return costs(build(problems.joint_replenishment(as_box=False)).imitate(problems.truck_rule(), 6000), 10).mean()
+    """The cost of the first 20,000 steps after imitating the rule for ten items that share a truck, with no gate."""
+    model = build(problems.joint_replenishment(as_box=False), policy_kwargs={"gate": False})
+    return costs(model.imitate(problems.truck_rule(), 6000), 10).mean()
 
 
 def scored(make: Callable[[], gym.Env], scorer: Callable, n_steps: int, build: Build, **arguments: Any) -> float:
@@ -124,6 +125,7 @@ def scored(make: Callable[[], gym.Env], scorer: Callable, n_steps: int, build: B
 CASES: dict[str, Callable[[Build], float]] = {
     "Pendulum": partial(episodic, "tdac/Pendulum-v0", 100_000),
     "CartPole": partial(episodic, "tdac/CartPole-v0", 100_000),
+    "CartPole, for longer": partial(episodic, "tdac/CartPole-v0", 500_000),
     "lost sales": partial(exact, "tdac/LostSales-v0", 250_000),
     "lost sales, for longer": partial(exact, "tdac/LostSales-v0", 4_000_000),
     "mountain car": partial(episodic, "car", 100_000),
