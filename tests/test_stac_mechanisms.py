@@ -30,7 +30,7 @@ BOUNDS = {
     "Following a persistent error": (1.9, 5),
     "Softening long shots": (-18.5, 2),
     "The anchor": (200, 3),
-    "A short episode's memory": (200, 3),
+    "A short episode's memory": (75, 3),
     "A long episode's memory": (10.8, 3),
     "Restarting on a change": (2.5, 3),
     "Trying ranges": (20, 1),
