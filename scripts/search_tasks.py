@@ -116,7 +116,9 @@ def list_tasks() -> dict[str, Task]:
     tasks["a fixed charge, in floats"] = Task("operations", floats, 15, {}, problems.fixed_charge_gap)
     for name, as_box in ("Box", True), ("MultiDiscrete", False):
         make = partial(problems.joint_replenishment, as_box)
-        tasks[f"joint replenishment, {name}"] = Task("operations", make, 15 if as_box else 60, {}, problems.joint_replenishment_gap)
+        tasks[f"joint replenishment, {name}"] = Task(
+            "operations", make, 15 if as_box else 60, {}, problems.joint_replenishment_gap
+        )
     return tasks
 
 

@@ -220,7 +220,7 @@ def test_stored_logs_of_each_format_open(tmp_path):
 
 
 def test_a_stored_log_of_format_3_keeps_all_that_the_format_added():
-    stored = Transitions.load(ROOT / "tests/stored/table-format-3.npz")
+    stored = Transitions.load(ROOT / "tests/fixtures/0.3.0/table.npz")
     assert stored.action_masks.tolist() == [[a, True, True] for a in (False, True, False, False, False, False)]
     assert stored.infos["hours"].tolist() == [0, 0.5, 1, 1.5, 2, 3] and stored.autoreset == "disabled"
     assert stored.cluster_ids.tolist() == ["east"] * 3 + ["west"] * 3
