@@ -1,3 +1,1 @@
-from tdac_envs.compiler.program import _unpickle
-
-__all__ = ["_unpickle"]
+from tdac_envs.compiler.program import _unpickle  # noqa: F401

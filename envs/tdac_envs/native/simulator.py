@@ -1,3 +1,1 @@
-from tdac_envs.compiler.simulator import no_mask, observe_state, start_at_zero
-
-__all__ = ["no_mask", "observe_state", "start_at_zero"]
+from tdac_envs.compiler.simulator import no_mask, observe_state, start_at_zero  # noqa: F401
