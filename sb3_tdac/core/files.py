@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedWriter
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 _HOST = f"{zlib.crc32(platform.node().encode()):08x}-"
 _PARTIAL = re.compile(r"\.([0-9a-f]{8}-)?[0-9a-f]{32}\.partial")
@@ -92,3 +92,9 @@ def check_format(path: object, version: int, supported: int) -> None:
             f"{path} has format version {version}, from a newer sb3-tdac; this one reads up to version {supported}. "
             "Upgrade sb3-tdac to open it."
         )
+
+
+def save_figure(figure: Any, path: str | os.PathLike) -> None:
+    """The suffix gives the format: PNG if there is none."""
+    with atomic_write(path) as file:
+        figure.savefig(file, format=Path(path).suffix[1:].lower() or "png", dpi=110)

@@ -4,10 +4,9 @@ import math
 import os
 import textwrap
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sb3_tdac.core.files import atomic_write
+from sb3_tdac.core.files import save_figure
 from sb3_tdac.estimation.verdicts import Result, Row
 
 if TYPE_CHECKING:
@@ -130,8 +129,7 @@ class Report(Mapping[str, Result]):
         figure = Figure(figsize=(7.5, 1.3 + 0.45 * len(shown)), layout="constrained")
         self._draw(figure.subplots(), shown)
         if path is not None:
-            with atomic_write(path) as file:
-                figure.savefig(file, format=Path(path).suffix[1:].lower() or "png", dpi=110)
+            save_figure(figure, path)
         return figure
 
     def _draw(self, axes: Any, shown: list[tuple[str, Result]]) -> None:

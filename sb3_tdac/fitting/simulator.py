@@ -5,13 +5,12 @@ import os
 import textwrap
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from sb3_tdac.core.files import atomic_write
+from sb3_tdac.core.files import save_figure
 from sb3_tdac.fitting import checks
 from sb3_tdac.fitting.accuracy import Accuracy
 from sb3_tdac.fitting.blueprint import THINNESS, UNSUPPORTED, Blueprint, called, with_formula
@@ -57,8 +56,7 @@ class FittedEnv(CompiledEnv):
         """
         figure = self._accuracy.draw()
         if path is not None:
-            with atomic_write(path) as file:
-                figure.savefig(file, format=Path(path).suffix[1:].lower() or "png", dpi=110)
+            save_figure(figure, path)
         return figure
 
 

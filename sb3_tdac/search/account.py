@@ -24,7 +24,7 @@ def effort(race: Race, winner: Checkpoint, seconds: float, is_interrupted: bool)
         f"{'The search was interrupted. ' * is_interrupted}In {seconds:.0f} s on {n_cores} core{'s' * (n_cores > 1)}, "
         f"{n_runs} run{'s' * (n_runs > 1)} took {n_steps:,} steps. The best had {describe(winner.recipe)}."
     )
-    if n_left := sum(not (run.recent or run.error or run.latest) for run in race.runs):
+    if n_left := sum(not (run.latest or run.error) for run in race.runs):
         yield f"There was no time for {n_left} other way{'s' * (n_left > 1)} to train, which might do better."
 
 

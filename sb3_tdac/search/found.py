@@ -4,12 +4,11 @@ import os
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from sb3_tdac.core.files import atomic_write
+from sb3_tdac.core.files import save_figure
 from sb3_tdac.estimation.report import Report
 from sb3_tdac.estimation.verdicts import Result
 from sb3_tdac.search import picture
@@ -96,6 +95,5 @@ class Found:
             task, names = task._replace(baseline=self._source.visits), self._source.names if names is None else names
         figure = picture.draw(task, self.model, self.report[FOUND], self._curve, self._seconds, names)
         if path is not None:
-            with atomic_write(path) as file:
-                figure.savefig(file, format=Path(path).suffix[1:].lower() or "png", dpi=110)
+            save_figure(figure, path)
         return figure

@@ -27,7 +27,7 @@ from sb3_tdac.search.found import Found, Source
 from sb3_tdac.search.held_out import verdict
 from sb3_tdac.search.judges import Judges
 from sb3_tdac.search.picture import Visits
-from sb3_tdac.search.search import IMITATING, _as_a_guest, search
+from sb3_tdac.search.search import IMITATING, as_a_guest, search
 from sb3_tdac.search.table_policy import TablePolicy
 from sb3_tdac.search.worker import Task
 from sb3_tdac.stac import STAC
@@ -105,7 +105,7 @@ _NO_GAIN = "On the simulator no run beat a copy of the logged policy without its
 
 def _copy(task: Task, simulator: Model, seed: int) -> STAC:
     teacher = simulator.tape.part(simulator.rows[:MOST_COPIED])
-    with _as_a_guest(), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+    with as_a_guest(), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
         env: gym.Env = task.make_env()  # type: ignore[operator]
         return replace(task.default(), seed=seed).begin(None, env, None).imitate(teacher)
 

@@ -55,7 +55,7 @@ def search(
     task = Task(_portable(make_env), goal, baseline, settings or {})
     with ExitStack() as stack:
         lanes = stack.enter_context(closing(Lanes(task, n_workers)))
-        stack.enter_context(_as_a_guest())
+        stack.enter_context(as_a_guest())
         search = _Search(stack.enter_context(closing(Worker(task))), lanes, seconds, seed, hints)
         bar = stack.enter_context(progress(shown, round(seconds), "Searching", " s"))
         return search.run(bar, f"gym.make({make_env!r})" if isinstance(make_env, str) else "make_env()")
@@ -70,7 +70,7 @@ def _portable(make_env: Maker) -> Maker:
 
 
 @contextmanager
-def _as_a_guest() -> Iterator[None]:
+def as_a_guest() -> Iterator[None]:
     """This process is one worker among others, and afterwards its generators and threads are as they were."""
     n_threads = torch.get_num_threads()
     torch.set_num_threads(1)
