@@ -1,15 +1,10 @@
 """``find_policy`` on a log: a search on a simulator of two thirds of its rows, and a verdict from the rest."""
 
-import io
 import time
-import warnings
 from collections.abc import Callable
-from contextlib import redirect_stdout
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from threadpoolctl import threadpool_limits
 
@@ -27,7 +22,8 @@ from sb3_tdac.search.found import Found, Source
 from sb3_tdac.search.held_out import verdict
 from sb3_tdac.search.judges import Judges
 from sb3_tdac.search.picture import Visits
-from sb3_tdac.search.search import IMITATING, as_a_guest, search
+from sb3_tdac.search.search import IMITATING, search
+from sb3_tdac.search.standby import Entrant, Standbys, copy_of
 from sb3_tdac.search.table_policy import TablePolicy
 from sb3_tdac.search.worker import Task
 from sb3_tdac.stac import STAC
@@ -39,8 +35,7 @@ N_MEMBERS, N_JUDGES = 4, 12
 # Shares of the time: the most for each of the two fits, what the verdict takes, and the least for the search.
 FITTING, JUDGING, SEARCHING = 0.12, 0.08, 0.3
 BOLDNESS = 0.1  # of the fine for new readings. The goal may lie among them, and the verdict will say so.
-RANDOM = 0.85  # of an action's spread; a logged policy whose clone misses more is not worth copying
-MOST_COPIED, MOST_NAMED = 20_000, 20  # rows, and labels
+MOST_NAMED = 20  # labels
 
 
 def from_log(
@@ -87,27 +82,17 @@ def _meanings(tape: Tape) -> list[str]:
 def _best(
     task: Task, simulator: Model, run: Callable[..., Found], seconds: float, aim: Aim, rng: np.random.Generator
 ) -> Found:
-    """A copy of the logged policy is the search's baseline, and stays if nothing beats it on the simulator."""
-    can_copy, is_blind = len(simulator.rows) >= FEWEST_ROWS, not any(map(checks.is_explored, simulator.clones))
-    is_rule = min(clone.error for clone in simulator.clones) < RANDOM and not (task.goal.limits or aim.gamma)
-    copy = None
-    if can_copy and (is_blind or (is_rule and seconds > 5 * IMITATING)):
-        copy, seconds = _copy(task, simulator, int(rng.integers(2**20))), seconds - IMITATING
-    if copy is not None and is_blind:
+    """The best standby is the search's baseline, and stays if nothing beats it on the simulator."""
+    if len(simulator.rows) >= FEWEST_ROWS and not any(map(checks.is_explored, simulator.clones)):
         note = "There was nothing to search with, so the model only copies the logged policy."
+        copy = copy_of(task, simulator, rng)
         return Found(copy, Report({}, None, Heading("", "")), "", 0, [note], task, np.zeros((1, 2)), IMITATING)
-    found = run(task.make_env, task.goal, copy, seconds, hints=aim.hints(simulator))
-    return found if copy is None or found.result.gain > 0 else found.with_model(copy, _NO_GAIN)
-
-
-_NO_GAIN = "On the simulator no run beat a copy of the logged policy without its noise, so the model is that copy."
-
-
-def _copy(task: Task, simulator: Model, seed: int) -> STAC:
-    teacher = simulator.tape.part(simulator.rows[:MOST_COPIED])
-    with as_a_guest(), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-        env: gym.Env = task.make_env()  # type: ignore[operator]
-        return replace(task.default(), seed=seed).begin(None, env, None).imitate(teacher)
+    began, standbys = time.perf_counter(), Standbys(task, simulator, seconds, rng, may_copy=not aim.gamma)
+    standby, left = standbys.best, max(seconds - (time.perf_counter() - began), SEARCHING * seconds)
+    found = run(task.make_env, task.goal, standby and standby.model, left, hints=aim.hints(simulator))
+    if standby is None or not standbys.winner([standby, Entrant(found.model)]).name:
+        return found
+    return found.with_model(standby.model, f"No run beat {standby.name}. That is the model.")
 
 
 def _settings(simulator: Model) -> dict[str, Any]:
