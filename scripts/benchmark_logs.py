@@ -1,7 +1,7 @@
 """
 `find_policy` from logs, scored on the systems that made them. Results are kept, so a stopped run goes on.
 
-The third-party plants need `tclab` and `gym-electric-motor`, and their peer needs `d3rlpy`.
+The third-party plants need `tclab`, `gym-electric-motor` and `pcgym`, and their peer needs `d3rlpy`.
 """
 
 import argparse

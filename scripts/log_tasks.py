@@ -68,7 +68,7 @@ class Plant(NamedTuple):
     controller: Callable[[gym.Env], Callable]
     n_rows: int
     noise: Any
-    n_scored: int = 10_000
+    n_scored: int = 30_000
     gamma: None = None
 
     def log(self, seed: int) -> Transitions:
