@@ -43,3 +43,21 @@ def place(env, observation):
         if np.allclose(seen := env.reset(seed=seed)[0], observation, atol=0.05):
             return seen
     raise AssertionError(f"No episode starts near {observation}.")
+
+
+def follower(n, moves, *, gain=0.3, noise=0.1, seed=0, policy=None):
+    """
+    The rows of ``y' = y + 0.5 u`` under ``u = gain * error + noise``. It costs the squared error from a set point.
+
+    :param moves: How the set point does: by rare "jumps", by small "steps", or in calm and rough "spells".
+    """
+    rng, seen, size, rows = np.random.default_rng(seed), np.zeros(2), 0.01, []
+    for _ in range(n):
+        own = gain * (seen[1] - seen[0]) + noise * rng.normal()
+        u, luck = np.clip(own if policy is None else policy(seen)[0], -1, 1), rng.random()
+        size, push, place = 0.21 - size if luck < 0.005 else size, rng.normal(), rng.uniform(-1, 1)
+        targets = {"spells": 0.98 * seen[1] + size * push, "steps": 0.99 * seen[1] + 0.1 * place}
+        after = np.array([seen[0] + 0.5 * u, targets.get(moves, place if luck < 0.01 else seen[1])])
+        rows.append((seen, [u], -((after[0] - seen[1]) ** 2), after))
+        seen = after
+    return rows

@@ -2,15 +2,17 @@
 
 import itertools
 import pickle
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 from gymnasium import spaces
 
-from plants import VALVE, lag, lag_log, log_of
+from plants import VALVE, follower, lag, lag_log, log_of
 from sb3_tdac import STAC, Transitions, evaluate_policies, find_policy
 from sb3_tdac.fitting.tape import Tape
+from test_export_c import Compiled
 
 VALVES = spaces.Box(0, 1, (2,))
 
@@ -48,6 +50,26 @@ def test_a_plant_with_dead_time_gets_a_better_controller_that_remembers(tmp_path
     found.plot(tmp_path / "policy.png")
     found.model.save(tmp_path / "model")
     assert STAC.load(tmp_path / "model").history == 2
+
+
+@pytest.mark.slow
+def test_a_tight_loop_gets_a_linear_controller_that_is_an_ordinary_model(tmp_path):
+    """A gain of 2 leaves no error at all, and the logged one is 1."""
+    found = search(log_of(follower(3000, "steps", gain=1, noise=0.2), action_space=VALVE), 5)
+    before, after = (
+        -np.mean([row[2] for row in follower(5000, "steps", policy=policy, seed=9)])
+        for policy in (lambda seen: [seen[1] - seen[0]], controller(found.model))
+    )
+    assert after < before / 30 and "No run beat a linear controller" in " ".join(str(found).split())
+    found.model.save(tmp_path / "model")
+    loaded, seen = STAC.load(tmp_path / "model"), np.float32([0.1, 0.15])
+    assert controller(loaded)(seen) == controller(found.model)(seen) == pytest.approx(0.1, abs=0.015)
+    if shutil.which("cc"):
+        assert Compiled(loaded, tmp_path).step(seen) == pytest.approx(controller(loaded)(seen), abs=1e-5)
+    loaded.export(tmp_path / "model.onnx")
+    for _ in range(50):
+        loaded.observe(-float(loaded.act(seen)[0] ** 2), seen)
+    assert loaded.num_timesteps == found.model.num_timesteps + 50
 
 
 def test_a_log_without_noise_gets_advice_and_a_copy_of_its_rule():

@@ -12,12 +12,13 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from stable_baselines3 import PPO
 
-from plants import VALVE, lag, lag_log, log_of, place
+from plants import VALVE, follower, lag, lag_log, log_of, place
 from sb3_tdac import STAC, Transitions, fit_simulator, simulate_policies
 from sb3_tdac.fitting.accuracy import Accuracy
 from sb3_tdac.fitting.blueprint import Blueprint
 from sb3_tdac.fitting.curves import Curve
 from sb3_tdac.fitting.model import Model
+from sb3_tdac.fitting.selection import select
 from sb3_tdac.fitting.tape import Tape
 from tdac_envs import CompiledEnv
 
@@ -118,6 +119,48 @@ def test_noise_keeps_its_skew_and_a_set_point_its_rare_jumps():
     noise, jumps = following[:, 0] - 0.5 * seen[:, 0], following[:, 1] != seen[:, 1]
     assert np.quantile(noise, [0.05, 0.5, 0.99]) == pytest.approx(-np.log([0.95, 0.5, 0.01]) - 1, rel=0.15, abs=0.08)
     assert jumps.mean() == pytest.approx(0.03, abs=0.01) and following[jumps, 1].std() == pytest.approx(0.58, abs=0.1)
+
+
+def set_points_under_two_controllers(rows):
+    with warnings.catch_warnings(action="ignore"):
+        env = fit_simulator(log_of(rows, action_space=VALVE))
+    for gain in 2, 0.1:
+        seen, _, _, following, *_ = steps(env, lambda seen, gain=gain: [gain * (seen[1] - seen[0])], 10_000)
+        yield seen[:, 1], following[:, 1]
+
+
+@pytest.mark.parametrize(("n", "seed"), [(600, 9), (600, 13), (1000, 3), (1000, 6)])
+def test_a_set_point_with_a_handful_of_jumps_stays_still_whatever_the_controller(n, seed):
+    """In these logs the held-out rows have one jump or none."""
+    rows = follower(n, "jumps", seed=seed)
+    tight, loose = (np.mean(now != then) for now, then in set_points_under_two_controllers(rows))
+    assert tight == loose and 0.001 < tight < 0.02
+
+
+def test_a_controller_does_not_cause_a_set_points_rough_spells():
+    rows = follower(4000, "spells", noise=0.01)
+    tight, loose = (np.std(then - 0.98 * now) for now, then in set_points_under_two_controllers(rows))
+    assert tight == pytest.approx(loose, rel=0.05) and tight == pytest.approx(0.14, rel=0.25)
+
+
+def test_inputs_that_are_large_where_the_noise_is_seldom_seem_needed():
+    rng = np.random.default_rng(0)
+    sizes = np.where(np.arange(2000) < 40, 30.0, 1.0)
+    inputs = np.column_stack([rng.normal(size=2000), sizes[:, None] * rng.normal(size=(2000, 20))])
+    chosen = select(np.ones((2000, 1)), inputs, 2 * inputs[:, 0] + sizes * rng.normal(size=2000), 1, 21)
+    assert 0 in chosen and len(chosen) <= 3
+
+
+def test_a_cost_never_becomes_a_profit():
+    rng = np.random.default_rng(0)
+    rows = [([0.0], [u], u - 0.31, [0.0]) for u in rng.uniform(0, 0.3, 500)]
+    env = fit_simulator(log_of(rows, action_space=VALVE, autoreset="disabled"))
+    assert max(steps(env, lambda _, u=u: [u], 5)[2].max() for u in np.linspace(0.3, 0.4, 21)) == pytest.approx(0)
+
+
+def test_the_past_does_not_stand_in_for_a_bend_that_a_few_units_miss():
+    tape, rng = Tape(Transitions.collect("Pendulum-v1", None, 500, seed=3), []), np.random.default_rng(3)
+    assert Model(tape, tape.split(np.arange(500), 3, rng)[0], 4, 7.2, rng).history == 0
 
 
 def test_stock_stays_whole_and_orders_arrive_exactly():

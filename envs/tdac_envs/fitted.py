@@ -28,6 +28,7 @@ AMOUNT, WHOLE, CHANCE, LABEL = range(4)  # A chance is that of HIGH, rather than
 MOST_INPUTS = 96
 ZERO, MEMBER, MEAN, MOVES, ENDED, REWARD, INFOS = range(MOST_INPUTS, MOST_INPUTS + 7)
 RATES = (1 / 8, 1 / 32, 1 / 128)  # of the running means of a frame
+SWING_RATE = 1 / 32  # of one more, which is that of the size of each reading's changes
 
 # A step's strain is 1 at the edge of what the log supports.
 ENOUGH_ROWS = 5.0  # that speak for an action
@@ -169,6 +170,9 @@ def _move_on(state: ndarray, params: ndarray) -> None:
     for k in range(len(RATES)):
         for i in range(width):
             state[means + k * width + i] += RATES[k] * (state[frames + width + i] - state[means + k * width + i])
+    for i in range(width):
+        at = means + len(RATES) * width + i
+        state[at] += SWING_RATE * (abs(state[frames + i] - state[frames + width + i]) - state[at])
     for i in range(len(state) - 1, frames + width - 1, -1):
         state[i] = state[i - width]
 

@@ -8,7 +8,7 @@ import scipy
 from sb3_tdac.fitting import trees
 from sb3_tdac.fitting.heads import Head, Question, scaling_of
 from sb3_tdac.fitting.members import Members
-from sb3_tdac.fitting.selection import FLOOR
+from sb3_tdac.fitting.selection import NEARLY_EXACT
 from sb3_tdac.fitting.shapes import FEWEST_ROWS, Shape, Shaper, is_better
 from sb3_tdac.fitting.tape import Input, Tape
 from sb3_tdac.fitting.trees import Tree
@@ -53,9 +53,10 @@ class HeadFitter:
         reach = np.ceil(reach) if self.kind == WHOLE else reach
         piles = [(question.values == end).sum() > max(PILE * len(question.values), 2) for end in (low, high)]
         floor = 0 if low >= 0 and (self.kind == WHOLE or question.base == ZERO) else -np.inf
+        ceiling = 0 if high <= 0 and question.base == ZERO else np.inf  # as for a cost, with its sign turned
         return (
             low if piles[0] else min(max(low - reach, column.low, floor), low),
-            high if piles[1] else max(min(high + reach, column.high), high),
+            high if piles[1] else max(min(high + reach, column.high, ceiling), high),
         )
 
     def fit(self, seconds: float) -> Head:
@@ -65,14 +66,14 @@ class HeadFitter:
             head = self._by_tree(head, fitted, held, [])[0]
         elif np.ptp(self.target) > 0 and min(len(fitted), len(held)) >= FEWEST_HELD:
             head, losses = self._by_curve(head, fitted, held, seconds * 0.7 - self.spent / 2)
-            if head.error > 5 * FLOOR or self.kind == CHANCE or question.column.n_labels:
+            if head.error > NEARLY_EXACT or self.kind == CHANCE or question.column.n_labels:
                 past = [one for one in head.inputs if one in question.past]
                 kind = LABEL if question.column.n_labels > 2 else self.kind
                 other, its_losses = self._by_tree(
                     Head(question, kind, self.bounds, self.target, worths=head.worths), fitted, held, past
                 )
                 if kind == LABEL:  # Near misses count for nothing if the values only name things.
-                    is_nearly_sure = other.error < NEARLY_SURE and head.error > 5 * FLOOR
+                    is_nearly_sure = other.error < NEARLY_SURE and head.error > NEARLY_EXACT
                     wins = is_nearly_sure or not is_better(losses, its_losses)
                 else:  # Steps that win by luck would hide an amount's slope.
                     wins = is_better(its_losses, losses, sure=1 if kind == CHANCE else 3)

@@ -43,10 +43,8 @@ class Members:
             values = head.question.values
             left = values - np.clip(values - target + head.centre + head.scale * curves, *head.bounds)
         if head.scale and head.kind != CHANCE and head.error > FLOOR:
-            inputs = [*dict.fromkeys([*head.question.bendable, *(one for one in head.inputs if not one.times)])]
             some = tape.some(np.flatnonzero(is_known), min(most_rows, MOST_NOISE_ROWS), self.rng)
-            x = np.column_stack([tape.read(inputs, rows[some]), curves.mean(0)[some]])
-            head.tree = Tree.grow([*inputs, Input(MEAN)], x, trees.classes_of(left.mean(0)[some]), NOISE_LEAF)
+            head.tree = self._noise_tree(head, rows[some], curves.mean(0)[some], left.mean(0)[some])
         x = tape.read(head.tree.inputs, rows)
         x[:, [one.slot == MEAN for one in head.tree.inputs]] = curves.mean(0)[:, None]
         head.leaves, head.leftovers = head.tree.leaves(x), left.mean(0)
@@ -54,6 +52,21 @@ class Members:
         if not head.scale and head.kind != LABEL:
             head.leftovers = head.leftovers - np.array([mean for _, mean in head.pools[0]])[head.leaves]
         return head
+
+    def _noise_tree(self, head: Head, rows: np.ndarray, means: np.ndarray, left: np.ndarray) -> Tree:
+        """
+        A reading may have calm and rough spells of its own. Control errors and actions then show the spell, and a
+        policy would seem to cause it. So if its recent swing tells its noise, only what moves its mean may do so too.
+        """
+
+        def grown(inputs: list[Input]) -> Tree:
+            x = np.column_stack([self.tape.read(inputs, rows), means])
+            return Tree.grow([*inputs, Input(MEAN)], x, trees.classes_of(left), NOISE_LEAF)
+
+        own, slot = [one for one in head.inputs if not one.times], head.question.slot
+        swings = [Input(self.tape.swing_of(slot))] * (self.tape.lag_of(slot) == -1)
+        tree = grown([*dict.fromkeys([*head.question.bendable, *own, *swings])])
+        return grown(own + swings) if {*swings} & {*tree.inputs} else tree
 
     def _curves(self, head: Head, weights: np.ndarray, is_known: np.ndarray, seconds: float) -> tuple[Head, np.ndarray]:
         tape, rows, curve = self.tape, head.question.rows, head.curves[0]

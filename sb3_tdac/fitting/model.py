@@ -7,6 +7,7 @@ import numpy as np
 from sb3_tdac.fitting.columns import Column
 from sb3_tdac.fitting.fitter import HeadFitter
 from sb3_tdac.fitting.heads import Head, Question
+from sb3_tdac.fitting.selection import NEARLY_EXACT
 from sb3_tdac.fitting.tape import Input, Tape
 from tdac_envs import fitted
 
@@ -94,7 +95,7 @@ class Model:
         for place in places:
             slot, base, column = tape.slot(place, -1), tape.slot(place), tape.columns[place]
             head = self._fit(slot, column, rows, base=base)
-            if stays[place] >= STICKY and head.error > NOISY / 5 and head.kind != fitted.CHANCE:
+            if stays[place] >= STICKY and head.kind != fitted.CHANCE and _is_missed(head):
                 moves = tape.values(slot, rows) != tape.values(base, rows)
                 self.heads.append(self._fit(fitted.MOVES, Column(column.name, 0, 1, 2), rows, values=1.0 * moves))
                 head = self._fit(slot, column, rows[moves], base=base, when=(fitted.MOVES, 1))
@@ -151,3 +152,9 @@ class Model:
         for index, rate in enumerate(fitted.RATES):
             if np.median(ages) * rate > 1:
                 yield from (Input(tape.means_at + index * tape.width + at) for at in places)
+
+
+def _is_missed(head: Head) -> bool:
+    """Rare jumps may all lie in the fitted rows, and the held-out ones then show no error."""
+    is_left = head.kind != fitted.LABEL and head.leftovers.std() > NEARLY_EXACT * head.target.std()
+    return bool(head.error > NEARLY_EXACT or is_left)

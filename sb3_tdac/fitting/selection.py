@@ -3,6 +3,7 @@
 import numpy as np
 
 FLOOR = 0.002  # of a target's standard deviation; a smaller error counts as none
+NEARLY_EXACT = 0.01  # of the same
 COLLINEAR = 1e-7  # of an input's variance, that must be its own
 SURE = 8  # the square of the standard errors from which an input stays
 MOST_OFFERED = 32  # inputs that are taken before any has to prove itself
@@ -43,12 +44,16 @@ def select(
         chosen.append(best)
     kept = inputs[:, chosen] - basis @ (basis.T @ inputs[:, chosen])
     products, links = kept.T @ kept, start @ kept
-    least = max(np.log(n_rows), SURE * (1 + SURE / n_rows)) * variance(left @ left)
+    spreads, least = (kept.T * left**2) @ kept, max(np.log(n_rows), SURE * (1 + SURE / n_rows))
     places = list(range(len(chosen)))
     while places:
         inverse = np.linalg.inv(products[np.ix_(places, places)])
-        losses = (inverse @ links[places]) ** 2 / np.diag(inverse)
-        if losses.min() > least:
+        weights = inverse @ links[places]
+        losses = weights**2 / np.diag(inverse)
+        # White's standard errors. An input that is large just where the noise is would otherwise seem needed.
+        doubts = np.einsum("ij,jk,ik->i", inverse, spreads[np.ix_(places, places)], inverse) / np.diag(inverse)
+        proofs = losses / np.maximum(doubts, variance(left @ left))
+        if proofs.min() > least:
             return {chosen[place]: float(loss) for place, loss in zip(places, losses, strict=True)}
-        del places[int(losses.argmin())]
+        del places[int(proofs.argmin())]
     return {}

@@ -13,6 +13,7 @@ SIZES = 3, 8, 16, 28  # numbers of units
 MOST_BENT, MOST_BENT_PAST = 24, 6
 N_STEPS, FEWEST_STEPS = 80, 25
 FEWEST_ROWS = 1500  # to which a curve's rows are thinned, if time is short
+ODDS = 20  # how many times as likely a curve must make the held-out events
 MOST_NUMBERS = 4_000_000  # among which inputs are selected
 
 
@@ -62,23 +63,28 @@ class Shaper:
         line = self._reselected(nothing, self.n_plain)
         if not self._is_exact(line):
             products = self._reselected(line, self.n_present)
-            self._has_products = is_better(products.losses, line.losses)
+            self._has_products = self._beats(products, line)
             line = products if self._has_products else line
         if self._is_exact(line):
             return line
         long_line = self._reselected(line, n_all)
-        has_past = self._uses_past(long_line) and is_better(long_line.losses, line.losses)
+        has_past = self._uses_past(long_line) and self._beats(long_line, line)
         if has_past and self._is_exact(long_line):
             return long_line
-        present = self._bent(line, [], self.seconds / (1 + has_past))
+        present = self._bent(line, [], self.seconds / (1 + has_past), is_patient=has_past)
         if self._is_exact(present):
             return present
         extended = self._reselected(present, n_all) if len(present.curve.units) else long_line
-        if not self._uses_past(extended) or not is_better(extended.losses, present.losses):
-            return long_line if has_past and is_better(long_line.losses, present.losses) else present
+        if not self._uses_past(extended) or not self._beats(extended, present):
+            return long_line if has_past and self._beats(long_line, present) else present
         past = sorted((at for at in extended.worths if at >= self.n_present), key=lambda at: -extended.worths[at])
         both = self._bent(long_line, past[:MOST_BENT_PAST], self.seconds, n_all)
-        return extended if is_better(extended.losses, both.losses) else both
+        return extended if self._beats(extended, both) else both
+
+    def _beats(self, shape: Shape, other: Shape, by: float = 0.001) -> bool:
+        """A rare event may come only once or twice in the held-out rows, and a curve then wins by luck."""
+        is_evident = not self.held.is_chance or (other.losses - shape.losses).sum() > np.log(ODDS)
+        return is_evident and is_better(shape.losses, other.losses, by)
 
     def _uses_past(self, shape: Shape) -> bool:
         return max(shape.places, default=-1) >= self.n_present
@@ -113,8 +119,14 @@ class Shaper:
         places = [*shape.places[:n_bent], *worths]
         return self._trained(places, _rearranged(shape, places, n_bent), self.seconds / 8)[0]._replace(worths=worths)
 
-    def _bent(self, line: Shape, past: list[int], seconds: float, n_offered: int | None = None) -> Shape:
-        """Add units while that helps, and then take out of them the inputs that they do not need."""
+    def _bent(
+        self, line: Shape, past: list[int], seconds: float, n_offered: int | None = None, is_patient: bool = False
+    ) -> Shape:
+        """
+        Add units while that helps, and then take out of them the inputs that they do not need.
+
+        :param is_patient: Whether to go on even if the first few units do not help.
+        """
         bent = sorted(self.bendable, key=lambda at: -line.worths.get(at, 0))[: MOST_BENT - len(past)] + past
         places, end = list(dict.fromkeys([*bent, *line.places]))[: MOST_INPUTS - 8], self.seconds - seconds
         best, curve, needs = line, _rearranged(line, places, len(bent)), np.zeros(0)
@@ -123,16 +135,18 @@ class Shaper:
                 break
             start = curve.grown(size, self.fitted.x[:, bent], self.rng)
             tried, its_needs = self._trained(places, start, (self.seconds - end) / 2, adapts=True)
-            if not is_better(tried.losses, best.losses):
+            if self._beats(tried, best):
+                best, needs = tried, its_needs
+            elif size > SIZES[0] or not is_patient:
                 break
-            best, curve, needs = tried, tried.curve, its_needs
+            curve = tried.curve
         if best is line:
             return line
         needed = [at for at, need in zip(bent, needs, strict=True) if need > np.log(len(self.fitted.y))]
         places = list(dict.fromkeys([*needed, *places]))
         fewer = self._trained(places, _rearranged(best, places, len(needed)), seconds / 8)[0]
         fewer = self._reselected(fewer, n_offered or self.n_present)
-        kept = best if is_better(best.losses, fewer.losses, 0.01) else fewer
+        kept = best if self._beats(best, fewer, 0.01) else fewer
         return kept._replace(worths=line.worths | kept.worths)
 
 

@@ -52,7 +52,7 @@ class Tape:
         infos = [(steps.infos or {})[name] for name in info_names]
         self.outcomes = np.column_stack([self.ended, steps.rewards, *infos]).astype(float)
         self.means_at = fitted.INFOS + len(infos) + 2
-        self.frames_at = self.means_at + len(fitted.RATES) * self.width
+        self.frames_at = self.means_at + (len(fitted.RATES) + 1) * self.width
         self.usable = self._tame()
         self.continues = ~(steps.terminations | steps.truncations) & self.usable & np.roll(self.usable, -1)
         places = np.arange(len(self))
@@ -70,6 +70,10 @@ class Tape:
     def lag_of(self, slot: int) -> int:
         """Below -1 for a slot that is in no frame."""
         return (slot - self.frames_at) // self.width - 1
+
+    def swing_of(self, slot: int) -> int:
+        """The slot of the recent size of a reading's changes."""
+        return self.frames_at - self.width + (slot - self.frames_at) % self.width
 
     def is_mean(self, slot: int) -> bool:
         return self.means_at <= slot < self.frames_at
@@ -150,10 +154,14 @@ class Tape:
         return np.arange(len(self)) * N_STRETCHES // len(self)
 
     def _running_means(self) -> np.ndarray:
-        """Of the frames before each row. After a break they start from the log's mean."""
-        centre, parts = self.now[self.usable].mean(0), []
-        for rate in fitted.RATES:
-            means = scipy.signal.lfilter([0, rate], [1, rate - 1], (self.now - centre) * self.usable[:, None], axis=0)
-            carried = means[np.arange(len(self)) - self.ages] * ((1 - rate) ** self.ages)[:, None]
-            parts.append(centre + np.where(self.ages[:, None] > 0, means - carried, 0))
-        return np.hstack(parts)
+        swings = np.zeros_like(self.now)
+        swings[:, : self.n_seen] = np.abs(self.following - self.now[:, : self.n_seen]) * ~self.ended[:, None]
+        means = [self._running_mean(self.now, rate) for rate in fitted.RATES]
+        return np.hstack([*means, self._running_mean(swings, fitted.SWING_RATE)])
+
+    def _running_mean(self, table: np.ndarray, rate: float) -> np.ndarray:
+        """Of the rows before each. After a break it starts from the log's mean."""
+        centre = table[self.usable].mean(0)
+        means = scipy.signal.lfilter([0, rate], [1, rate - 1], (table - centre) * self.usable[:, None], axis=0)
+        carried = means[np.arange(len(self)) - self.ages] * ((1 - rate) ** self.ages)[:, None]
+        return centre + np.where(self.ages[:, None] > 0, means - carried, 0)
