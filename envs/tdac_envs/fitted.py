@@ -14,7 +14,7 @@ from numpy import ndarray
 from tdac_envs.compiler.jit import helper
 
 # The start of `params`. The first six are switches, and a name that ends in _AT is a place.
-ONLY_MEMBER, DRIVER, STOPPING, QUIET_REWARD, FINE, READING_FINE, N_MEMBERS, N_HEADS, N_CLONES, HEADS_AT = range(10)
+ONLY_MEMBER, DRIVER, STOPPING, QUIET_REWARD, FINE, BOLD_ABOVE, N_MEMBERS, N_HEADS, N_CLONES, HEADS_AT = range(10)
 WIDTH, N_INFOS, MEANS_AT, FRAMES_AT, SHOWN_AT, STARTS_AT, N_STARTS, MASKS_AT, N_FLAGS, ANGLES_AT = range(10, 20)
 N_ANGLES, HEADER = 20, 21
 GIVEN, LOGGED, STEADY = range(3)  # drivers: the given action, the logged policy, and that policy without its noise
@@ -34,6 +34,7 @@ SWING_RATE = 1 / 32  # of one more, which is that of the size of each reading's 
 ENOUGH_ROWS = 5.0  # that speak for an action
 AGREEMENT = 0.5  # of a head's scale, by which two members may differ
 UNSUPPORTED, MOST_STRAIN = 1.5, 5.0
+BOLD_SHARE = 0.1  # of the fine for new readings, in a step whose reward is over BOLD_ABOVE
 
 
 @helper
@@ -201,7 +202,8 @@ def advance(state: ndarray, action: ndarray, params: ndarray, rng: np.random.Gen
     ours = INFOS + int(params[N_INFOS])
     state[ours], state[ours + 1] = 1.0 if max(strain, of_readings) > UNSUPPORTED else 0.0, thinness
     _move_on(state, params)
-    fine = max(params[FINE] * _excess(strain), params[READING_FINE] * _excess(of_readings))
+    share = BOLD_SHARE if state[REWARD] > params[BOLD_ABOVE] else 1.0
+    fine = params[FINE] * max(_excess(strain), share * _excess(of_readings))
     stops = rng.random() < params[STOPPING]
     return state[REWARD] - fine, stops or state[ENDED] > 0
 

@@ -43,7 +43,7 @@ def pack(model: Model) -> np.ndarray:
     entries = {
         fitted.ONLY_MEMBER: -1,
         fitted.FINE: fine,
-        fitted.READING_FINE: fine,
+        fitted.BOLD_ABOVE: np.inf,
         fitted.N_MEMBERS: model.n_members,
         fitted.N_HEADS: len(records),
         fitted.N_CLONES: len(model.clones),

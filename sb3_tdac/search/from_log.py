@@ -34,7 +34,6 @@ from tdac_envs import fitted
 N_MEMBERS, N_JUDGES = 4, 12
 # Shares of the time: the most for each of the two fits, what the verdict takes, and the least for the search.
 FITTING, JUDGING, SEARCHING = 0.12, 0.08, 0.3
-BOLDNESS = 0.1  # of the fine for new readings. The goal may lie among them, and the verdict will say so.
 MOST_NAMED = 20  # labels
 
 
@@ -51,7 +50,8 @@ def from_log(
         doubts, blueprint = list(checks.doubts(simulator)), Blueprint.of(simulator)
         left = (1 - JUDGING) * seconds - (time.perf_counter() - began)
         doubts += Accuracy.of(simulator, blueprint, held).doubts()
-    switches = aim.switches() | {fitted.READING_FINE: BOLDNESS * blueprint.params[fitted.READING_FINE]}
+    # The goal may lie among new readings, if they promise more than any logged step earned. The verdict will say so.
+    switches = aim.switches() | {fitted.BOLD_ABOVE: tape.values(fitted.REWARD, own).max()}
     make_env = partial(blueprint.switched(switches).make, aim.training_steps(simulator))
     task = Task(make_env, aim.goal, None, _settings(simulator))
     run = partial(search, seed=seed, n_workers=n_workers, shown=shown, settings=task.settings)
