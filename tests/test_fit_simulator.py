@@ -20,7 +20,7 @@ from sb3_tdac.fitting.curves import Curve
 from sb3_tdac.fitting.model import Model
 from sb3_tdac.fitting.selection import select
 from sb3_tdac.fitting.tape import Tape
-from tdac_envs import CompiledEnv
+from tdac_envs import CompiledEnv, fitted
 
 pytestmark = pytest.mark.filterwarnings("error::sb3_tdac.fitting.simulator.FitWarning")
 
@@ -170,6 +170,27 @@ def test_stock_stays_whole_and_orders_arrive_exactly():
     _, orders, rewards, following, *_ = steps(fit_simulator(log_of(list(zip(*rows[:4], strict=True)))), rule, 10_000)
     assert (following == following.round()).all() and following.min() == 0 and (following[:, 1] == orders).all()
     assert rewards.mean() == pytest.approx(steps(shop, rule, 10_000)[2].mean(), rel=0.07)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rules_that_hold_far_less_or_more_stock_than_the_log_are_valued_sensibly(seed):
+    """With no orders all demand is lost. A square in the fit would let a high stock run away."""
+    shop, rng = gym.make("tdac/LostSales-v0", max_episode_steps=-1), np.random.default_rng(seed)
+    rows = steps(shop, lambda stock: int(np.clip(16 - stock.sum() + round(1.5 * rng.normal()), 0, 15)), 2500, seed)
+    env = fit_simulator(log_of(list(zip(*rows[:4], strict=True))))
+    for level in 0, 22:
+        own, true = (steps(one, lambda s, n=level: int(np.clip(n - s.sum(), 0, 5)), 4000)[2] for one in (env, shop))
+        assert own.mean() == pytest.approx(true.mean(), rel=0.3)
+
+
+def test_a_search_is_forgiven_new_readings_only_where_they_beat_every_logged_reward():
+    """The log keeps near 0. The reward is the reading, so pushing up promises a record, and pushing down does not."""
+    rows = [(y, u, z[0], z) for y, u, _, z in lag(1500, gain=2, noise=0.3)]
+    model = Model(Tape(log_of(rows, action_space=VALVE), []), np.arange(1500), 2, 1, np.random.default_rng(0))
+    wary = Blueprint.of(model)
+    bold = wary.switched({fitted.BOLD_ABOVE: max(row[2] for row in rows)})
+    up, down = ([steps(one.make(99), lambda _, u=u: [u], 99)[2][-1] for one in (wary, bold)] for u in (0.8, -0.8))
+    assert up[1] > up[0] + 0.1 and down[1] == down[0]
 
 
 def test_labels_endings_and_fines_come_as_in_a_finite_task():

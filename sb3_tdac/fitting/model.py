@@ -16,6 +16,7 @@ MOST_ROWS = 60_000
 MOST_FLAGGED, FEW_LABELS = 64, 8  # of a column, that are inputs of their own; that may be bent, and have a past
 STICKY = 0.8  # A reading that stays as it is so often is drawn in two steps: whether it moves, and where to.
 NOISY = 0.05  # A next reading with less noise than this tells the later heads nothing new.
+MOSTLY_NOISE = 0.5  # an error, as a share of the standard deviation
 
 
 class Model:
@@ -54,8 +55,9 @@ class Model:
         named = [(fitted.REWARD, "reward")] * (not has_formula) + [*enumerate(tape.info_names, fitted.INFOS)]
         for slot, name in named:
             for ended, rows in enumerate([living, self.rows[tape.ended[self.rows]]]):
-                self._known = present + following * (not ended)
-                self.heads += [self._fit(slot, Column(name), rows, when=(fitted.ENDED, ended))] if len(rows) else []
+                if len(rows):
+                    self._known = present
+                    self.heads.append(self._outcome(slot, Column(name), rows, following * (not ended), ended))
 
     @property
     def depth(self) -> int:
@@ -106,6 +108,16 @@ class Model:
             self._known = [tape.slot(place, -1) for place in range(1, tape.n_seen)]
             self.heads.append(self._fit(tape.slot(0, -1), tape.columns[0], seen, also=[tape.slot(0)]))
         return following
+
+    def _outcome(self, slot: int, column: Column, rows: np.ndarray, following: list[int], ended: int) -> Head:
+        """
+        A reward is often a formula of the next readings. If they explain little of it, the present gives its mean
+        as well, and does not rest on their being drawn just right.
+        """
+        head = self._fit(slot, column, rows, also=following, when=(fitted.ENDED, ended))
+        if head.error > MOSTLY_NOISE and any(one.slot in following for one in [*head.inputs, *head.tree.inputs]):
+            return self._fit(slot, column, rows, when=(fitted.ENDED, ended))
+        return head
 
     def _fit(
         self,

@@ -63,7 +63,7 @@ class Shaper:
         line = self._reselected(nothing, self.n_plain)
         if not self._is_exact(line):
             products = self._reselected(line, self.n_present)
-            self._has_products = self._beats(products, line)
+            self._has_products = self._beats(products, line) and self._beats_bends(products, line)
             line = products if self._has_products else line
         if self._is_exact(line):
             return line
@@ -80,6 +80,11 @@ class Shaper:
         past = sorted((at for at in extended.worths if at >= self.n_present), key=lambda at: -extended.worths[at])
         both = self._bent(long_line, past[:MOST_BENT_PAST], self.seconds, n_all)
         return extended if self._beats(extended, both) else both
+
+    def _beats_bends(self, products: Shape, line: Shape) -> bool:
+        """Beyond the log a bend goes on straight, and a square runs away. So where noise hides which it is, bend."""
+        self._has_products = False
+        return products.losses.mean() < line.losses.mean() / 2 or self._beats(products, self._bent(line, [], 0))
 
     def _beats(self, shape: Shape, other: Shape, by: float = 0.001) -> bool:
         """A rare event may come only once or twice in the held-out rows, and a curve then wins by luck."""
