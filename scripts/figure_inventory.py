@@ -1,4 +1,4 @@
-"""The README's picture: the exact cost of STAC's ordering policy against the seconds of training."""
+"""The exact cost of STAC's ordering policy against the seconds of training."""
 
 import time
 
