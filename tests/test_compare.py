@@ -118,7 +118,9 @@ def test_a_toml_list_stands_for_a_tuple(run, tmp_path):
     )
     run(lambda: gym.make("Pendulum-v1", max_episode_steps=8), None, settings=tmp_path / "s.toml", seeds=1)
     model = TD3.load(tmp_path / "models/td3/seed-0/model.zip")
-    assert (model.train_freq.unit.value, model.actor.optimizer.defaults["betas"]) == ("episode", (0.5, 0.9))
+    assert (model.train_freq.unit.value, *model.actor.optimizer.defaults["betas"]) == ("episode", 0.5, 0.9)
+    (entry,) = make_entries(None, read_settings(tmp_path / "s.toml"))  # SB3 saves a tuple as a list.
+    assert entry.settings["policy_kwargs"]["optimizer_kwargs"]["betas"] == (0.5, 0.9)
 
 
 def test_the_gap_to_a_known_optimum(run):
