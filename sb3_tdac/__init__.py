@@ -3,13 +3,13 @@
 import tdac_envs  # noqa: F401
 from sb3_tdac import presets
 from sb3_tdac.comparison.compare import compare
-from sb3_tdac.core.errors import DivergenceError
+from sb3_tdac.core.errors import DivergenceError, RunWarning
 from sb3_tdac.core.schedules import ByUpdate
-from sb3_tdac.estimation.evaluate import evaluate_policies
 from sb3_tdac.evaluation import evaluate_average_reward
+from sb3_tdac.evaluation.evaluate import evaluate_policies
+from sb3_tdac.evaluation.simulate import simulate_policies
 from sb3_tdac.fitting.simulator import fit_simulator
 from sb3_tdac.search.find import find_policy
-from sb3_tdac.simulation.simulate import simulate_policies
 from sb3_tdac.stac import STAC
 from sb3_tdac.tdc import GTD2, TD, TDC, TDRC, FixedPolicy, PolicyEvaluation, Transitions
 
@@ -23,6 +23,7 @@ __all__ = [
     "DivergenceError",
     "FixedPolicy",
     "PolicyEvaluation",
+    "RunWarning",
     "Transitions",
     "compare",
     "evaluate_average_reward",

@@ -28,7 +28,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import outside_tasks as outside
 from sb3_tdac import STAC, evaluate_average_reward
 from sb3_tdac.comparison.runner import Job, run_jobs
-from sb3_tdac.stac.alarms import RunWarning
+from sb3_tdac.core.errors import RunWarning
 
 EVALUATION_SEED = 999_999
 

@@ -61,7 +61,7 @@ def evaluate(case: Case, seeds: range, *_: object) -> dict:
     policies, truth, found = problem.policies(), problem.truth(case.gamma), []
     with contextlib.ExitStack() as stack:
         for name, value in switched_off(case.without).items():
-            stack.enter_context(mock.patch(f"sb3_tdac.intervals.{name}", value))
+            stack.enter_context(mock.patch(f"sb3_tdac.evaluation.intervals.{name}", value))
         for seed in seeds:
             log = problem.log(case.times * size, seed)
             log.behavior_log_probs = log.behavior_log_probs if case.logged else None

@@ -3,7 +3,7 @@
 import numpy as np
 
 from decision_runs import Case
-from sb3_tdac.intervals import ridge, targets
+from sb3_tdac.evaluation.intervals import ridge, targets
 
 TARGETED, BALANCE = Case("targeted shops", logged=False), Case("balance")
 

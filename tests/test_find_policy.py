@@ -15,13 +15,13 @@ from gymnasium.wrappers import TimeLimit
 from helpers import weights
 from sb3_tdac import STAC, find_policy
 from sb3_tdac.core.goal import Goal
+from sb3_tdac.evaluation.world import World
 from sb3_tdac.kernels.futures import Futures
 from sb3_tdac.search import recipes
 from sb3_tdac.search.constants import ConstantSearch
 from sb3_tdac.search.lanes import Lanes
 from sb3_tdac.search.recipes import Leg
 from sb3_tdac.search.worker import Job, Task, Worker
-from sb3_tdac.simulation.world import World
 from tdac_envs import CompiledEnv
 
 

@@ -22,7 +22,7 @@ from sb3_tdac.fitting.selection import select
 from sb3_tdac.fitting.tape import Tape
 from tdac_envs import CompiledEnv, fitted
 
-pytestmark = pytest.mark.filterwarnings("error::sb3_tdac.fitting.simulator.FitWarning")
+pytestmark = pytest.mark.filterwarnings("error::sb3_tdac.RunWarning")
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from torch import distributions as td
 
 from helpers import SKEWED, SMALL, UNIFORM, Toy, garnet
 from sb3_tdac import STAC, TD, TDC, ByUpdate, FixedPolicy, Transitions
-from sb3_tdac.fixed.policy import BoundPolicy
+from sb3_tdac.policies.policy import BoundPolicy
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 
 BOX, POINT, N = spaces.Box(-0.5, 1.5, (1,), np.float32), np.float32([0.3, -0.6]), 20_000

@@ -13,7 +13,7 @@ from torch import distributions as td
 from helpers import SMALL, Toy
 from sb3_tdac import STAC, FixedPolicy
 from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
-from sb3_tdac.fixed.policy import BoundPolicy
+from sb3_tdac.policies.policy import BoundPolicy
 
 THREE, ORDERS, N = spaces.Discrete(3), spaces.Box(2, 6, (1,), np.int64), 20_000
 POINTS = np.random.default_rng(0).uniform(-1, 1, (30, 2)).astype(np.float32)

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 from helpers import Toy
 from sb3_tdac import STAC, TD, FixedPolicy, Transitions
-from sb3_tdac.fixed.policy import BoundPolicy
+from sb3_tdac.policies.policy import BoundPolicy
 
 N = 4000
 PENDULUM, CARTPOLE = "Pendulum-v1", "CartPole-v1"

@@ -13,9 +13,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_tdac import STAC, FixedPolicy, simulate_policies
 from sb3_tdac.core.goal import Goal
+from sb3_tdac.evaluation.players import Constant, as_player
+from sb3_tdac.evaluation.world import World
 from sb3_tdac.kernels.futures import Futures
-from sb3_tdac.simulation.players import Constant, as_player
-from sb3_tdac.simulation.world import World
 from tdac_envs import CompiledEnv
 
 ONE = spaces.Box(-np.inf, np.inf, (1,))

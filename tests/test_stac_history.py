@@ -16,9 +16,9 @@ from helpers import DOUBLE, ROOT, SMALL, Toy, same_state, state, weights
 from sb3_tdac import STAC, FixedPolicy, Transitions, evaluate_average_reward, evaluate_policies, simulate_policies
 from sb3_tdac.callbacks import AverageRewardEvalCallback, GradientNormCallback
 from sb3_tdac.core.goal import Goal
+from sb3_tdac.evaluation.players import as_player
+from sb3_tdac.evaluation.world import World
 from sb3_tdac.kernels.futures import Futures
-from sb3_tdac.simulation.players import as_player
-from sb3_tdac.simulation.world import World
 from sb3_tdac.stac import MlpPolicy
 from test_own_loop import MIXED, drive, reload
 from test_stac_loops import ENDINGS, both, build, plant

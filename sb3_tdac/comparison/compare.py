@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -21,7 +20,7 @@ from sb3_tdac.comparison.summary import as_csv, as_table, summarise
 from sb3_tdac.comparison.task import Task, make_task
 from sb3_tdac.comparison.training import Training
 from sb3_tdac.comparison.user_code import code_digests
-from sb3_tdac.core.errors import check_count, check_range
+from sb3_tdac.core.errors import check_count, check_range, warn
 from sb3_tdac.core.files import atomic_write, check_writable
 from sb3_tdac.sb3.scoring import takes_masks
 
@@ -122,10 +121,10 @@ def compare(
 def _warn_of_ignored_masks(entries: list[Entry], task: Task) -> None:
     blind = [entry.name for entry in entries if hasattr(entry.algo, "predict") and not takes_masks(entry.algo)]
     if task.masked and blind:
-        warnings.warn(
+        warn(
             f"The environment has action masks, which {', '.join(blind)} cannot use, so forbidden actions may be taken "
             "in training and in scoring. Compare with maskableppo instead.",
-            stacklevel=3,
+            "masks",
         )
 
 

@@ -3,7 +3,6 @@
 import os
 import pkgutil
 import tomllib
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_tdac import stac, tdc
+from sb3_tdac.core.errors import warn
 
 ALGORITHMS = {
     name.lower(): value
@@ -70,9 +70,7 @@ def make_entries(algos: Sequence[Any] | Mapping[str, Any] | None, settings: Mapp
         raise ValueError(f"The algorithms {[name for name, _ in named]} need names that differ in more than case.")
     for name in settings:
         if name.casefold() not in names:
-            warnings.warn(
-                f"The settings for {name!r} are not used, since it is not among the algorithms.", stacklevel=3
-            )
+            warn(f"The settings for {name!r} are not used, since it is not among the algorithms.", "unused_settings")
     return [_entry(name, algo, tables.get(name.casefold(), {})) for name, algo in named]
 
 

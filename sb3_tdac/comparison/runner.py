@@ -9,7 +9,6 @@ import re
 import tempfile
 import threading
 import traceback
-import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, as_completed
@@ -25,7 +24,7 @@ from tqdm import tqdm
 
 from sb3_tdac.comparison.executors import open_executor
 from sb3_tdac.comparison.fingerprint import describe, list_changes
-from sb3_tdac.core.errors import DivergenceError
+from sb3_tdac.core.errors import DivergenceError, warn
 from sb3_tdac.core.files import atomic_write, check_format, check_writable, remove_abandoned
 
 FORMAT_VERSION = 1
@@ -104,9 +103,7 @@ def run_jobs(
             _run_all(waiting, pool, bar.update)
     runs = [read_run(path) for path in paths]
     if len({json.dumps(run.versions) for run in runs if run.status == "ok"}) > 1:
-        warnings.warn(
-            f"The runs in {out} were made with different library versions; each records its own.", stacklevel=2
-        )
+        warn(f"The runs in {out} were made with different library versions; each records its own.", "versions")
     return runs
 
 
@@ -124,10 +121,10 @@ def _run_all(waiting: list[tuple[Job, Path, dict[str, Any]]], pool: Executor, on
         on_finished()
         if waited and not warned:
             warned = True
-            warnings.warn(
+            warn(
                 "Runs in the threads of one process take turns, since they share random generators. To run them at "
                 "once, use processes with one thread each: for Dask, --nworkers N --nthreads 1.",
-                stacklevel=4,
+                "threads",
             )
 
 
@@ -159,7 +156,7 @@ def _is_finished(path: Path, settings: dict[str, Any]) -> bool:
     except _DamagedError as damage:
         aside = next(name for n in itertools.count(1) if not (name := path.with_suffix(f".damaged-{n}")).exists())
         path.rename(aside)
-        warnings.warn(f"{damage}, so that run is made again. The file is kept as {aside.name}.", stacklevel=4)
+        warn(f"{damage}, so that run is made again. The file is kept as {aside.name}.", "damaged_run")
         return False
     changes = list_changes(run.settings, settings)
     if run.status == "ok" and changes:

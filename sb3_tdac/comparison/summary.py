@@ -11,7 +11,7 @@ import scipy
 
 from sb3_tdac.comparison.runner import Run
 from sb3_tdac.comparison.task import Task
-from sb3_tdac.simulation.scores import is_over
+from sb3_tdac.evaluation.scores import is_over
 
 WINDOW = 20  # training episodes whose mean must reach the target
 

@@ -1,6 +1,5 @@
 """The environment of a comparison, and the one way in which every policy is scored on it."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,15 +15,15 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 from sb3_tdac.comparison.user_code import environment_digests
 from sb3_tdac.core.actions.rows import COMPOSITE
 from sb3_tdac.core.endings import Idling
-from sb3_tdac.core.errors import check_choice, check_count
+from sb3_tdac.core.errors import check_choice, check_count, warn
 from sb3_tdac.core.goal import EPISODE, STEP, Goal
-from sb3_tdac.fixed.policy import BoundPolicy
+from sb3_tdac.evaluation.players import Uniform
+from sb3_tdac.evaluation.vectors import Tally
+from sb3_tdac.evaluation.world import World
+from sb3_tdac.evaluation.world import make as make_one
 from sb3_tdac.kernels.futures import CUT, Futures
+from sb3_tdac.policies.policy import BoundPolicy
 from sb3_tdac.sb3.scoring import evaluate_average_reward, score, takes_masks
-from sb3_tdac.simulation.players import Uniform
-from sb3_tdac.simulation.vectors import Tally
-from sb3_tdac.simulation.world import World
-from sb3_tdac.simulation.world import make as make_one
 
 METRICS = ("auto", "return", "reward_per_step")
 LONGEST_EPISODE = 10_000  # steps, where the environment has no time limit of its own
@@ -157,7 +156,7 @@ def _optimum(solver: Any) -> float | None:
     try:
         return float(solver.optimal_average_reward())
     except ValueError as error:
-        warnings.warn(f"The gap to the optimum is left out. {error}", stacklevel=4)
+        warn(f"The gap to the optimum is left out. {error}", "optimum")
         return None
 
 

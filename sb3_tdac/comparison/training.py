@@ -20,11 +20,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_tdac.comparison.entries import Entry
 from sb3_tdac.comparison.task import SEED_SPACING, Task
-from sb3_tdac.core.errors import DivergenceError, check_count, check_flag
+from sb3_tdac.core.errors import DivergenceError, RunWarning, check_count, check_flag
 from sb3_tdac.sb3.algorithm import Learner
 from sb3_tdac.sb3.scoring import Heuristic
 from sb3_tdac.stac import STAC
-from sb3_tdac.stac.alarms import RunWarning
 
 
 class Recorder(BaseCallback):

@@ -1,12 +1,39 @@
-"""Errors, and the checks of arguments that raise them."""
+"""Errors and warnings, and the checks of arguments that raise errors."""
 
 import math
+import sys
+import warnings
 from collections.abc import Collection
 from numbers import Real
+from typing import Any, Self
 
 
 class DivergenceError(ValueError):
     """An update would have made the weights overflow. It was not applied, so the model can still be saved."""
+
+
+class RunWarning(UserWarning):
+    """
+    What sb3-tdac warns with.
+
+    :ivar kind: A short, stable name for the cause, such as ``"limits"``.
+    """
+
+    def __init__(self, message: str, kind: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (str(self), self.kind)
+
+
+def warn(message: str, kind: str) -> None:
+    """Issue a :class:`RunWarning` that points at the user's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("sb3_tdac.", "contextlib")):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(RunWarning(message, kind), stacklevel=level)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -36,3 +63,25 @@ def check_flag(name: str, value: object) -> bool:
     if value not in (True, False):
         raise ValueError(f"{name} is {value!r}, which is not a switch. Use True or False.")
     return bool(value)
+
+
+class Doubt(str):
+    """
+    A reason to distrust a result. It is its own message, and code tells one from another by ``kind``.
+
+    :param kind: A short, stable name for the cause.
+    :param error: The error that the cause could make, which widens the interval.
+    :param policy: The name of the policy that it is about, or ``None`` if it is about the data.
+    """
+
+    kind: str
+    error: float
+    policy: str | None
+
+    def __new__(cls, text: str, kind: str = "", error: float = 0.0, policy: str | None = None) -> Self:
+        doubt = super().__new__(cls, text)
+        doubt.kind, doubt.error, doubt.policy = kind, float(error), policy
+        return doubt
+
+    def about(self, policy: Any, prefix: str = "") -> Self:
+        return type(self)(prefix + self, self.kind, self.error, policy)

@@ -1,11 +1,10 @@
 """What exact diagnostics ask of a finite MDP and of a network."""
 
-import warnings
-
 import numpy as np
 from stable_baselines3.common import vec_env
 from torch import nn
 
+from sb3_tdac.core.errors import warn
 from tdac_envs import FiniteMDP
 
 MAX_JACOBIAN_ENTRIES = 100_000_000
@@ -45,8 +44,8 @@ def warn_if_far_from_stationary(mdp: FiniteMDP, table: np.ndarray, limit: int | 
         visits, present = visits + present, present @ moves
     gap = np.abs(visits / visits.sum() - mdp.stationary_distribution(table)).sum() / 2
     if gap > LARGEST_VISIT_GAP:
-        warnings.warn(
+        warn(
             f"With a time limit of {limit} steps, {gap:.0%} of the visits differ from the stationary distribution that "
             "exact diagnostics use, so they need not fall to 0. Make the environment with max_episode_steps=-1.",
-            stacklevel=2,
+            "time_limit",
         )

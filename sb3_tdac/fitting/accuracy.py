@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from sb3_tdac.core.actions.rows import ActionRows
+from sb3_tdac.core.errors import Doubt
 from sb3_tdac.fitting.blueprint import Blueprint
 from sb3_tdac.fitting.model import Model
-from sb3_tdac.intervals.doubts import Doubt
 from tdac_envs import CompiledEnv, fitted
 
 N_STARTS, N_DRAWS, HORIZON = 120, 4, 20

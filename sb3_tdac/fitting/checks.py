@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import scipy
 
+from sb3_tdac.core.errors import Doubt
 from sb3_tdac.fitting.heads import Head
 from sb3_tdac.fitting.model import Model
 from sb3_tdac.fitting.tape import Input, Tape
-from sb3_tdac.intervals.doubts import Doubt
 from tdac_envs.fitted import AMOUNT, CHANCE, LABEL, MEAN, WHOLE
 
 # An action is explored if what the readings leave of it has this share of its standard deviation, and shows in this

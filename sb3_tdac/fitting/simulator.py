@@ -3,31 +3,26 @@
 import inspect
 import os
 import textwrap
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from sb3_tdac.core.errors import Doubt, warn
 from sb3_tdac.core.files import save_figure
+from sb3_tdac.evaluation.simulate import checked_seed
 from sb3_tdac.fitting import checks
 from sb3_tdac.fitting.accuracy import Accuracy
 from sb3_tdac.fitting.blueprint import THINNESS, UNSUPPORTED, Blueprint, called, with_formula
 from sb3_tdac.fitting.model import Model
 from sb3_tdac.fitting.tape import Tape
-from sb3_tdac.intervals.doubts import Doubt
 from sb3_tdac.logs.transitions import Transitions
-from sb3_tdac.simulation.simulate import checked_seed
 from tdac_envs import CompiledEnv, fitted
 
 N_MEMBERS, SECONDS = 5, 20.0
 MOST_INFOS = 8
 _TAKEN = (UNSUPPORTED, THINNESS, "episode", "terminal_observation", "TimeLimit.truncated")
-
-
-class FitWarning(UserWarning):
-    """Its argument is a :class:`Doubt`."""
 
 
 class FittedEnv(CompiledEnv):
@@ -82,7 +77,7 @@ def fit_simulator(log: Transitions, reward: Callable[..., float] | None = None, 
         accuracy = Accuracy.of(model, blueprint, held, has_reward=formula is None)
         doubts = [*checks.doubts(model), *accuracy.doubts()]
     for doubt in doubts:
-        warnings.warn(FitWarning(doubt), stacklevel=2)
+        warn(doubt, doubt.kind)
     step = fitted.step if formula is None else with_formula(formula, blueprint)
     return FittedEnv(blueprint.arguments(step), accuracy, model.history, doubts)
 

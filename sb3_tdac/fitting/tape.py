@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from sb3_tdac.evaluation.intervals.units import effective_count
 from sb3_tdac.fitting.columns import Column, Reading
-from sb3_tdac.intervals.units import effective_count
 from sb3_tdac.logs.transitions import Transitions, subset
 from tdac_envs import fitted
 

@@ -1,13 +1,14 @@
 """A table's cells as JSON, with their types."""
 
 import datetime
-import warnings
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from sb3_tdac.core.errors import warn
 
 # For each type, the arguments that make a cell again, and what to call with them. A Timestamp is also a date.
 _TYPES: dict[str, tuple[type, Callable[[Any], list], Callable[..., Any]]] = {
@@ -34,10 +35,10 @@ def describe_cells(name: str | int, cells: list[Any] | None) -> list[Any] | None
     unknown: set[str] = set()
     described = None if cells is None else list(map(describe, cells))
     if unknown:
-        warnings.warn(
+        warn(
             f"Column {name!r} holds {', '.join(sorted(unknown))} objects, which are saved as text, so a policy will "
             "get text from the loaded log. Convert the column to text or numbers first.",
-            stacklevel=5,
+            "cell_type",
         )
     return described
 

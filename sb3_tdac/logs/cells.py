@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from functools import cached_property
 from numbers import Real
@@ -11,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
+from sb3_tdac.core.errors import warn
 from sb3_tdac.logs.layout import Label
 
 MOST_LABELS = 256
@@ -143,11 +143,11 @@ class Cells:
         if len(spellings) < len(keys):
             key, count = Counter(keys).most_common(1)[0]
             ways = [value for value, own in zip(self.values, keys, strict=True) if own == key]
-            warnings.warn(
+            warn(
                 f"Column {self.name!r} has ids that differ only in case, spacing or type, such as {ways[0]!r} and "
                 f"{ways[count - 1]!r}, and they count as one. If they are different, number them with pd.factorize. "
                 "If not, spell them alike.",
-                stacklevel=5,
+                "spelling",
             )
         ids = np.array([ways[0] for ways in spellings])
         return numbers, ids.astype(str) if ids.dtype == object else ids

@@ -1,10 +1,9 @@
 """From a table's columns to the numbers of an observation, and back."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 
+from sb3_tdac.core.errors import warn
 from sb3_tdac.logs.cells import FLAGS, Cells, key_of
 from sb3_tdac.logs.layout import Column, Layout
 
@@ -25,10 +24,10 @@ def read_column(cells: Cells) -> tuple[Column, np.ndarray]:
         return own._replace(spellings=spellings, cells=originals), entries
     numbers = cells.numbers()
     if cells.is_numeric and len(cells.values) > len(np.unique(np.asarray(cells.values, float))):
-        warnings.warn(
+        warn(
             f"Column {cells.name!r} has numbers with over 15 digits, which are rounded, so some become equal. If they "
             "are labels, say so with .astype('category'). If not, subtract the smallest.",
-            stacklevel=5,
+            "rounded",
         )
     if not cells.is_numeric and len(cells.values) <= MOST_CODES:
         commonest = _commonest(cells, numbers)

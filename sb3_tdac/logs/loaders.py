@@ -1,14 +1,13 @@
 """Other libraries' logs, as the arguments of ``Transitions``."""
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_tdac.core.errors import check_flag
+from sb3_tdac.core.errors import check_flag, warn
 from sb3_tdac.core.spaces import SIMPLE_SPACES, Batch, bounds, concatenate, map_batch, take
 from sb3_tdac.logs.columns import CHUNK_NUMBERS, as_column, flag_column
 
@@ -36,10 +35,10 @@ def from_minari(dataset: Any) -> dict[str, Any]:
         raise ValueError("The Minari dataset is empty, so there is nothing to learn from. Add episodes to it.")
     columns = {name: concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
     if nested:
-        warnings.warn(
+        warn(
             f"The nested observations were flattened as by FlattenObservation, in the order of {space}. Minari sorts "
             "a Dict's keys, so a model that is to act on this log must have been trained with them in that order.",
-            stacklevel=3,
+            "flattened",
         )
         space = spaces.flatten_space(space)
     return {**columns, "observation_space": space, "action_space": dataset.action_space}
@@ -116,9 +115,7 @@ def from_replay_buffer(buffer: ReplayBuffer, scaled_actions: bool | None = None)
 
     dones, timeouts = column(buffer.dones) > 0, column(buffer.timeouts) > 0
     if dones.any() and not buffer.handle_timeout_termination:
-        warnings.warn(
-            "This buffer does not mark time limits, so every episode's end counts as a termination.", stacklevel=3
-        )
+        warn("This buffer does not mark time limits, so every episode's end counts as a termination.", "time_limits")
     actions, space = column(buffer.actions), buffer.action_space
     scaled = None if scaled_actions is None else check_flag("scaled_actions", scaled_actions)
     if isinstance(space, spaces.Box):
@@ -155,11 +152,11 @@ def _look_scaled(actions: np.ndarray, space: spaces.Box) -> bool:
     scaled = bool(np.mean(high - low) >= 2)  # Actions tend to fill their range, so the narrower one is the likelier.
     like_warm_up = (float((most - least).min()) / 2) ** min(len(actions), WARM_UP) > 1e-4
     if not (scaled and like_warm_up):
-        warnings.warn(
+        warn(
             f"The buffer's actions fit both [-1, 1], in which SB3's algorithms store them, and {space}, so their units "
             f"are unknown. They were {'stretched from [-1, 1]' if scaled else 'kept as they are'}. Pass "
             "scaled_actions=True if an SB3 model filled the buffer, or False if you added the environment's actions.",
-            stacklevel=4,
+            "action_units",
         )
     return scaled
 
@@ -194,16 +191,16 @@ def from_d4rl(dataset: Any) -> dict[str, Any]:
         episodes = _episodes(data["observations"], following, terminals, timeouts)
         return {**columns, **episodes, "next_observations": following}
     if "timeouts" not in data:
-        warnings.warn(
+        warn(
             "The dataset has neither timeouts nor next_observations, so the end of an episode by a time limit cannot "
             "be seen, and would be read as a step to the next start. If there were such ends, add a 'timeouts' array.",
-            stacklevel=3,
+            "time_limits",
         )
     # A termination needs no successor, so its own observation stands in.
     unknown = (timeouts | (np.arange(n_rows) == n_rows - 1)) & ~terminals
     rows = np.flatnonzero(~unknown)
     if unknown.any():
-        warnings.warn(f"Dropped {unknown.sum()} of {n_rows} rows, whose next observation was not logged.", stacklevel=3)
+        warn(f"Dropped {unknown.sum()} of {n_rows} rows, whose next observation was not logged.", "dropped_rows")
     columns["truncations"] = np.roll(unknown, -1) & ~terminals
     following = data["observations"][rows + ~terminals[rows]]
     return {**{key: array[rows] for key, array in columns.items()}, "next_observations": following}

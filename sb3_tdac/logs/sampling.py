@@ -14,11 +14,11 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from sb3_tdac.core.errors import check_count
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import check_spaces
-from sb3_tdac.fixed.forgotten import check_needs_no_statistics
-from sb3_tdac.fixed.policy import BoundPolicy, as_rows
-from sb3_tdac.fixed.remembering import memory_of
 from sb3_tdac.kernels.walk import walk
 from sb3_tdac.logs.raw_env import without_normalization
+from sb3_tdac.policies.forgotten import check_needs_no_statistics
+from sb3_tdac.policies.policy import BoundPolicy, as_rows
+from sb3_tdac.policies.remembering import memory_of
 from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.sb3.finite import find_mdp, obstacle
 from sb3_tdac.sb3.state_masks import UnknownMasks, state_masks

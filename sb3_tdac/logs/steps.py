@@ -1,10 +1,10 @@
 """Which row of a table follows which, and so which rows are transitions."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
 
+from sb3_tdac.core.errors import warn
 from sb3_tdac.logs.cells import Cells, plain
 from sb3_tdac.logs.times import read_times
 
@@ -118,11 +118,11 @@ def _without_gaps(order: np.ndarray, times: np.ndarray, goes_on: np.ndarray, tim
 
 def _warn_of_early_ends(last_times: np.ndarray, step: float, time: Cells) -> None:
     if (early := last_times < last_times.max() - LONGEST_STEP * step).mean() > 0.1:
-        warnings.warn(
+        warn(
             f"{early.sum():,} of {len(early):,} episodes stop before the table's last {plain(time.name)}. They count "
             "as cut off, and as going on earning. If they really ended, as when a customer leaves, the values will be "
             "wrong: mark their last rows in a column, and pass it as terminated.",
-            stacklevel=5,
+            "early_ends",
         )
 
 

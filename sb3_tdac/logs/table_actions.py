@@ -1,11 +1,11 @@
 """A table's actions, the chances with which they were taken, and where each was allowed."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from sb3_tdac.core.errors import warn
 from sb3_tdac.logs.cells import FLAGS, MOST_LABELS, Cells, key_of, plain
 from sb3_tdac.logs.columns import MOST_ACTIONS
 from sb3_tdac.logs.layout import Label
@@ -29,11 +29,11 @@ def read_actions(acted: list[Cells], action_type: str | None) -> tuple[np.ndarra
     if action_type == "label" or (action_type is None and len(acted) == 1 and few):
         return _listed_numbers(acted[0], amounts[:, 0], distinct, whole)
     if action_type is None and len(acted) == 1 and whole:
-        warnings.warn(
+        warn(
             f"Column {acted[0].name!r} has {len(distinct):,} different whole numbers, which are taken for amounts, so "
             "that neighbours count as alike. If they only name categories, as ids do, values will be wrong: pass "
             "action_type='label'. If they are amounts, pass action_type='amount'.",
-            stacklevel=4,
+            "action_type",
         )
     return amounts, spaces.Box(np.nanmin(amounts, axis=0), np.nanmax(amounts, axis=0), dtype=np.float64), []
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_tdac.core.errors import check_choice
+from sb3_tdac.core.errors import check_choice, warn
 from sb3_tdac.core.spaces import DISCRETE_SPACES, Batch, take
 from sb3_tdac.logs import loaders, sampling
 from sb3_tdac.logs.archive import named_arrays, read_archive, write_archive
@@ -111,7 +111,7 @@ class Transitions:
         if autoreset is None and episode_starts is None:
             autoreset, problem = guess_resets(self)
             if problem:
-                warnings.warn(problem, stacklevel=2)
+                warn(problem, "autoreset")
         self.autoreset = "disabled" if autoreset is None else autoreset
         check_choice("autoreset", self.autoreset, MODES)
 

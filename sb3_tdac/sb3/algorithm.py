@@ -18,12 +18,11 @@ from sb3_tdac.core.record import Steps
 from sb3_tdac.core.schedules import ByUpdate, rate_at, rates_at
 from sb3_tdac.core.spaces import Batch
 from sb3_tdac.kernels.loop import Agent
-from sb3_tdac.sb3.boundary import Boundary
+from sb3_tdac.sb3.boundary import Boundary, warn_if_misnamed
 from sb3_tdac.sb3.cadence import Progress, members, next_due, skip
 from sb3_tdac.sb3.compiled_loop import CompiledLoop, Stretch, loop_obstacle
 from sb3_tdac.sb3.configuration import ConfiguredAlgorithm
 from sb3_tdac.sb3.evaluations import guarding_evaluations
-from sb3_tdac.sb3.masks import warn_if_misnamed
 from sb3_tdac.sb3.meter import Meter
 from sb3_tdac.sb3.step_locals import show_step
 from tdac_envs.compiler.jit import CompileError

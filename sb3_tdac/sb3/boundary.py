@@ -1,19 +1,61 @@
 """The one place where an environment is stepped. What it returns is checked and copied here, and trusted after."""
 
-import warnings
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 
 from sb3_tdac.core.checks import MaskCheck, Misfit, ObservationCheck, check_flags, check_rewards
+from sb3_tdac.core.errors import warn
 from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import Batch, check_spaces, map_batch
-from sb3_tdac.sb3.masks import mask_reader
 from sb3_tdac.sb3.vec_env import LeanVecEnv, has_attribute
+
+NAME = "action_masks"
+_MISNAMED = (
+    *("action_mask", "get_action_mask", "get_action_masks", "valid_action_mask", "valid_action_masks"),
+    *("actions_mask", "get_mask", "valid_actions", "get_valid_actions", "legal_actions", "get_legal_actions"),
+)
+
+
+def mask_reader(env: VecEnv) -> Callable[[], Any] | None:
+    """What gives a mask for each member of the vector, if there are masks."""
+    layer = env
+    while True:  # A wrapper's own attributes fall through to the vector inside, so look at each layer alone.
+        if callable(vars(layer).get(NAME, getattr(type(layer), NAME, None))):
+            return getattr(layer, NAME)
+        if not isinstance(layer, VecEnvWrapper):
+            return partial(env.env_method, NAME) if has_attribute(env, NAME) else None
+        layer = layer.venv
+
+
+def has_masks(env: VecEnv) -> bool:
+    """Whether it has masks that its actions can use."""
+    return MaskCheck(env.action_space).size > 0 and mask_reader(env) is not None
+
+
+def warn_if_misnamed(env: VecEnv) -> None:
+    if MaskCheck(env.action_space).size and mask_reader(env) is None:
+        for name in filter(partial(has_attribute, env), _MISNAMED):
+            if isinstance(env.unwrapped, DummyVecEnv) and _needs_arguments(env.get_attr(name, 0)[0]):
+                continue
+            warn(
+                f"The environment has {name}, but masks are read only from a method called action_masks, so every "
+                "action will be tried. If some are forbidden, add that method: it returns a flag for each action.",
+                "masks",
+            )
+            return
+
+
+def _needs_arguments(found: Any) -> bool:
+    """Such a method is a tool of the environment's, and not the present state's mask."""
+    parameters = inspect.signature(found).parameters.values() if inspect.ismethod(found) else ()
+    return any(parameter.default is parameter.empty for parameter in parameters)
 
 
 class Boundary:
@@ -43,7 +85,7 @@ class Boundary:
         self._read_masks: Any = mask_reader(env) if use_masks else None
         self.has_masks = self._read_masks is not None
         if self.has_masks and not self._check_masks.size:
-            warnings.warn(f"action_masks() is not used, since {env.action_space} has no list of actions.", stacklevel=4)
+            warn(f"action_masks() is not used, since {env.action_space} has no list of actions.", "masks")
             self.has_masks = False
 
     def reset(self) -> Batch:

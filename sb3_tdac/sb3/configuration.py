@@ -1,7 +1,6 @@
 """A learner's arguments, and the engine that is bound to them and to the weights."""
 
 import math
-import warnings
 from abc import abstractmethod
 from typing import Any, ClassVar
 
@@ -13,7 +12,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_tdac.core.errors import check_choice, check_count, check_range
+from sb3_tdac.core.errors import check_choice, check_count, check_range, warn
 from sb3_tdac.core.randomness import GLOBAL_GENERATOR_LOCK, make_streams, torch_seed
 from sb3_tdac.core.schedules import rate_at
 from sb3_tdac.core.spaces import check_spaces
@@ -194,7 +193,7 @@ class ConfiguredAlgorithm(SavingAlgorithm):
             self._reported_obstacle = obstacle.reason
             message = f"Using the torch backend, which is much slower, because {obstacle.reason}."
             if not obstacle.obvious:
-                warnings.warn(f"{message} Pass backend='torch' to accept that.", stacklevel=6)
+                warn(f"{message} Pass backend='torch' to accept that.", "backend")
             elif self.verbose:
                 print(message)
 
@@ -225,7 +224,7 @@ class ConfiguredAlgorithm(SavingAlgorithm):
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.append(topic)
-            warnings.warn(message, stacklevel=5)
+            warn(message, topic)
 
     @property
     def _radius(self) -> float:

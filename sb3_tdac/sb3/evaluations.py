@@ -1,6 +1,5 @@
 """Making SB3's plain ``EvalCallback`` safe on tasks that have masks, or that never end."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,8 @@ import numpy as np
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
-from sb3_tdac.sb3.masks import has_masks, mask_reader
+from sb3_tdac.core.errors import warn
+from sb3_tdac.sb3.boundary import has_masks, mask_reader
 from sb3_tdac.sb3.scoring import takes_masks
 
 LONGEST_EPISODE = 50_000  # steps of an evaluation in which no episode ends, after which the user is told
@@ -33,10 +33,10 @@ class _Examinee:
         goes_on = episode_start is not None and not np.any(episode_start)
         vars(self)["_n_steps"] = self._n_steps + 1 if goes_on else 0
         if self._n_steps == LONGEST_EPISODE:
-            warnings.warn(
+            warn(
                 f"EvalCallback has run {LONGEST_EPISODE:,} steps and no episode has ended, so it may never return. "
                 "Give its environment a time limit, or use sb3_tdac's AverageRewardEvalCallback, which needs none.",
-                stacklevel=2,
+                "endless_episode",
             )
         if self._read_masks is not None and episode_start is not None:  # which `evaluate_policy` always passes
             named.setdefault("action_masks", self._read_masks())

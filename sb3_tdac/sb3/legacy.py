@@ -10,13 +10,13 @@ _FOLDERS = {
     ("common", "core"): ("encoder", "errors", "flat", "networks", "normalization", "schedules", "spaces"),
     ("common", "sb3"): ("policy", "vec_env"),
     ("stac", "core.actions"): ("truncated_normal",),
-    ("tdc", "fixed"): ("frozen_model", "state_table"),
+    ("tdc", "policies"): ("frozen_model", "state_table"),
     ("tdc", "logs"): ("transitions",),
 }
 _MOVED = {
     "common": "core",
     "stac.distributions": "core.actions.heads",
-    "tdc.fixed_policy": "fixed.policy",
+    "tdc.fixed_policy": "policies.policy",
     **{f"{old}.{name}": f"{new}.{name}" for (old, new), names in _FOLDERS.items() for name in names},
 }
 _LOCK = threading.RLock()

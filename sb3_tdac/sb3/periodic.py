@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
+from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -61,3 +62,13 @@ class PeriodicCallback(BaseCallback):
         step, freq = timesteps // self._stride, self.eval_freq
         due = (step // freq + 1) * freq if isinstance(freq, int) else next((s for s in freq if s > step), math.inf)
         self._due = due * self._stride
+
+
+def check_separate(eval_env: Any, env: Any) -> None:
+    def members(vector: Any) -> set[int]:
+        return {id(vector.unwrapped), *(id(one.unwrapped) for one in getattr(vector.unwrapped, "envs", ()))}
+
+    if eval_env is not None and env is not None and members(eval_env) & members(env):
+        raise ValueError(
+            "eval_env is the training environment, so evaluating would disturb the run. Make a second one."
+        )

@@ -1,7 +1,6 @@
 """Scoring a policy by its reward per step."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,7 +13,7 @@ from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_tdac.core.actions.rows import COMPOSITE
 from sb3_tdac.core.endings import Idling
-from sb3_tdac.core.errors import check_count, check_range
+from sb3_tdac.core.errors import check_count, check_range, warn
 from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.spaces import Batch, batch_size, take
 from sb3_tdac.sb3.boundary import Boundary
@@ -125,10 +124,10 @@ def _predictor(actor: Any, boundary: Boundary) -> Callable[..., tuple[np.ndarray
     if boundary.has_masks and takes_masks(actor):
         return lambda **options: actor.predict(boundary.observations, action_masks=boundary.masks(), **options)
     if boundary.has_masks and not isinstance(actor, Heuristic):
-        warnings.warn(
+        warn(
             f"The environment has action_masks(), but {type(actor).__name__} cannot take them, so it may choose "
             "actions that are not allowed. Use STAC or MaskablePPO.",
-            stacklevel=4,
+            "masks",
         )
     return lambda **options: actor.predict(boundary.observations, **options)
 

@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_tdac.core.checks import MaskCheck
-from sb3_tdac.sb3.masks import mask_reader
+from sb3_tdac.sb3.boundary import mask_reader
 from sb3_tdac.sb3.vec_env import has_attribute
 from sb3_tdac.sb3.wrapping import Wrapping
 from tdac_envs import FiniteMDPEnv

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_tdac.estimation.verdicts import Result
+from sb3_tdac.evaluation.verdicts import Result
 from sb3_tdac.search.choice import Choice
 from sb3_tdac.search.race import Race, rank
 from sb3_tdac.search.recipes import describe

@@ -4,12 +4,12 @@ import threading
 from contextlib import suppress
 from typing import NamedTuple
 
+from sb3_tdac.evaluation.schedule import Shape
+from sb3_tdac.evaluation.scores import Mean, Score
 from sb3_tdac.kernels.futures import EPISODES, STEPS
 from sb3_tdac.search.lanes import Lane
 from sb3_tdac.search.race import GRACE, Race
 from sb3_tdac.search.worker import Checkpoint
-from sb3_tdac.simulation.schedule import Shape
-from sb3_tdac.simulation.scores import Mean, Score
 
 N_BEST = 4
 CHOICE_MISS = 0.01  # The verdict will ask for the limits to be met surely, so leave room.

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from sb3_tdac.evaluation.players import Constant
+from sb3_tdac.evaluation.scores import Score
+from sb3_tdac.evaluation.world import World
 from sb3_tdac.kernels.futures import Futures
-from sb3_tdac.simulation.players import Constant
-from sb3_tdac.simulation.scores import Score
-from sb3_tdac.simulation.world import World
 
 FEWEST = 4  # are tried however long that takes
 MOST_LISTED = 32  # values of a component that are all tried

@@ -6,12 +6,12 @@ import loky
 
 from sb3_tdac.core.errors import check_count, check_flag
 from sb3_tdac.core.goal import Goal
+from sb3_tdac.evaluation.simulate import check_seconds, checked_seed
+from sb3_tdac.evaluation.world import Maker
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.search.found import Found
 from sb3_tdac.search.from_log import from_log
 from sb3_tdac.search.search import search
-from sb3_tdac.simulation.simulate import check_seconds, checked_seed
-from sb3_tdac.simulation.world import Maker
 
 
 def find_policy(

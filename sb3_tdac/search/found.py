@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from sb3_tdac.core.files import save_figure
-from sb3_tdac.estimation.report import Report
-from sb3_tdac.estimation.verdicts import Result
+from sb3_tdac.evaluation.report import Report
+from sb3_tdac.evaluation.verdicts import Result
 from sb3_tdac.search import picture
 from sb3_tdac.search.table_policy import TablePolicy
 from sb3_tdac.search.worker import Task

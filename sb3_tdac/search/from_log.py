@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.spaces import take
-from sb3_tdac.estimation.report import Heading, Report
+from sb3_tdac.evaluation.report import Heading, Report
 from sb3_tdac.fitting import checks
 from sb3_tdac.fitting.accuracy import Accuracy
 from sb3_tdac.fitting.blueprint import Blueprint

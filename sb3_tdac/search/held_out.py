@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from sb3_tdac.core.errors import Doubt
 from sb3_tdac.core.goal import STEP
-from sb3_tdac.estimation.evaluate import evaluate_policies
-from sb3_tdac.estimation.report import Report
-from sb3_tdac.fixed.policy import FixedPolicy
-from sb3_tdac.intervals.doubts import Doubt
+from sb3_tdac.evaluation.evaluate import evaluate_policies
+from sb3_tdac.evaluation.report import Report
+from sb3_tdac.policies.policy import FixedPolicy
 from sb3_tdac.search.found import FOUND
 from sb3_tdac.search.judges import Judges
 from sb3_tdac.stac import STAC

@@ -7,21 +7,21 @@ from typing import Self
 
 import numpy as np
 
+from sb3_tdac.core.errors import Doubt
 from sb3_tdac.core.goal import EPISODE, STEP
-from sb3_tdac.estimation.report import Heading, Report
-from sb3_tdac.estimation.verdicts import MISS, Row, as_baseline, compared
+from sb3_tdac.evaluation.intervals.units import Noise, noise_of
+from sb3_tdac.evaluation.players import Constant, as_player
+from sb3_tdac.evaluation.report import Heading, Report
+from sb3_tdac.evaluation.schedule import new_key, seconds_per_step
+from sb3_tdac.evaluation.scores import Mean, Score, is_over
+from sb3_tdac.evaluation.verdicts import MISS, Row, as_baseline, compared
+from sb3_tdac.evaluation.world import World
 from sb3_tdac.fitting import checks
 from sb3_tdac.fitting.blueprint import THINNESS, UNSUPPORTED, Blueprint
 from sb3_tdac.fitting.model import Model
-from sb3_tdac.intervals.doubts import Doubt
-from sb3_tdac.intervals.units import Noise, noise_of
 from sb3_tdac.kernels.futures import EPISODES, NUMBERS, STEPS, Futures
 from sb3_tdac.search.aim import Aim
 from sb3_tdac.search.found import FOUND
-from sb3_tdac.simulation.players import Constant, as_player
-from sb3_tdac.simulation.schedule import new_key, seconds_per_step
-from sb3_tdac.simulation.scores import Mean, Score, is_over
-from sb3_tdac.simulation.world import World
 from sb3_tdac.stac import STAC
 from tdac_envs import fitted
 

@@ -15,12 +15,12 @@ from gymnasium import spaces
 
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.record import Steps
+from sb3_tdac.evaluation.players import Player, as_player
+from sb3_tdac.evaluation.schedule import new_key
+from sb3_tdac.evaluation.scores import Score
+from sb3_tdac.evaluation.world import World
 from sb3_tdac.kernels.futures import Futures
 from sb3_tdac.search.race import RACE_MISS
-from sb3_tdac.simulation.players import Player, as_player
-from sb3_tdac.simulation.schedule import new_key
-from sb3_tdac.simulation.scores import Score
-from sb3_tdac.simulation.world import World
 from sb3_tdac.stac import STAC
 
 ARCHITECTURE = {"net_arch": {"pi": [], "vf": [64, 64]}}

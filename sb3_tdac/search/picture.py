@@ -8,12 +8,12 @@ from gymnasium import spaces
 
 from sb3_tdac.comparison.plots import COLOURS, new_figure
 from sb3_tdac.core.spaces import bounds
-from sb3_tdac.estimation.verdicts import Result
+from sb3_tdac.evaluation.players import Constant, Player, as_player
+from sb3_tdac.evaluation.schedule import seconds_per_step
+from sb3_tdac.evaluation.verdicts import Result
+from sb3_tdac.evaluation.world import World, make
 from sb3_tdac.kernels.futures import Futures
 from sb3_tdac.search.worker import Task
-from sb3_tdac.simulation.players import Constant, Player, as_player
-from sb3_tdac.simulation.schedule import seconds_per_step
-from sb3_tdac.simulation.world import World, make
 from tdac_envs.vectors import parts_of
 
 MOST_STEPS, MOST_SECONDS = 8000, 1.0  # for each policy

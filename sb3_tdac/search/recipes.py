@@ -12,7 +12,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_tdac.core.goal import EPISODE, STEP
-from sb3_tdac.simulation.world import World
+from sb3_tdac.evaluation.world import World
 from sb3_tdac.stac import STAC
 from sb3_tdac.stac.automatic import default_gate
 

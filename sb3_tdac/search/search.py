@@ -11,9 +11,14 @@ import numpy as np
 import torch
 
 from sb3_tdac.core.goal import Goal
-from sb3_tdac.estimation.evaluate import blaming
-from sb3_tdac.estimation.progress import progress
-from sb3_tdac.estimation.report import Report
+from sb3_tdac.evaluation.evaluate import blaming
+from sb3_tdac.evaluation.players import Constant, Player, Uniform, as_player, has_parameter
+from sb3_tdac.evaluation.progress import progress
+from sb3_tdac.evaluation.report import Report
+from sb3_tdac.evaluation.schedule import find_shape, new_key, seconds_per_step
+from sb3_tdac.evaluation.scores import Score
+from sb3_tdac.evaluation.simulate import compare_players
+from sb3_tdac.evaluation.world import Maker, make, own_global_generators
 from sb3_tdac.kernels.futures import CUT, TERMINATIONS, Futures
 from sb3_tdac.search import account, recipes
 from sb3_tdac.search.choice import Choice, choose
@@ -23,11 +28,6 @@ from sb3_tdac.search.lanes import Lane, Lanes
 from sb3_tdac.search.race import RACE_MISS, Race, rank
 from sb3_tdac.search.recipes import Leg
 from sb3_tdac.search.worker import Task, Worker
-from sb3_tdac.simulation.players import Constant, Player, Uniform, as_player, has_parameter
-from sb3_tdac.simulation.schedule import find_shape, new_key, seconds_per_step
-from sb3_tdac.simulation.scores import Score
-from sb3_tdac.simulation.simulate import compare_players
-from sb3_tdac.simulation.world import Maker, make, own_global_generators
 from sb3_tdac.stac import STAC
 
 # Shares of the time: to score one checkpoint, to find a constant, for the last choice, and for the verdict.

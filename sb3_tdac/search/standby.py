@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_tdac.evaluation.players import as_player
+from sb3_tdac.evaluation.schedule import new_key, seconds_per_step
+from sb3_tdac.evaluation.world import World, make
 from sb3_tdac.fitting.model import Model
 from sb3_tdac.search import linear
 from sb3_tdac.search.search import IMITATING, as_a_guest
 from sb3_tdac.search.worker import Task
-from sb3_tdac.simulation.players import as_player
-from sb3_tdac.simulation.schedule import new_key, seconds_per_step
-from sb3_tdac.simulation.world import World, make
 from sb3_tdac.stac import STAC, lessons
 from sb3_tdac.stac.imitation import FEWEST_ROWS
 

@@ -15,14 +15,14 @@ import gymnasium as gym
 import torch
 from tqdm.auto import tqdm
 
+from sb3_tdac.core.errors import RunWarning
 from sb3_tdac.core.goal import STEP, Goal
+from sb3_tdac.evaluation.players import as_player
+from sb3_tdac.evaluation.scores import Score
+from sb3_tdac.evaluation.world import Maker, World, make
 from sb3_tdac.kernels.futures import Futures
 from sb3_tdac.search.recipes import Leg, Recipe
-from sb3_tdac.simulation.players import as_player
-from sb3_tdac.simulation.scores import Score
-from sb3_tdac.simulation.world import Maker, World, make
 from sb3_tdac.stac import STAC
-from sb3_tdac.stac.alarms import RunWarning
 
 FIRST_CHUNK = 10  # steps, before the speed is known
 MOST_LIVE = 3  # models that a worker keeps ready to go on

@@ -6,20 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sb3_tdac.core.errors import RunWarning
 from sb3_tdac.stac.book import Tally
 from sb3_tdac.stac.course import FALL_DEPTH, MEMORY, Course
 
 RUNAWAY_BLOCKS, SEEKING_BLOCKS, COLLAPSE_BLOCKS = 12, 6, 32
 LONG_RUN = 80_000  # transitions, by which a run should have improved
 LEAST_GAIN = 0.1  # standard deviations of a step's reward
-
-
-class RunWarning(UserWarning):
-    """:ivar kind: "runaway", "fines", "collapse", "no_gain", "limits", "range" or "state"."""
-
-    def __init__(self, message: str, kind: str = "") -> None:
-        super().__init__(message)
-        self.kind = kind
 
 
 @dataclass

@@ -14,11 +14,11 @@ from sb3_tdac.core.checks import GivenAction, Misfit
 from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.record import CONTINUED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import Batch, batch_size, bounds, choices, map_batch, take
-from sb3_tdac.fixed.forgotten import check_needs_no_statistics
-from sb3_tdac.fixed.policy import BoundPolicy, FixedPolicy
-from sb3_tdac.fixed.remembering import memory_of
 from sb3_tdac.logs.history import history_of
 from sb3_tdac.logs.transitions import Transitions
+from sb3_tdac.policies.forgotten import check_needs_no_statistics
+from sb3_tdac.policies.policy import BoundPolicy, FixedPolicy
+from sb3_tdac.policies.remembering import memory_of
 from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.sb3.scoring import takes_masks
 

@@ -1,7 +1,6 @@
 """STAC's actor and critic."""
 
 import math
-import warnings
 from functools import cached_property
 from typing import Any
 
@@ -17,13 +16,12 @@ from sb3_tdac.core.actions.heads import make_head
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import MaskCheck, Misfit, ObservationCheck
 from sb3_tdac.core.encoder import Encoder
-from sb3_tdac.core.errors import DivergenceError, check_choice, check_flag, check_range
+from sb3_tdac.core.errors import DivergenceError, check_choice, check_flag, check_range, warn
 from sb3_tdac.core.networks import Network, equation_5, hidden_sizes, mlp
 from sb3_tdac.core.normalization import MODE, OBSERVATIONS, UNTOUCHED, Normalizer
 from sb3_tdac.core.spaces import Batch, as_batch, batch_size, map_batch
 from sb3_tdac.core.window import Window
 from sb3_tdac.sb3.policy import ActingPolicy
-from sb3_tdac.stac.alarms import RunWarning
 from sb3_tdac.stac.engine import Parts
 from sb3_tdac.stac.holding import recall
 from sb3_tdac.stac.predictor import Predictor
@@ -254,7 +252,7 @@ class MlpPolicy(ActingPolicy):
         is_stateless = state is None and (episode_start is None or not np.all(episode_start))
         count = vars(self)["_n_stateless"] = self._n_stateless + 1 if is_stateless else 0
         if count > MOST_STATELESS:
-            warnings.warn(RunWarning(_STATELESS, "state"), stacklevel=4)
+            warn(_STATELESS, "state")
 
     def _encode(self, observations: Batch) -> Tensor:
         if self._window is not None and np.shape(observations)[-1:] != (self._window.size,):

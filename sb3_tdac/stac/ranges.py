@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_tdac.core.encoder import Encoder
+from sb3_tdac.core.errors import RunWarning
 from sb3_tdac.core.spaces import Batch
-from sb3_tdac.stac.alarms import RunWarning
 from sb3_tdac.stac.book import N_EXTREMES, Book
 
 ENOUGH = 1000  # readings; a range from fewer is still growing fast

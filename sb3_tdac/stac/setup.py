@@ -16,11 +16,11 @@ from sb3_tdac.core.networks import hidden_sizes
 from sb3_tdac.core.schedules import rate_at
 from sb3_tdac.core.spaces import channels_first, check_spaces
 from sb3_tdac.core.window import Window
+from sb3_tdac.export.controller import describe_inputs, describe_spaces
 from sb3_tdac.sb3.own_loop import OwnLoop
 from sb3_tdac.stac.arguments import Arguments
 from sb3_tdac.stac.automatic import AutomaticRate, automatic_rate, default_entropy, default_gate, default_width
 from sb3_tdac.stac.engine import Engine, Workshop
-from sb3_tdac.stac.export.controller import describe_inputs, describe_spaces
 from sb3_tdac.stac.kernel import CompiledEngine
 from sb3_tdac.stac.ladder import wide_components
 from sb3_tdac.stac.policies import MlpPolicy, MultiInputPolicy

@@ -1,7 +1,6 @@
 """The single-timescale actor-critic as an SB3 algorithm."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
@@ -13,20 +12,21 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from tqdm.auto import tqdm
 
+from sb3_tdac import export
 from sb3_tdac.core.endings import Idling, ending_bounds
-from sb3_tdac.core.errors import DivergenceError, check_count
+from sb3_tdac.core.errors import DivergenceError, RunWarning, check_count, warn
 from sb3_tdac.core.goal import STEP
 from sb3_tdac.core.normalization import OBSERVATIONS
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.schedules import Rate, rate_at
 from sb3_tdac.core.spaces import Batch, take
+from sb3_tdac.export.controller import Controller, describe_inputs
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.sb3.compiled_loop import Stretch
-from sb3_tdac.stac import export, imitation, lessons
-from sb3_tdac.stac.alarms import LONG_RUN, RunWarning
+from sb3_tdac.stac import imitation, lessons
+from sb3_tdac.stac.alarms import LONG_RUN
 from sb3_tdac.stac.automatic import default_entropy
-from sb3_tdac.stac.export.controller import Controller, describe_inputs
 from sb3_tdac.stac.holding import batched, hold
 from sb3_tdac.stac.limits import Trials
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
@@ -188,7 +188,7 @@ class STAC(Setup):
         """
         self._learn_live(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         if shortfall := self._shortfall():
-            warnings.warn(shortfall, stacklevel=2)
+            warn(str(shortfall), shortfall.kind)
         return self
 
     def predict(
@@ -209,7 +209,7 @@ class STAC(Setup):
         """
         masks = {} if action_masks is None else {"action_masks": action_masks}
         if not masks and self._inputs.get("masks"):
-            warnings.warn(_UNMASKED, stacklevel=2)
+            warn(_UNMASKED, "masks")
         actions, kept = self.policy.predict(observation, state, episode_start, deterministic, **masks)
         if self.action_repeat == 1 and not self.history:
             return actions, kept
@@ -263,7 +263,7 @@ class STAC(Setup):
         self._train_sums[:] = 0
         print(match)
         for doubt in imitation.doubts(match, self.policy.parts().head):
-            warnings.warn(doubt, stacklevel=2)
+            warn(doubt, "imitation")
         return self
 
     def export(self, path: str | os.PathLike, opset: int | None = None) -> None:
@@ -322,7 +322,7 @@ class STAC(Setup):
         for alarm in alarms:
             if alarm.kind not in self._alarms:
                 self._alarms.append(alarm.kind)
-                warnings.warn(RunWarning(f"By step {self.num_timesteps:,}: {alarm}", alarm.kind), stacklevel=5)
+                warn(f"By step {self.num_timesteps:,}: {alarm}", alarm.kind)
 
     def _shortfall(self) -> RunWarning | None:
         names = list(self._goal.limits)
@@ -400,7 +400,7 @@ class STAC(Setup):
     def _after_act(self) -> None:
         engine = self._bound_engine
         if engine.is_extreme.item(0) and (warning := self._lookout.look(engine.book, self.num_timesteps + 1)):
-            warnings.warn(warning, stacklevel=3)
+            warn(str(warning), warning.kind)
 
     @cached_property
     def _lookout(self) -> Lookout:

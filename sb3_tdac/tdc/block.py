@@ -8,7 +8,7 @@ import numpy as np
 from sb3_tdac.core.actions.laws import Law
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import map_batch
-from sb3_tdac.fixed.policy import BoundPolicy, as_rows
+from sb3_tdac.policies.policy import BoundPolicy, as_rows
 from sb3_tdac.tdc.coverage import check_density, check_support, masks_matter, name_state
 from sb3_tdac.tdc.engine import Block, Rows
 from sb3_tdac.tdc.estimate import Estimand

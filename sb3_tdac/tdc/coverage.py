@@ -1,14 +1,13 @@
 """Checks that the data can tell the target's value: the behaviour policy must take the target's actions."""
 
-import warnings
-
 import numpy as np
 from gymnasium import spaces
 
 from sb3_tdac.core.actions.laws import Law
+from sb3_tdac.core.errors import warn
 from sb3_tdac.core.spaces import Batch, bounds, take
-from sb3_tdac.fixed.policy import BoundPolicy
-from sb3_tdac.fixed.state_table import StateTable
+from sb3_tdac.policies.policy import BoundPolicy
+from sb3_tdac.policies.state_table import StateTable
 
 LEAST_RATIOS = 200
 
@@ -75,9 +74,9 @@ def warn_of_mean_ratio(count: float, total: float, total_sq: float, n_rows: int)
     mean = total / count
     error = (max(total_sq / count - mean * mean, 0) * (1 / count + 1 / n_rows)) ** 0.5
     if abs(mean - 1) > 0.05 + 4 * error:
-        warnings.warn(
+        warn(
             f"The importance ratios have mean {mean:.3g} and not 1, so the values are biased. Either the target takes "
             "actions that the log lacks, such as masked ones, or the behaviour's probabilities are wrong. Keep the "
             "target to the actions that the logger could take, and check behavior_log_probs or behavior_policy.",
-            stacklevel=4,
+            "coverage",
         )

@@ -14,14 +14,14 @@ import scipy
 from gymnasium import spaces
 
 from sb3_tdac.core.encoder import Encoder
+from sb3_tdac.core.errors import Doubt
 from sb3_tdac.core.spaces import Batch
-from sb3_tdac.fixed.policy import BoundPolicy
-from sb3_tdac.intervals.doubts import Doubt
-from sb3_tdac.intervals.rows import ArrangedRows
-from sb3_tdac.intervals.sample import LEAST_ROWS
+from sb3_tdac.evaluation.intervals.rows import ArrangedRows
+from sb3_tdac.evaluation.intervals.sample import LEAST_ROWS
 from sb3_tdac.logs.columns import MOST_ACTIONS
 from sb3_tdac.logs.history import actions_in, thinned
 from sb3_tdac.logs.transitions import Transitions, columns_of, from_columns, provenance_of
+from sb3_tdac.policies.policy import BoundPolicy
 from sb3_tdac.tdc.coverage import masks_matter
 
 MOST_ROWS, MOST_BYTES = 200_000, 2**25  # of the rows that an interval rests on
@@ -109,7 +109,7 @@ def _without_interval(values: np.ndarray, reason: str) -> Estimate:
 def _from_rows(
     log: Transitions, estimand: Estimand, starts: Batch, values_of: Callable[[Batch], np.ndarray]
 ) -> Estimate:
-    from sb3_tdac.intervals.from_starts import assess_from_starts  # scikit-learn is slow to import.
+    from sb3_tdac.evaluation.intervals.from_starts import assess_from_starts  # scikit-learn is slow to import.
 
     (target, gamma, space, _), values = estimand, values_of(starts)
     n_actions = int(target.space.n) if isinstance(target.space, spaces.Discrete) else 1

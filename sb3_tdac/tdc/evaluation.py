@@ -12,9 +12,9 @@ from stable_baselines3.common.utils import configure_logger
 from sb3_tdac.core.checks import MaskCheck, Misfit
 from sb3_tdac.core.errors import check_choice, check_count
 from sb3_tdac.core.spaces import Batch, as_batch, batch_size, channels_first, check_spaces, map_batch
-from sb3_tdac.fixed.policy import BoundPolicy
 from sb3_tdac.logs.columns import action_space_of, check_column, observation_space_of
 from sb3_tdac.logs.transitions import Transitions, provenance_of
+from sb3_tdac.policies.policy import BoundPolicy
 from sb3_tdac.sb3.cadence import next_due, skip
 from sb3_tdac.sb3.finite import find_mdp
 from sb3_tdac.tdc.estimate import Estimate, Evidence

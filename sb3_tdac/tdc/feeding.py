@@ -11,8 +11,8 @@ from sb3_tdac.core.record import CONTINUED, Steps
 from sb3_tdac.core.schedules import rates_at
 from sb3_tdac.core.spaces import Batch, map_batch
 from sb3_tdac.core.step_rules import STEP_RULES
-from sb3_tdac.fixed.policy import BoundPolicy
 from sb3_tdac.kernels.loop import Agent
+from sb3_tdac.policies.policy import BoundPolicy
 from sb3_tdac.sb3.cadence import next_due
 from sb3_tdac.sb3.compiled_loop import Stretch
 from sb3_tdac.sb3.finite import find_mdp

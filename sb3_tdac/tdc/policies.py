@@ -1,6 +1,5 @@
 """The value networks of policy evaluation. They are SB3 policies only in form: none of them chooses actions."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial, partialmethod
 from typing import Any
@@ -13,6 +12,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
 from sb3_tdac.core.encoder import Encoder
+from sb3_tdac.core.errors import warn
 from sb3_tdac.core.networks import Network, Spiral, hidden_sizes, mlp
 from sb3_tdac.core.spaces import Batch, centre_and_radius, map_batch
 from sb3_tdac.sb3.policy import EncodingPolicy
@@ -153,10 +153,10 @@ class _ValueNet(nn.Module):
         return outputs if policy.parts().has_heads else outputs.reshape(-1)
 
     def _register(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        warnings.warn(
+        warn(
             "Learning calls policy.network, not policy.value_net, so this hook runs only in your own calls of this "
             "object. Put it on policy.network.",
-            stacklevel=2,
+            "hook",
         )
         return method(self, *arguments, **options)
 

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_tdac.fixed.policy import BoundPolicy, FixedPolicy
+from sb3_tdac.policies.policy import BoundPolicy, FixedPolicy
 
 _TABLES = (np.ndarray, list, tuple, torch.Tensor)
 _SAME = "target_policy"  # what a file holds for a behaviour policy that is the target

@@ -13,11 +13,11 @@ from torch import nn
 from sb3_tdac.core.errors import check_flag
 from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.schedules import Rate
-from sb3_tdac.fixed.state_table import StateTable
 from sb3_tdac.kernels.layout import Unsupported
+from sb3_tdac.policies.state_table import StateTable
 from sb3_tdac.sb3.algorithm import Learner
+from sb3_tdac.sb3.boundary import mask_reader
 from sb3_tdac.sb3.finite import find_mdp
-from sb3_tdac.sb3.masks import mask_reader
 from sb3_tdac.tdc.coverage import check_support
 from sb3_tdac.tdc.engine import AuxVector, Engine, new_state
 from sb3_tdac.tdc.estimate import Estimand

@@ -8,9 +8,9 @@ from numpy import ndarray
 
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.record import CONTINUED, Exchange, Steps
-from sb3_tdac.fixed.policy import BoundPolicy
-from sb3_tdac.fixed.state_table import StateTable
 from sb3_tdac.kernels.loop import Agent
+from sb3_tdac.policies.policy import BoundPolicy
+from sb3_tdac.policies.state_table import StateTable
 from tdac_envs.compiler.jit import Kernel, helper
 from tdac_envs.compiler.pointers import pin
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sb3_tdac.core.actions.laws import Point
 from sb3_tdac.core.jacobian import row_gradients
 from sb3_tdac.core.spaces import Batch, batch_size, take
-from sb3_tdac.fixed.policy import BoundPolicy
+from sb3_tdac.policies.policy import BoundPolicy
 from sb3_tdac.tdc.block import target_inputs
 from sb3_tdac.tdc.parts import Parts
 

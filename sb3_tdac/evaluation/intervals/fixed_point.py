@@ -1,0 +1,156 @@
+"""
+A policy's value at the TD fixed point of linear features, with each row's pull on it.
+
+With ``rho`` a row's ratio, ``z`` its features, ``z'`` their mean under the policy at the next state, and ``c`` their
+mean at the starts, the action values ``z . theta`` and the rows' weights ``w = rho z . beta`` solve::
+
+    A theta = sum rho z r,    A' beta = c,    A = sum rho z (z - gamma z')' + ridge
+
+The ratio accounts for the policy's choice of action, however detailed, so the features need only say how often it
+visits a state. The value is ``c . theta + sum w delta``, where ``delta`` is the TD error, and it is wrong only by the
+product of the errors of the two. A row's ``w`` and ``delta`` come from a fit to the other folds, so a fit that follows
+the noise gets a wide interval, not a narrow one.
+
+For reward per step, gamma is 1, a termination leads to a start, and the first entry of ``theta`` is the answer.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from sb3_tdac.evaluation.intervals.features import Features
+from sb3_tdac.evaluation.intervals.ridge import Equations, choose_ridges, others, solve
+from sb3_tdac.evaluation.intervals.sample import Problem, chunks
+from sb3_tdac.evaluation.intervals.targets import Target
+
+# For reward per step, each step also leads to a start with this probability. Where a trait never changes, there is a
+# long run for each of its values, and this mixes them as the starts do.
+RESTART = 1e-4
+MOST_CROSSED = 256  # products of a column and a number of an action's code
+CROSSED_SIZE = 0.5  # expected of their coefficients, beside a column's
+LEAST_CARRY = 0.05  # A trace that keeps less keeps nothing, which is quicker.
+
+
+class Fit(NamedTuple):
+    """
+    :param pulls: Each unit's share of the value's error.
+    :param start_pulls: That of each start, if the starts are not rows of the log.
+    :param weights: ``w``, for each row.
+    """
+
+    value: float
+    pulls: np.ndarray
+    start_pulls: np.ndarray
+    weights: np.ndarray
+    td_errors: np.ndarray
+    ridges: tuple[float, float]
+
+
+class Pairs:
+    """Features of a state and an action: those of the state, the action's code, and columns times its numbers."""
+
+    def __init__(self, features: Features, target: Target) -> None:
+        self._features = features
+        self._n_leading = target.n_leading * (features.n_columns * target.n_leading <= MOST_CROSSED)
+        n_more = target.codes.shape[1] + features.n_columns * self._n_leading
+        self.penalty = scipy.linalg.block_diag(features.penalty, np.eye(n_more))
+
+    def __call__(self, points: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        own = self._features(points)
+        crossed = CROSSED_SIZE * own[:, None, 1 : 1 + self._features.n_columns] * codes[:, : self._n_leading, None]
+        return np.hstack([own, codes, crossed.reshape(len(own), -1)], dtype=float)
+
+
+class System:
+    """
+    :param emphasis: ``rho``, or that times any positive function of the state.
+    :param carry: How much of the row before each row's trace keeps. Any choice leaves the true values a solution;
+        longer traces lean less on the features, and add noise.
+    """
+
+    def __init__(self, problem: Problem, pairs: Pairs, target: Target, emphasis: np.ndarray, carry: np.ndarray) -> None:
+        self.sample, self.units, self.pairs, self.target = problem.sample, problem.units, pairs, target
+        self.per_step, self.emphasis = problem.gamma is None, emphasis * self.sample.weights
+        self.emphasis *= np.count_nonzero(self.emphasis) / self.emphasis.sum()
+        self.discounts = ~self.sample.terminations * (1 - RESTART if problem.gamma is None else problem.gamma)
+        self.restarts = (1 - self.discounts) * self.per_step
+        in_unit = np.diff(self.units.of_row, prepend=-1) == 0
+        self.carry = carry * problem.passed_on(self.emphasis > 0) * in_unit * self.sample.weights
+
+    def fit(self, ridges: tuple[float, float] | None = None) -> Fit:
+        """:param ridges: By default they are chosen, which needs a system without traces."""
+        equations = self._equations(with_grams=ridges is None)
+        ridges = ridges or choose_ridges(equations, self.target.exact)
+        thetas, betas = solve(equations, ridges[0]), solve(equations.transposed, ridges[1])
+        sizes = np.bincount(self.units.fold_of_row, self.sample.weights) / self.sample.weights.sum()
+        weights, td_errors = self._judge_rows(thetas, betas * ((1 - sizes) / others(equations.starts)[:, 0])[:, None])
+        plain, start_pulls = self._judge_starts(thetas)
+        if self.per_step:
+            plain, start_pulls = sizes @ thetas[:, 0], start_pulls * (weights @ self.restarts)
+        value, pulls = float(plain + weights @ td_errors), weights * td_errors
+        if self.sample.starts_are_rows:
+            pulls[self.sample.starts] += start_pulls
+            start_pulls = np.zeros(0)
+        return Fit(value, self.units.add_up(pulls), start_pulls, weights, td_errors, ridges)
+
+    def _rows(self) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+        """A fold, some of its rows that count, ``z``, and ``z - gamma z'``."""
+        for fold in range(self.units.n_folds):
+            for rows in chunks(np.flatnonzero((self.units.fold_of_row == fold) & (self.emphasis > 0))):
+                z = steps = self.pairs(rows, self.target.codes[rows])
+                if self.discounts[rows].any():
+                    later = rows + self.sample.n_rows
+                    steps = z - self.discounts[rows, None] * self.pairs(later, self.target.mean_codes[later])
+                yield fold, rows, z, steps
+
+    def _starts(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The features of some starts, and how much of each is in each fold. Unless all have some, they share all."""
+        sample, folds = self.sample, np.arange(self.units.n_folds)
+        own = self.units.fold_of_row[sample.starts] if sample.starts_are_rows else None
+        apart = own is not None and np.bincount(own, sample.start_shares, len(folds)).all()
+        for points in chunks(sample.starts):
+            shared = np.full((len(points), len(folds)), 1 / len(folds))
+            parts = self.units.fold_of_row[points, None] == folds if apart else shared
+            yield self.pairs(points, self.target.mean_codes[points]), parts
+
+    def _traces(self, z: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """``e = emphasis z + carry e_before``. A trace starts afresh in each chunk."""
+        traces, carry = z * self.emphasis[rows, None], self.carry[rows]
+        for row in np.flatnonzero(carry[1:] > LEAST_CARRY).tolist():
+            traces[row + 1] += carry[row + 1] * traces[row]
+        return traces
+
+    def _equations(self, with_grams: bool) -> Equations:
+        n_folds, size = self.units.n_folds, len(self.pairs.penalty)
+        (grams, matrices), sums = np.zeros((2, n_folds, size, size)), np.zeros((n_folds, 3, size))
+        for fold, rows, z, steps in self._rows():
+            traces = self._traces(z, rows)
+            matrices[fold] += traces.T @ steps
+            sums[fold] += np.array([self.sample.rewards[rows], np.ones(len(z)), self.restarts[rows]]) @ traces
+            if with_grams:
+                roots = z * np.sqrt(self.emphasis[rows, None])
+                grams[fold] += roots.T @ roots
+        pieces = zip(self._starts(), chunks(self.sample.start_shares), strict=True)
+        starts = np.sum([(parts.T * shares) @ z for (z, parts), shares in pieces], axis=0)
+        self._start = starts.sum(axis=0)
+        if self.per_step:
+            matrices -= sums[:, 2, :, None] * self._start
+            matrices[:, :, 0], starts = sums[:, 1], np.eye(1, size) * starts[:, :1]
+        return Equations(grams, matrices, sums[:, 0], starts, self.pairs.penalty)
+
+    def _judge_rows(self, thetas: np.ndarray, betas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' weights and TD errors, by the fit that has not seen them."""
+        weights, td_errors = np.zeros((2, self.sample.n_rows))
+        for fold, rows, z, steps in self._rows():
+            theta = thetas[fold]
+            rewards = self.sample.rewards[rows] + self.restarts[rows] * (self._start @ theta) - self.per_step * theta[0]
+            td_errors[rows], weights[rows] = rewards - steps @ theta, self._traces(z @ betas[fold, :, None], rows)[:, 0]
+        return weights, td_errors
+
+    def _judge_starts(self, thetas: np.ndarray) -> tuple[float, np.ndarray]:
+        """Their mean value, and each one's pull on it. For reward per step, each fold's values have their own zero."""
+        zeros, shares = self.per_step * (thetas @ self._start), self.sample.start_shares
+        values = np.concatenate([((z @ thetas.T - zeros) * parts).sum(axis=1) for z, parts in self._starts()])
+        return shares @ values, shares * (values - shares @ values)

@@ -1,1 +1,0 @@
-"""Scoring policies on a simulator, all on the same random futures."""
