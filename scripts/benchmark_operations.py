@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-import operations_problems as problems
-from benchmark_plant import costs
 from sb3_tdac import STAC
 from sb3_tdac.comparison.runner import Job, run_jobs
+from scripts.benchmark_plant import costs
+from scripts.tasks import operations as problems
 
 
 class Row(NamedTuple):

@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.logger import KVWriter, Logger
 
-from outside_tasks import oven
 from sb3_tdac import STAC, evaluate_average_reward
+from scripts.tasks.plants import oven
 from tdac_envs import CompiledEnv
 
 WINDOW = 2000

@@ -19,10 +19,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from operations_problems import empty
 from sb3_tdac import STAC, find_policy, simulate_policies
 from sb3_tdac.comparison.runner import Job, run_jobs
-from search_tasks import TASKS, Task, exact_gap
+from scripts.search_tasks import TASKS, Task, exact_gap
+from scripts.tasks.operations import empty
 from tdac_envs import CompiledEnv
 
 EVALUATION_SEED = 999_999

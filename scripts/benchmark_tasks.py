@@ -25,10 +25,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
-import outside_tasks as outside
 from sb3_tdac import STAC, evaluate_average_reward
 from sb3_tdac.comparison.runner import Job, run_jobs
 from sb3_tdac.core.errors import RunWarning
+from scripts.tasks import plants as outside
 
 EVALUATION_SEED = 999_999
 

@@ -11,11 +11,11 @@ from gymnasium.wrappers import TimeLimit
 from numpy import ndarray
 from numpy.random import Generator
 
-import operations_problems as problems
-import outside_tasks as outside
-from benchmark_plant import PIDS, costs, pid
-from benchmark_tasks import gap
-from operations_problems import empty, simulated_cost
+from scripts.benchmark_plant import PIDS, costs, pid
+from scripts.benchmark_tasks import gap
+from scripts.tasks import operations as problems
+from scripts.tasks import plants as outside
+from scripts.tasks.operations import empty, simulated_cost
 from tdac_envs import CompiledEnv
 
 Build = Callable[..., Any]  # from an environment and arguments to an untrained model

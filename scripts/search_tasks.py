@@ -11,9 +11,9 @@ from gymnasium import spaces
 from numpy import ndarray
 from numpy.random import Generator
 
-import operations_problems as problems
-import outside_tasks as outside
-from benchmark_tasks import gap
+from scripts.benchmark_tasks import gap
+from scripts.tasks import operations as problems
+from scripts.tasks import plants as outside
 from tdac_envs import CompiledEnv
 
 EPISODE = {"per": "episode"}

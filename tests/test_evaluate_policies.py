@@ -12,8 +12,8 @@ from stable_baselines3 import PPO
 from helpers import ROOT, SKEWED, UNIFORM, Toy, garnet
 from sb3_tdac import FixedPolicy, Transitions, evaluate_policies
 
-sys.path.append(str(ROOT / "scripts"))
-import decision_problems
+sys.path.append(str(ROOT))
+from scripts.decisions import problems as decision_problems
 
 METRICS = {"discounted": {"gamma": 0.8}, "per step": {"metric": "reward_per_step"}}
 

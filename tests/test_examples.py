@@ -1,5 +1,6 @@
 """The quickstart, the scripts and the docs' examples run as written."""
 
+import os
 import re
 import subprocess
 import sys
@@ -12,16 +13,19 @@ from helpers import ROOT
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 
-def script(name, *arguments, cwd):
-    done = subprocess.run(
-        [sys.executable, ROOT / "scripts" / name, *arguments], cwd=cwd, capture_output=True, text=True
-    )
+def python(*arguments, cwd, env=None):
+    done = subprocess.run([sys.executable, *arguments], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
+def script(module, *arguments, cwd):
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    return python("-m", f"scripts.{module}", *arguments, cwd=cwd, env=os.environ | {"PYTHONPATH": path})
+
+
 def test_the_quickstart_writes_event_files(tmp_path):
-    printed = script("quickstart.py", "--steps", "2000", cwd=tmp_path)
+    printed = python(ROOT / "scripts" / "quickstart.py", "--steps", "2000", cwd=tmp_path)
     assert "Evaluation return" in printed
     assert "tensorboard --logdir runs" in printed
     for run, key in ("STAC_1", "rollout/ep_rew_mean"), ("TDC_1", "exact/grad_norm_sq"):
@@ -34,12 +38,12 @@ def test_a_pages_examples(page, tmp_path):
     """They run in order, as one script. Whatever a page claims of their results, it asserts in them."""
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     (tmp_path / "example.py").write_text(code)
-    script(tmp_path / "example.py", cwd=tmp_path)
+    python(tmp_path / "example.py", cwd=tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["garnet", "spirals", "tdc_rate", "stac_rate", "floor", "pendulum"])
 def test_a_figure_script_draws_and_keeps_its_data(name, tmp_path):
-    script(f"figure_{name}.py", "--seeds", "2", "--steps", "2048", "--workers", "1", "--out", ".", cwd=tmp_path)
+    script(f"figures.{name}", "--seeds", "2", "--steps", "2048", "--workers", "1", "--out", ".", cwd=tmp_path)
     assert next(tmp_path.glob(f"{name}*.png")).read_bytes().startswith(b"\x89PNG")
     assert (tmp_path / f"{name}.json").stat().st_size > 0

@@ -8,7 +8,7 @@ from test_examples import script
 @pytest.mark.slow
 def test_it_prints_tables_and_resumes(tmp_path):
     def run(*rows):
-        return script("benchmark_speed.py", "--smoke", "--repeats", "1", "--rows", *rows, cwd=tmp_path).splitlines()
+        return script("speed.benchmark", "--smoke", "--repeats", "1", "--rows", *rows, cwd=tmp_path).splitlines()
 
     first = run("compiled_step", "own_loop")
     assert sum("times as fast |" in line for line in first) == 2

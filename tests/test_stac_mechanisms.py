@@ -13,10 +13,10 @@ from sb3_tdac import STAC
 from tdac_envs import CompiledEnv
 from test_stac_health import alarms, plant, start
 
-sys.path.append(str(ROOT / "scripts"))
-from benchmark_ablation import OFF, build
-from learner_cases import CASES
-from operations_problems import simulated_cost
+sys.path.append(str(ROOT))
+from scripts.benchmark_ablation import OFF, build
+from scripts.learner_cases import CASES
+from scripts.tasks.operations import simulated_cost
 
 pytestmark = pytest.mark.filterwarnings("ignore::sb3_tdac.stac.alarms.RunWarning")
 # The most that the mean cost of some seeds may be. It is higher than that without the mechanism.

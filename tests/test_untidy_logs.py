@@ -13,8 +13,8 @@ from gymnasium import spaces
 from helpers import ROOT
 from sb3_tdac import STAC, FixedPolicy, Transitions, evaluate_policies
 
-sys.path.append(str(ROOT / "scripts"))
-import decision_problems
+sys.path.append(str(ROOT))
+from scripts.decisions import problems as decision_problems
 
 ARMS = {"all": lambda rows: 1, "none": lambda rows: 0}
 

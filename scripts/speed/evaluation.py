@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from sb3_tdac import TDRC, Transitions
-from speed.timing import Line, Options, faster, in_turn
-from speed.worker import tdc_on_garnet, tdrc_on_pendulum
+from scripts.speed.timing import Line, Options, faster, in_turn
+from scripts.speed.worker import tdc_on_garnet, tdrc_on_pendulum
 
 
 def tdc_update(options: Options) -> Iterator[Line]:

@@ -10,8 +10,8 @@ import psutil
 from stable_baselines3 import PPO
 
 from sb3_tdac import STAC
-from speed.steps import PENDULUM, predictions, stac
-from speed.timing import Line, Options, Times, digits, faster, in_turn, seconds_of
+from scripts.speed.steps import PENDULUM, predictions, stac
+from scripts.speed.timing import Line, Options, Times, digits, faster, in_turn, seconds_of
 
 N_PARTS = 10
 

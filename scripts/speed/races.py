@@ -14,7 +14,7 @@ import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_tdac import STAC
-from speed.timing import Line, Options, Times, faster, seconds_of
+from scripts.speed.timing import Line, Options, Times, faster, seconds_of
 
 GOAL, N_STARTS = -250, 30
 STRETCH, MOST_STRETCHES = 4096, 80  # the steps between evaluations, which is one rollout of either PPO

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from speed import worker
-from speed.timing import Line, Options, Times, faster
+from scripts.speed import worker
+from scripts.speed.timing import Line, Options, Times, faster
 
 ROOT = Path(__file__).resolve().parents[2]
 FIRST_USES = "STAC's first compilation", "TDC's, after it"  # by the first two works

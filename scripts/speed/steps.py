@@ -9,7 +9,7 @@ from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_tdac import STAC
-from speed.timing import Line, Options, Times, Work, digits, faster, in_turn, seconds_of
+from scripts.speed.timing import Line, Options, Times, Work, digits, faster, in_turn, seconds_of
 from tdac_envs import CompiledEnv
 
 PENDULUM = "Pendulum-v1"

@@ -1,7 +1,7 @@
 """
 What a user's compiled function may name. Numba compiles more, but not always to what Python does.
 
-``scripts/check_compiler.py`` compares these calls with Python's. Add a name there when you add one here.
+``scripts/tools/check_compiler.py`` compares these calls with Python's. Add a name there when you add one here.
 """
 
 # Numba compares the parameters of a function with those of its implementation, annotations included.

@@ -16,7 +16,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 from sphinx.cmd.build import build_main
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs" / "reference.md"
 PACKAGES = {"sb3_tdac": ROOT, "tdac_envs": ROOT / "envs"}
 CONFIGURATION = """
@@ -35,7 +35,7 @@ Reference
 =========
 
 Every public name, with its arguments. Methods that come unchanged from SB3, torch or Gymnasium are left out.
-``python scripts/make_reference.py`` writes this page from the docstrings.
+``python -m scripts.tools.make_reference`` writes this page from the docstrings.
 """
 
 
@@ -125,4 +125,4 @@ if __name__ == "__main__":
     if not parser.parse_args().check:
         PAGE.write_text(build(), encoding="utf-8")
     elif changes := list(difflib.unified_diff(PAGE.read_text(encoding="utf-8").splitlines(), build().splitlines())):
-        sys.exit("\n".join([*changes, "docs/reference.md is out of date. Run python scripts/make_reference.py."]))
+        sys.exit("\n".join([*changes, "docs/reference.md is out of date. Run python -m scripts.tools.make_reference."]))

@@ -5,9 +5,9 @@ import numpy as np
 import torch
 
 import sb3_tdac
-from experiment import histories, parse, sweep
 from sb3_tdac import Transitions
 from sb3_tdac.callbacks import GradientNormCallback
+from scripts.figures.experiment import histories, parse, sweep
 
 N_POINTS = 30
 PROBLEMS = {

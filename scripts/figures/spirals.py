@@ -9,10 +9,10 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 import sb3_tdac
-from experiment import draw_band, parse, sweep
 from sb3_tdac import TDC, DivergenceError, Transitions, presets
 from sb3_tdac.comparison import plots
-from tdc_curves import SAMPLING, draw_row, watch
+from scripts.figures.experiment import draw_band, parse, sweep
+from scripts.figures.tdc_curves import SAMPLING, draw_row, watch
 
 SPIRALS = {1: "Spiral 1", 2: "Spiral 2"}
 LARGEST_EXPONENT = 100

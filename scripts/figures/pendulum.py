@@ -6,9 +6,9 @@ import scipy
 import torch
 from stable_baselines3.common.monitor import Monitor
 
-from experiment import draw_band, flags, sweep
 from sb3_tdac import STAC, presets
 from sb3_tdac.comparison import plots
+from scripts.figures.experiment import draw_band, flags, sweep
 
 EPISODE, WINDOW, UPRIGHT = 1000, 40, -400
 # A case is the critic's width and depth, and the run's length as a multiple of --steps. Small critics learn slowly.

@@ -4,10 +4,10 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from experiment import parse, sweep
 from sb3_tdac import TDC, presets
 from sb3_tdac.comparison import plots
-from tdc_curves import SAMPLING, draw_row, watch
+from scripts.figures.experiment import parse, sweep
+from scripts.figures.tdc_curves import SAMPLING, draw_row, watch
 
 TARGET = [0.3, 0.7]  # in every state; the behaviour policy is uniform
 

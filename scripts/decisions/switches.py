@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from decision_runs import Case
 from sb3_tdac.evaluation.intervals import ridge, targets
+from scripts.decisions.runs import Case
 
 TARGETED, BALANCE = Case("targeted shops", logged=False), Case("balance")
 

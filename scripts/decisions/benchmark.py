@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 import scipy
 
-import real_logs
-from decision_runs import PROBLEMS, Case, runs, show, weighting
 from sb3_tdac import Transitions, evaluate_policies
+from scripts.decisions import real_logs
+from scripts.decisions.runs import PROBLEMS, Case, runs, show, weighting
 
 METRICS = ("discounted", "reward_per_step")
 CLASSIC = [Case(name, metric, name != "regulator") for name in list(PROBLEMS)[:4] for metric in METRICS]
@@ -63,8 +63,8 @@ def release(args: argparse.Namespace) -> None:
     """Ratios of ours to the earlier release's, on the same logs. A width is the worst candidate's."""
     if not args.release:
         return
-    folders = os.pathsep.join(str(args.release.resolve() / part) for part in ("", "envs"))
-    command = [sys.executable, __file__, "--parts", "classic", "--out", args.out / "release"]
+    folders = os.pathsep.join(map(str, (args.release.resolve(), args.release.resolve() / "envs", Path.cwd())))
+    command = [sys.executable, "-P", "-m", __spec__.name, "--parts", "classic", "--out", args.out / "release"]
     workers = ["--workers", str(args.workers)] if args.workers else []
     subprocess.run(command + workers, env=os.environ | {"PYTHONPATH": folders}, check=True)
     show("Problem", "Metric", "Width of values", "Of gains", "Error of gains", "Time", "Seconds", "Its gains covered")
@@ -127,7 +127,7 @@ def real(_: argparse.Namespace) -> None:
 
 
 def ablation(args: argparse.Namespace) -> None:
-    from decision_switches import SWITCHES
+    from scripts.decisions.switches import SWITCHES
 
     show("Without", "Problem", "Error", "Width", "Covered", "Warned")
     cases = [case._replace(without=name) for title, (case, _) in SWITCHES.items() for name in ("", title)]

@@ -1,8 +1,8 @@
 """
 Holds many random `step` functions to what Python gives, and prints each one that differs.
 
-    NUMBA_OPT=0 python scripts/check_compiler.py --functions 2000   # from the whole grammar
-    NUMBA_OPT=0 python scripts/check_compiler.py --calls            # each library call and array statement, once
+    NUMBA_OPT=0 python -m scripts.tools.check_compiler --functions 2000   # from the whole grammar
+    NUMBA_OPT=0 python -m scripts.tools.check_compiler --calls            # each library call and array statement, once
 """
 
 import argparse
@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import grammar
 
 USES = {"F": "x = @", "I": "x = @", "B": "done = @", "A": "state[:] = @", "W": "state[:] = @", "M": "state[:] = @"}

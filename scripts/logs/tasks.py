@@ -1,4 +1,4 @@
-"""Logs for `benchmark_logs.py`, each with the true system that a policy is then scored on."""
+"""Logs for `scripts/logs/benchmark.py`, each with the true system that a policy is then scored on."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ GOOD_PID, BAD_PID = (3.0, 0.15, 3.0), (0.3, 0.12, 0.0)
 
 
 def pid(proportional: float, integral: float, derivative: float) -> Callable[[np.ndarray], np.ndarray]:
-    """For the oven of `outside_tasks.py`."""
+    """For the oven of `scripts/tasks/plants.py`."""
 
     def control(seen: np.ndarray) -> np.ndarray:
         power = (proportional * (seen[1] - seen[0]) + integral * seen[2] - derivative * seen[3]) / 20

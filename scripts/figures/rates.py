@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from experiment import histories
 from sb3_tdac.callbacks import GradientNormCallback, TrackingErrorCallback
+from scripts.figures.experiment import histories
 
 POINTS_PER_DECADE = 6
 

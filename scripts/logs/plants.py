@@ -1,5 +1,5 @@
 """
-Four plants from other packages, for `benchmark_logs.py`.
+Four plants from other packages, for `scripts/logs/benchmark.py`.
 
 The heaters and the motor were used in developing the search. The reactor and the tanks were not.
 """
@@ -16,7 +16,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
 from scipy.integrate import odeint
 
-from log_tasks import Plant
+from scripts.logs.tasks import Plant
 
 
 class Heaters(gym.Env):

@@ -3,10 +3,10 @@
 import gymnasium as gym
 import numpy as np
 
-from experiment import draw_band, parse, sweep
-from rates import draw_guide, fit, run_means
 from sb3_tdac import STAC, presets
 from sb3_tdac.comparison import plots
+from scripts.figures.experiment import draw_band, parse, sweep
+from scripts.figures.rates import draw_guide, fit, run_means
 
 DIVISORS = (256, 64, 16, 4, 1)
 LABELS = {"grad_norm_sq": "‖∇J‖²", "tracking_error_sq": "critic's error", "average_reward_error_sq": "(η − J)²"}

@@ -1,4 +1,4 @@
-"""Ten kinds of log for `benchmark_logs.py`, of which five are traps. Each seed also draws the plant's constants."""
+"""Ten kinds of log for the benchmark, of which five are traps. Each seed also draws the plant's constants."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from gymnasium import spaces
 
-from log_tasks import BAD_PID, GOOD_PID, Plant, base_stock, customer_log, customer_value, pid, shop
-from outside_tasks import oven
 from sb3_tdac import Transitions
+from scripts.logs.tasks import BAD_PID, GOOD_PID, Plant, base_stock, customer_log, customer_value, pid, shop
+from scripts.tasks.plants import oven
 from tdac_envs import CompiledEnv
 
 LONGEST_DELAY = 24

@@ -8,12 +8,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from experiment import draw_band, histories, parse, sweep
-from figure_stac_rate import LABELS
-from rates import draw_guide, fit
 from sb3_tdac import STAC, presets
 from sb3_tdac.callbacks import GradientNormCallback, TrackingErrorCallback
 from sb3_tdac.comparison import plots
+from scripts.figures.experiment import draw_band, histories, parse, sweep
+from scripts.figures.rates import draw_guide, fit
+from scripts.figures.stac_rate import LABELS
 
 WIDTHS, DIVISORS, N_POINTS = (4, 16, 64, 256), (64, 8, 1), 6
 # Equation 5's squared gradient falls as 1 / width, so at one step size a wider critic learns more slowly.

@@ -11,10 +11,10 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 
-import decision_problems as problems
-from real_logs import Sepsis
 from sb3_tdac import evaluate_policies
 from sb3_tdac.comparison.runner import Job, run_jobs
+from scripts.decisions import problems
+from scripts.decisions.real_logs import Sepsis
 
 # Each with the size of a log.
 PROBLEMS = {
@@ -53,7 +53,7 @@ class Case(NamedTuple):
 
 def switched_off(mechanism: str) -> dict:
     """The switches name this release's insides, so they are not imported when an earlier release is run."""
-    return importlib.import_module("decision_switches").SWITCHES[mechanism][1] if mechanism else {}
+    return importlib.import_module("scripts.decisions.switches").SWITCHES[mechanism][1] if mechanism else {}
 
 
 def evaluate(case: Case, seeds: range, *_: object) -> dict:

@@ -19,11 +19,22 @@ import pandas as pd
 import torch
 from stable_baselines3 import SAC
 
-import log_traps
-from log_tasks import BAD_PID, GOOD_PID, Plant, base_stock, customer_log, customer_value, pid, record, rescue, shop
-from outside_plants import PLANTS
-from outside_tasks import oven
 from sb3_tdac import Transitions, find_policy, simulate_policies
+from scripts.logs import traps as log_traps
+from scripts.logs.plants import PLANTS
+from scripts.logs.tasks import (
+    BAD_PID,
+    GOOD_PID,
+    Plant,
+    base_stock,
+    customer_log,
+    customer_value,
+    pid,
+    record,
+    rescue,
+    shop,
+)
+from scripts.tasks.plants import oven
 
 PEER_HISTORY, PEER_UPDATES = 5, 10_000
 

@@ -5,9 +5,9 @@ import time
 import gymnasium as gym
 import numpy as np
 
-from experiment import draw_band, parse, sweep
 from sb3_tdac import STAC
 from sb3_tdac.comparison import plots
+from scripts.figures.experiment import draw_band, parse, sweep
 
 TASK = "tdac/LostSales-v0"
 

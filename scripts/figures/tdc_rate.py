@@ -6,12 +6,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from experiment import parse, sweep
-from figure_garnet import TARGET
-from rates import draw_guide, fit, run_means
 from sb3_tdac import TDC, presets
 from sb3_tdac.comparison import plots
-from tdc_curves import PANELS
+from scripts.figures.experiment import parse, sweep
+from scripts.figures.garnet import TARGET
+from scripts.figures.rates import draw_guide, fit, run_means
+from scripts.figures.tdc_curves import PANELS
 
 PROBLEMS = {"garnet": "Garnet(5, 2, 5), where A is singular", "spiral": "Spiral 1, where A is invertible"}
 KEYS = ("grad_norm_sq", "tracking_error_mu_sq", "tracking_error_sq")

@@ -17,8 +17,8 @@ os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL
 os.environ.update(JAX_PLATFORMS="cpu", RL_TOOLS_DISABLE_MKL="1")  # RLtools cannot have MKL beside torch.
 
 from sb3_tdac.core.files import atomic_write
-from speed import evaluation, long_runs, races, releases, steps
-from speed.timing import HEADINGS, Options
+from scripts.speed import evaluation, long_runs, races, releases, steps
+from scripts.speed.timing import HEADINGS, Options
 
 TABLES = {
     "STAC": (steps.compiled_step, steps.python_step, steps.predict, steps.widths),

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from experiment import draw_band, histories
 from sb3_tdac import Transitions
 from sb3_tdac.callbacks import GradientNormCallback, TrackingErrorCallback, UpdateVarianceCallback
+from scripts.figures.experiment import draw_band, histories
 from tdac_envs import FiniteMDP
 
 N_POINTS = 9

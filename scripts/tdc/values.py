@@ -13,22 +13,41 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import LinearSchedule
 
 import sb3_tdac
-from benchmark_control import BASELINES
 from sb3_tdac import FixedPolicy, Transitions, evaluate_policies
-from sb3_tdac.comparison.entries import make_entries
 from sb3_tdac.comparison.runner import Job, run_jobs
 
 TASKS = {"cartpole": "CartPole-v1", "pendulum": "Pendulum-v1"}
 GAMMA, EPSILON, N_ROWS, N_UPDATES = 0.98, 0.3, 100_000, 10**6
 METHODS = ["evaluate_policies", "TDRC", "TD", "TDC", "GTD2", "FQE"]
 FQE = {"n_steps": 30_000, "learning_rate": 3e-4, "batch_size": 100, "target_update_interval": 100}
+# RL Zoo's tuned settings of PPO
+TARGETS = {
+    "cartpole": {
+        "n_envs": 8,
+        "n_steps": 32,
+        "batch_size": 256,
+        "gamma": 0.98,
+        "gae_lambda": 0.8,
+        "n_epochs": 20,
+        "learning_rate": LinearSchedule(1e-3, 0, 1),
+        "clip_range": LinearSchedule(0.2, 0, 1),
+    },
+    "pendulum": {
+        "n_envs": 4,
+        "n_steps": 1024,
+        "gamma": 0.9,
+        "learning_rate": 1e-3,
+        "use_sde": True,
+        "sde_sample_freq": 4,
+    },
+}
 
 
 def train_target(task: str, path: Path) -> None:
-    (entry,) = make_entries(None, {"ppo": BASELINES[task]["ppo"]})
-    settings = dict(entry.settings)
+    settings = dict(TARGETS[task])
     env = make_vec_env(TASKS[task], settings.pop("n_envs"))
     PPO("MlpPolicy", env, seed=0, device="cpu", **settings).learn(100_000).save(path)
 

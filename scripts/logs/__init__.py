@@ -1,0 +1,1 @@
+"""The benchmark of policies found from logs, and of fitted simulators."""

@@ -1,0 +1,1 @@
+"""The simulators that the benchmarks share, and the scoreboard's list of tasks."""
