@@ -25,7 +25,7 @@ def assert_agree(algo, make_env, steps, policy="MlpPolicy", **options):
     assert (compiled.active_backend, reference.active_backend) == ("compiled", "torch")
     assert (weights(compiled) != first).any()
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
-    assert compiled._train_sums == pytest.approx(reference._train_sums, rel=1e-5)
+    assert compiled._meter.train_sums == pytest.approx(reference._meter.train_sums, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1"])

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import stat
 import sys
 import tempfile
 import time
@@ -28,6 +29,7 @@ def atomic_write(path: str | os.PathLike) -> Iterator[BufferedWriter]:
     partial, file = _new_partial(path.parent)
     try:
         with file:
+            _copy_access(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -36,6 +38,23 @@ def atomic_write(path: str | os.PathLike) -> Iterator[BufferedWriter]:
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Whoever could not read the earlier file must not read the new one, not even while it is written."""
+    if not old.exists():
+        return
+    status = old.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    if sys.platform != "win32":
+        with suppress(OSError):  # Only root may give a file away.
+            os.chown(new, status.st_uid, -1)
+        try:
+            os.chown(new, -1, status.st_gid)
+        except OSError:  # The group's rights would go to another group.
+            mode &= ~stat.S_IRWXG
+    with suppress(OSError):  # Some file systems have no modes.
+        new.chmod(mode | stat.S_IWUSR)
 
 
 def remove_abandoned(folder: Path) -> None:

@@ -1,7 +1,10 @@
 """How a direction becomes a change of weights. ``kernels/step_rules.py`` is the same in Numba."""
 
+import math
+
 import torch
 
+from sb3_tdac.core.errors import check_choice, check_range
 from sb3_tdac.core.flat import FlatWeights
 from tdac_envs.compiler.jit import helper
 
@@ -11,6 +14,14 @@ SGD, RMS, ADAGRAD = range(3)
 RMS_MEMORY = 20_000  # updates
 FLOOR = 1e-24  # of a mean square: avoids 0 / 0 and subnormal numbers
 LARGEST_STEP = 1e15  # a direction or step of greater norm counts as divergence, long before float32 overflows
+
+
+def checked_step(step_rule: str, projection_radius: float | None) -> tuple[int, float]:
+    """These two arguments of a learner, as an engine takes them."""
+    check_choice("step_rule", step_rule, STEP_RULES)
+    if projection_radius in (None, math.inf):
+        return STEP_RULES.index(step_rule), math.inf
+    return STEP_RULES.index(step_rule), check_range("projection_radius", projection_radius)
 
 
 @helper

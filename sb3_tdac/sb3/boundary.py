@@ -15,6 +15,7 @@ from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import Batch, check_spaces, map_batch
 from sb3_tdac.sb3.vec_env import LeanVecEnv, has_attribute
+from tdac_envs.stdlib import signature
 
 NAME = "action_masks"
 _MISNAMED = (
@@ -54,7 +55,7 @@ def warn_if_misnamed(env: VecEnv) -> None:
 
 def _needs_arguments(found: Any) -> bool:
     """Such a method is a tool of the environment's, and not the present state's mask."""
-    parameters = inspect.signature(found).parameters.values() if inspect.ismethod(found) else ()
+    parameters = signature(found).parameters.values() if inspect.ismethod(found) else ()
     return any(parameter.default is parameter.empty for parameter in parameters)
 
 

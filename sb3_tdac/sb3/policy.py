@@ -1,5 +1,6 @@
 """What the policies of both learners share."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,6 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_tdac.core.actions.distributions import ActionDistribution
 from sb3_tdac.core.encoder import Encoder
@@ -15,6 +17,7 @@ from sb3_tdac.core.files import atomic_write
 from sb3_tdac.core.networks import Network
 from sb3_tdac.core.normalization import Normalizer
 from sb3_tdac.core.spaces import Batch, map_batch
+from sb3_tdac.core.watch import has_hooks
 
 
 class EncodingPolicy(BasePolicy):
@@ -129,3 +132,26 @@ class ActingPolicy(EncodingPolicy):
 
     def get_distribution(self, obs: PyTorchObs, action_masks: Any = None) -> ActionDistribution:
         raise NotImplementedError
+
+
+def pitfalls(policy: torch.nn.Module, wrapper: VecNormalize | None) -> Iterator[tuple[str, str]]:
+    """A warning, and its kind, for each thing in a user's set-up that will not do what they expect."""
+    names = {kind.__name__ for module in policy.modules() for kind in type(module).__mro__}
+    if found := [layer for layer in ("BatchNorm", "Dropout") if any(layer in name for name in names)]:
+        yield (
+            f"The policy has {' and '.join(found)}, but it learns in evaluation mode, where Dropout drops nothing and "
+            "BatchNorm keeps its statistics. Use LayerNorm instead.",
+            "training_mode",
+        )
+    if has_hooks(policy) and not has_hooks(torch.nn.Module()):
+        yield (
+            "Learning calls the policy's networks, not the policy, so a hook on the policy does not run. "
+            "Put it on one of the networks, such as policy.actor.",
+            "hook",
+        )
+    if wrapper is not None and wrapper.norm_reward and wrapper.training and wrapper.gamma >= 1:
+        yield (
+            "VecNormalize has gamma=1, so it divides rewards by the size of their undiscounted sum, and they "
+            "shrink to nothing as episodes grow. Give it norm_reward=False; the model can scale rewards itself.",
+            "vanishing_rewards",
+        )

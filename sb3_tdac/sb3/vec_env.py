@@ -7,8 +7,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
@@ -107,8 +109,13 @@ class LeanVecEnv(DummyVecEnv):
         return self._check.one(result[0])
 
 
-def lean_vec_env(env: gym.Env, monitor: bool = True) -> LeanVecEnv:
-    return LeanVecEnv(LeanMonitor(env) if monitor and not is_wrapped(env, Monitor) else env)
+def wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+    """As SB3 does, except that one environment gets the lean vector."""
+    env = maybe_make_env(env, verbose)
+    check_not_gymnasium_vector(env)
+    if isinstance(env, gym.Env):
+        env = LeanVecEnv(LeanMonitor(env) if monitor_wrapper and not is_wrapped(env, Monitor) else env)
+    return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
 
 
 def check_not_gymnasium_vector(env: Any) -> None:

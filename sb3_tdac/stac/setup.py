@@ -1,7 +1,7 @@
 """STAC's arguments and networks, the engine that is bound to them, and how they are saved."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from sb3_tdac.core.goal import STEP, Goal
 from sb3_tdac.core.networks import hidden_sizes
 from sb3_tdac.core.schedules import rate_at
 from sb3_tdac.core.spaces import channels_first, check_spaces
+from sb3_tdac.core.step_rules import checked_step
 from sb3_tdac.core.window import Window
 from sb3_tdac.export.controller import describe_inputs, describe_spaces
 from sb3_tdac.sb3.own_loop import OwnLoop
@@ -39,10 +40,6 @@ class Setup(OwnLoop):
     _settings = (*OwnLoop._settings, *Arguments._fields, "limits")
     _fixed_settings = (*OwnLoop._fixed_settings, "action_repeat", "per", "history")
     _transient = (*OwnLoop._transient, "_reviewer", "_lookout")
-    _added_in: ClassVar[dict[int, dict[str, Any]]] = {
-        2: {"idle_reward": 0.0, "action_repeat": 1, "_width": 64},
-        3: {"per": STEP, "limits": None, "_first_radius": None, "_has_gate": False, "history": 0},
-    }
     _takes_composite_actions = True
     _tuning = Tuning()
     policy: MlpPolicy = None  # type: ignore[assignment]  # The actor and the critic, once they are built.
@@ -121,6 +118,7 @@ class Setup(OwnLoop):
         if isinstance(self.ent_coef, str) and self.ent_coef == "auto":
             vars(self)["ent_coef"] = self._automatic_entropy = default_entropy(self.action_space)
         super()._check_arguments()
+        checked_step(self.step_rule, self.projection_radius)
         self._check_goal()
         check_count("history", self.history, low=0)
         check_choice("average_reward_from", self.average_reward_from, ("td_error", "reward"))
@@ -206,7 +204,7 @@ class Setup(OwnLoop):
         publisher = Publisher(policy.parts(), state, self._may_differ())
         if self._goal.limits and not publisher.may_differ:
             raise ValueError("Under limits the actor is copied, and a copy would lose its hooks. Remove them.")
-        shared = self._decisions, self._streams["acting"], self._clock, self._train_sums, self._goal.names
+        shared = self._decisions, self._streams["acting"], self._clock, self._meter.train_sums, self._goal.names
         workshop = Workshop(dict(state.named_buffers()), *shared, paces_means=self._is_automatic)
         optimizer = policy.optimizer if policy.optimizer_class else None
         parts = publisher.learner

@@ -18,7 +18,7 @@ from sb3_tdac.core.errors import DivergenceError, RunWarning, check_count, warn
 from sb3_tdac.core.goal import STEP
 from sb3_tdac.core.normalization import OBSERVATIONS
 from sb3_tdac.core.record import Steps
-from sb3_tdac.core.schedules import Rate, rate_at
+from sb3_tdac.core.schedules import ByUpdate, Rate, rate_at
 from sb3_tdac.core.spaces import Batch, take
 from sb3_tdac.export.controller import Controller, describe_inputs
 from sb3_tdac.kernels.loop import Agent
@@ -260,7 +260,7 @@ class STAC(Setup):
             finally:
                 self._hand_back()
                 self._bind()
-        self._train_sums[:] = 0
+        self._meter.train_sums[:] = 0
         print(match)
         for doubt in imitation.doubts(match, self.policy.parts().head):
             warn(doubt, "imitation")
@@ -419,7 +419,11 @@ class STAC(Setup):
 
     def _longest_stretch(self) -> int:
         """With held actions, nobody knows ahead how many updates there will have been."""
-        return 1 if self.action_repeat > 1 and self._counts_updates else max(self._reviewer.steps_left(), 1)
+        return (
+            1
+            if self.action_repeat > 1 and any(isinstance(getattr(self, name), ByUpdate) for name in self._rate_names)
+            else max(self._reviewer.steps_left(), 1)
+        )
 
     def _diverged(self) -> DivergenceError:
         self._engine.interrupt()

@@ -15,7 +15,6 @@ from sb3_tdac.core.spaces import Batch, as_batch, batch_size, channels_first, ch
 from sb3_tdac.logs.columns import action_space_of, check_column, observation_space_of
 from sb3_tdac.logs.transitions import Transitions, provenance_of
 from sb3_tdac.policies.policy import BoundPolicy
-from sb3_tdac.sb3.cadence import next_due, skip
 from sb3_tdac.sb3.finite import find_mdp
 from sb3_tdac.tdc.estimate import Estimate, Evidence
 from sb3_tdac.tdc.feeding import EvaluationFeeding
@@ -135,22 +134,22 @@ class PolicyEvaluation(EvaluationFeeding):
         self._total_timesteps, self.ep_info_buffer, self.ep_success_buffer = self.num_timesteps + n_updates, None, None
         end = self.num_timesteps + (self._draw_stop(n_updates) if random_stop else n_updates)
         self._bind()
-        with self._training(self._init_callback(callback), progress_bar, log_interval, name, 1) as hooks:
+        with self._training(self._init_callback(callback), progress_bar, log_interval, name, 1) as callbacks:
             going = True
             while going and self.num_timesteps < end:
-                hooks.on_rollout_start()
-                stop = min(end, self._next_dump(log_interval or 10_000, 1))
+                callbacks.root.on_rollout_start()
+                stop = min(end, self.num_timesteps + int(log_interval or 10_000))
                 while going and self.num_timesteps < stop:
-                    due = next_due(hooks, self.num_timesteps, 1)
+                    due = callbacks.next_due()
                     stride = max(int(min(stop, due)) - self.num_timesteps, 1)
                     self.num_timesteps += stride
                     source.n_waiting += stride
-                    skip(hooks, stride - 1, self.num_timesteps)
+                    callbacks.skip(stride - 1)
                     if due == 0:  # The callback may hold the network itself.
                         self._flush()
-                    going = bool(hooks.on_step())
+                    going = bool(callbacks.root.on_step())
                 self._current_progress_remaining = 1 - self.num_timesteps / self._total_timesteps
-                self._end_rollout(hooks, log_interval)
+                self._end_rollout(callbacks, log_interval)
         source.review_ratios()
         return self
 
@@ -234,8 +233,8 @@ class PolicyEvaluation(EvaluationFeeding):
         return super()._data_to_save() | {"_evidence": evidence}
 
     @classmethod
-    def _read(cls, path: Any, header: dict, changes: dict[str, Any], print_system_info: bool) -> tuple[dict, dict]:
-        data, parameters = super()._read(path, header, changes, print_system_info)
+    def _read(cls, path: Any, changes: dict[str, Any], print_system_info: bool) -> tuple[dict, dict]:
+        data, parameters = super()._read(path, changes, print_system_info)
         return data | {"_evidence": Evidence.from_save(data.get("_evidence"), changes)}, parameters
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:

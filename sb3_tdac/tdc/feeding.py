@@ -3,17 +3,16 @@
 from functools import partial
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_tdac.core.errors import DivergenceError
 from sb3_tdac.core.record import CONTINUED, Steps
 from sb3_tdac.core.schedules import rates_at
 from sb3_tdac.core.spaces import Batch, map_batch
-from sb3_tdac.core.step_rules import STEP_RULES
+from sb3_tdac.core.step_rules import checked_step
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.policies.policy import BoundPolicy
-from sb3_tdac.sb3.cadence import next_due
+from sb3_tdac.sb3.callbacks import Callbacks
 from sb3_tdac.sb3.compiled_loop import Stretch
 from sb3_tdac.sb3.finite import find_mdp
 from sb3_tdac.tdc.block import Recipe
@@ -62,9 +61,9 @@ class EvaluationFeeding(EvaluationSetup):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_source"]
 
-    def _choose_loop(self, hooks: BaseCallback | None) -> None:
-        super()._choose_loop(hooks)
-        is_watched = hooks is not None and next_due(hooks, self.num_timesteps, self.n_envs) == 0
+    def _choose_loop(self, callbacks: Callbacks) -> None:
+        super()._choose_loop(callbacks)
+        is_watched = callbacks.next_due() == 0
         self._most_waiting = 1 if is_watched else self._block_rows
 
     def _act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
@@ -118,7 +117,7 @@ class EvaluationFeeding(EvaluationSetup):
             steps = self._table_agent.steps(stretch.rewards, stretch.endings, self._boundary.has_masks)
             self._add(Rows(steps, steps.observations, steps.next_observations))
 
-    def _diverged(self) -> ValueError:  # type: ignore[override]
+    def _diverged(self) -> ValueError:
         """The loop stops only if the table has no action, and then the policy itself says why."""
         assert self._table_agent is not None
         observations, masks = self._table_agent.present()
@@ -159,8 +158,9 @@ class EvaluationFeeding(EvaluationSetup):
         rates = aux_rates = rates_at("learning_rate", self.learning_rate, progress, self._n_updates)
         if self.aux_learning_rate is not None:
             aux_rates = rates_at("aux_learning_rate", self.aux_learning_rate, progress, self._n_updates)
-        rule, kappa = STEP_RULES.index(self.step_rule), float(getattr(self, "aux_regularization", 0))
-        settings = Settings(due.first, rates, aux_rates, rule, self._radius, kappa, self._n_updates)
+        rule, radius = checked_step(self.step_rule, self.projection_radius)
+        kappa = float(getattr(self, "aux_regularization", 0))
+        settings = Settings(due.first, rates, aux_rates, rule, radius, kappa, self._n_updates)
         n_applied = self._engine.update(due.block, due.steps, settings)
         self._n_updates += n_applied
         if n_applied < len(rates):

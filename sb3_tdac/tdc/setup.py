@@ -13,6 +13,7 @@ from torch import nn
 from sb3_tdac.core.errors import check_flag
 from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.schedules import Rate
+from sb3_tdac.core.step_rules import checked_step
 from sb3_tdac.kernels.layout import Unsupported
 from sb3_tdac.policies.state_table import StateTable
 from sb3_tdac.sb3.algorithm import Learner
@@ -44,6 +45,7 @@ class EvaluationSetup(Learner):
     }
     _rate_names = ("learning_rate", "aux_learning_rate")
     _train_keys = ("td_error_sq", "critic_grad_norm", "aux_norm")
+    _settings = (*Learner._settings, "step_rule", "projection_radius")
     _fixed_settings = (*Learner._fixed_settings, "action_values")
     _transient = (*Learner._transient, "_bound_to")
     _mlp_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
@@ -180,6 +182,7 @@ class EvaluationSetup(Learner):
         if self.projection_radius == "auto":
             vars(self)["projection_radius"] = self._mlp_radius if self._has_builtin_mlp else None
         super()._check_arguments()
+        checked_step(self.step_rule, self.projection_radius)
 
     def _setup_model(self) -> None:
         self._check_arguments()
@@ -205,7 +208,7 @@ class EvaluationSetup(Learner):
     def _make_engine(self, compiled: bool) -> Engine:
         policy, name = self._network, self._rule_name
         self._bound_to = self.backend, self.directions
-        arguments = policy.parts(), self._state, self._train_sums
+        arguments = policy.parts(), self._state, self._meter.train_sums
         if not compiled:
             return TorchEngine(*arguments, self.directions, policy.optimizer if policy.optimizer_class else None)
         if name is None:
@@ -256,8 +259,8 @@ class EvaluationSetup(Learner):
         return next(kind.__name__ for kind in cls.__mro__ if "directions" in vars(kind))
 
     @classmethod
-    def _read(cls, path: Any, header: dict, changes: dict[str, Any], print_system_info: bool) -> tuple[dict, dict]:
-        data, parameters = super()._read(path, header, changes, print_system_info)
+    def _read(cls, path: Any, changes: dict[str, Any], print_system_info: bool) -> tuple[dict, dict]:
+        data, parameters = super()._read(path, changes, print_system_info)
         if (owner := data.pop("_rule_owner", cls._rule_owner())) != cls._rule_owner():
             raise ValueError(
                 f"{path} was trained with the rule of {owner}, but {cls.__name__} has that of {cls._rule_owner()}. "
@@ -267,7 +270,7 @@ class EvaluationSetup(Learner):
             # A new target does not change who acts, unless it stands in for one that can no longer be read.
             others = {name: value for name, value in changes.items() if name != "target_policy"}
             with suppress(ValueError, ImportError):
-                data["behavior_policy"] = super()._read(path, header, others, False)[0]["target_policy"]
+                data["behavior_policy"] = super()._read(path, others, False)[0]["target_policy"]
         return data, parameters
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
