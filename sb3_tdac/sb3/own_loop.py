@@ -141,8 +141,7 @@ class OwnLoop(Learner):
         self._meter.reward += reward
         self._meter.n_steps += 1
         if numbers:
-            self._meter.add_numbers(dict(zip(self._goal.names, numbers, strict=True)))
-            self._meter.n_endings += ending != CONTINUED
+            self._meter.add_numbers(dict(zip(self._goal.names, numbers, strict=True)), ending != CONTINUED)
         turn.episode_return += reward
         turn.episode_length += 1
         if ending != CONTINUED:
