@@ -13,14 +13,15 @@ from stable_baselines3 import A2C, TD3
 from stable_baselines3.common.callbacks import BaseCallback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from helpers import SKEWED, UNIFORM, Each, Toy
+from helpers import ROOT, SKEWED, UNIFORM, Each, Toy
 from sb3_tdac import STAC, compare
 from sb3_tdac.callbacks import GradientNormCallback
 from sb3_tdac.cli import main
+from sb3_tdac.comparison.compare import time_to
 from sb3_tdac.comparison.entries import make_entries, read_settings
-from sb3_tdac.comparison.fingerprint import describe
+from sb3_tdac.comparison.fingerprint import Fingerprint
+from sb3_tdac.comparison.plots import interquartile_mean
 from sb3_tdac.comparison.runner import Run
-from sb3_tdac.comparison.summary import interquartile_mean, time_to
 from sb3_tdac.comparison.training import Recorder
 
 QUICK = {"seeds": 2, "steps": 64, "evaluations": 2, "eval_episodes": 2, "eval_steps": 200}
@@ -148,10 +149,25 @@ def test_it_resumes_and_never_mixes_settings(run, tmp_path):
     assert again[0].path.read_bytes() == kept
 
 
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
+def test_a_released_run_is_reused_with_a_warning_unless_its_settings_differ(release, run, tmp_path):
+    stored = (ROOT / "tests/fixtures" / release / "run.zip").read_bytes()
+    (path := tmp_path / "runs/stac/seed-0.zip").parent.mkdir(parents=True)
+    path.write_bytes(stored)
+    same = {"seeds": 1, "steps": 100, "evaluations": 1, "eval_episodes": 20}
+    with pytest.warns(match="earlier release"):
+        result = run("tdac/Garnet-v0", {"stac": {"policy_kwargs": {"net_arch": [4]}}}, **same)
+    assert result.summary[0]["iqm"] == pytest.approx(0.72916897)
+    with pytest.raises(ValueError, match="other settings"):
+        run("tdac/Garnet-v0", {"stac": {"policy_kwargs": {"net_arch": [5]}}}, **same)
+    assert path.read_bytes() == stored
+
+
 def test_functions_are_told_apart_by_their_code_and_what_they_capture():
     def factory(size):
         return lambda: gym.make("tdac/Garnet-v0", n_states=size)
 
+    describe = Fingerprint().describe
     assert describe(factory(3)) == describe(factory(3)) != describe(factory(4))
     assert describe(lambda o: o + 1) != describe(lambda o: o + 2)
 

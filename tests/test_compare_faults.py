@@ -48,7 +48,7 @@ def test_a_run_file_with_any_byte_flipped_is_harmless_or_set_aside_and_made_agai
 def test_a_folder_that_takes_no_files_is_refused_before_any_run(obstacle, tmp_path, capsys, monkeypatch):
     (tmp_path / obstacle).parent.mkdir(exist_ok=True)
     (tmp_path / obstacle).write_text("mine")
-    monkeypatch.setattr("sb3_tdac.comparison.executors.LocalProcesses.submit", lambda *_: pytest.fail("A run began."))
+    monkeypatch.setattr("sb3_tdac.comparison.runner.LocalProcesses.submit", lambda *_: pytest.fail("A run began."))
     assert main(["compare", "CartPole-v1", "--out", str(tmp_path / "out")]) == 2
     assert "Nothing can be written in" in capsys.readouterr().err and (tmp_path / obstacle).read_text() == "mine"
 
@@ -100,9 +100,8 @@ import functools
 import gymnasium as gym
 from stable_baselines3 import A2C
 
-PRICE, MADE = 2, 0
+PRICE = 2
 FEES = {"step": 3}
-CALLS = []
 
 @functools.cache
 def bonus():
@@ -117,9 +116,7 @@ class Base(gym.Env):
 
 class Shop(Base):
     def __init__(self, size=6):
-        global MADE
-        MADE += 1
-        CALLS.append(size)
+        self.size = size
     def step(self, action):
         return 0, float(self.scale * PRICE - FEES["step"] + bonus()), True, False, {}
 
@@ -160,7 +157,7 @@ def test_resuming_notices_edits_to_the_users_code_and_nothing_else(pool, tmp_pat
     harmless = MODULE.replace("a comment", "another\n\n").replace("Paid", "Due").replace("return 9", "return 0")
     harmless = harmless.replace("seeds = 11", "seeds = 12")
     assert first.status == "ok" and resume(harmless + "make()\n").data == first.data
-    edits = {"MADE = 2": "PRICE", ": 3": "FEES", "return 4": "bonus", "= 5": "Base.scale", "=6": "Shop.__init__"}
+    edits = {"PRICE = 2": "PRICE", ": 3": "FEES", "return 4": "bonus", "= 5": "Base.scale", "=6": "Shop.__init__"}
     for old, name in (edits | {"= 7": "Mine.train", ", 8": "wrap", ": 10": "size"}).items():
         with pytest.raises(ValueError, match=f"{name} has been edited"):
             resume(MODULE.replace(old, old[:-1] + "1"))

@@ -1,7 +1,10 @@
-"""Many seeds of several algorithms on one task."""
+"""Many seeds of several algorithms on one task, and the table of their scores."""
 
+import csv
+import io
 import json
 import os
+import re
 import shutil
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
@@ -11,18 +14,24 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+import scipy
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_tdac.comparison import plots
 from sb3_tdac.comparison.entries import Entry, make_entries, read_settings
+from sb3_tdac.comparison.fingerprint import Fingerprint
+from sb3_tdac.comparison.plots import draw_curves, interquartile_mean
 from sb3_tdac.comparison.runner import Job, Run, file_name, run_jobs, versions
-from sb3_tdac.comparison.summary import as_csv, as_table, summarise
 from sb3_tdac.comparison.task import Task, make_task
 from sb3_tdac.comparison.training import Training
-from sb3_tdac.comparison.user_code import code_digests
 from sb3_tdac.core.errors import check_count, check_range, warn
-from sb3_tdac.core.files import atomic_write, check_writable
+from sb3_tdac.core.files import atomic_write, check_writable, save_figure
+from sb3_tdac.evaluation.scores import is_over
 from sb3_tdac.sb3.scoring import takes_masks
+
+WINDOW = 20  # training episodes whose mean must reach the target
+STATUSES = "ok", "diverged", "failed", "lost"
+_OF_THE_TARGET = "reached_target", "steps_to_target", "seconds_to_target"
 
 
 @dataclass(frozen=True)
@@ -34,10 +43,11 @@ class Comparison:
 
     summary: list[dict[str, Any]]
     runs: list[Run] = field(repr=False)
-    _task: Task = field(repr=False)
 
     def __str__(self) -> str:
-        return as_table(self.summary, self.runs)
+        failed = [run for run in self.runs if run.error]
+        problems = [f"{run.name}, seed {run.seed}, {run.status}: {run.error.splitlines()[0]}" for run in failed]
+        return "\n".join(_as_table(self.summary) + problems)
 
 
 def compare(
@@ -87,34 +97,40 @@ def compare(
     :param executor: Any ``concurrent.futures.Executor`` to use instead.
     """
     out = Path(out)
-    entries = make_entries(
-        algos, read_settings(settings) if isinstance(settings, str | os.PathLike) else settings or {}
-    )
-    listed = seeds if isinstance(seeds, Sequence) else range(check_count("seeds", seeds))
-    chosen = [check_count("A seed", seed, low=0) for seed in dict.fromkeys(listed)]
-    check_count("The number of seeds", len(chosen))
+    if isinstance(settings, str | os.PathLike):
+        settings = read_settings(settings)
+    entries = make_entries(algos, settings or {})
+    if not isinstance(seeds, Sequence):
+        seeds = range(check_count("seeds", seeds))
+    seeds = [check_count("A seed", seed, low=0) for seed in dict.fromkeys(seeds)]
+    check_count("The number of seeds", len(seeds))
+    steps = check_count("steps", steps)
+    evaluations = check_count("evaluations", evaluations)
     if target is not None:
-        check_range("target", target, low=-float("inf"))
+        check_range("target", target, low=-np.inf)
     if callbacks is not None and not callable(callbacks):
         raise TypeError("Every run needs callbacks of its own. Pass a function that returns a list of them.")
-    steps, evaluations = check_count("steps", steps), check_count("evaluations", evaluations)
     task = make_task(env, metric, eval_episodes, eval_steps, per, limits)
     shared: dict[str, Any] = {"env": env, "steps": steps, "metric": task.metric, "evaluations": evaluations}
     shared |= {"callbacks": callbacks, "eval_episodes": task.eval_episodes, "eval_steps": task.eval_steps}
-    shared |= {} if task.goal is None else {"per": task.goal.per, "limits": task.goal.limits}
+    if task.goal is not None:
+        shared |= {"per": task.goal.per, "limits": task.goal.limits}
     jobs = []
     for entry in entries:
         work = Training(entry, task, steps, evaluations, callbacks)
-        own = {"algo": entry.algo.__name__ if isinstance(entry.algo, type) else entry.algo, "settings": entry.settings}
-        code = task.code | code_digests(env, callbacks, entry.algo, entry.settings)
-        jobs += [Job(entry.name, seed, work, shared | own, code) for seed in chosen]
+        fingerprint = Fingerprint()
+        algo = fingerprint.describe(entry.algo)
+        if isinstance(entry.algo, type):  # Without its module, which may move.
+            algo = entry.algo.__name__
+        own = shared | {"algo": algo, "settings": entry.settings}
+        jobs += [Job(entry.name, seed, work, own, task.code | fingerprint.source) for seed in seeds]
     _warn_of_ignored_masks(entries, task)
     _check_exports(out)
     runs = run_jobs(jobs, out, executor, scheduler, workers)
-    rows = [summarise(entry.name, [run for run in runs if run.name == entry.name], task, target) for entry in entries]
-    result = Comparison(rows, runs, task)
+    rows = [_summarise(entry.name, [run for run in runs if run.name == entry.name], task, target) for entry in entries]
+    result = Comparison(rows, runs)
     print(result)
-    _export(result, out)
+    _export(result, task, out)
     return result
 
 
@@ -135,25 +151,102 @@ def _check_exports(out: Path) -> None:
             check_writable(folder)
 
 
-def _export(result: Comparison, out: Path) -> None:
+def _export(result: Comparison, task: Task, out: Path) -> None:
     """Everything here is derived from the runs' files, and is written anew each time."""
-    settings = {"algorithms": {run.name: run.settings for run in result.runs}, "versions": versions()}
-    settings["seeds"] = sorted({run.seed for run in result.runs})
-    for name, content in (
-        ("summary.csv", as_csv(result.summary)),
-        ("settings.json", json.dumps(settings, indent=2).encode()),
-    ):
-        with atomic_write(out / name) as file:
-            file.write(content)
+    settings = {
+        "algorithms": {run.name: run.settings for run in result.runs},
+        "versions": versions(),
+        "seeds": sorted({run.seed for run in result.runs}),
+    }
+    with atomic_write(out / "settings.json") as file:
+        file.write(json.dumps(settings, indent=2).encode())
+    with atomic_write(out / "summary.csv") as file:
+        file.write(_as_csv(result.summary).encode())
     for by in ("steps", "seconds"):
-        figure, grid = plots.new_figure(1, 1, size=(7, 4.5))
-        plots.draw_curves(grid[0, 0], result.runs, result._task, by)
-        plots.save_figure(figure, out / f"curves_by_{by}.png")
+        save_figure(draw_curves(result.runs, task, by), out / f"curves_by_{by}.png")
     for run in result.runs:
         place = Path(file_name(run.name), f"seed-{run.seed}")
         shutil.rmtree(out / "tensorboard" / place, ignore_errors=True)  # of an earlier try at this run
         with zipfile.ZipFile(run.path) as archive:
-            for member in map(Path, set(archive.namelist()) - {"run.json"}):
-                folder = "tensorboard" if member.parts[0] == "tensorboard" else "models"
-                with atomic_write(out / folder / place / member.name) as file:
-                    file.write(archive.read(member.as_posix()))
+            for member in set(archive.namelist()) - {"run.json"}:
+                folder = "tensorboard" if member.startswith("tensorboard/") else "models"
+                with atomic_write(out / folder / place / Path(member).name) as file:
+                    file.write(archive.read(member))
+
+
+def _interval(scores: Sequence[float]) -> list[float]:
+    """95% percentile bootstrap of the interquartile mean."""
+    rng = np.random.default_rng(0)
+    result = scipy.stats.bootstrap([scores], interquartile_mean, method="percentile", rng=rng)
+    return list(map(float, result.confidence_interval))
+
+
+def time_to(run: Run, target: float, metric: str) -> tuple[float, float]:
+    """Steps and seconds until the training episodes (or, without those, an evaluation) reach ``target``."""
+    points = run.data.get("evaluations", [])
+    if metric == "return" and len(run.data.get("episodes", [])) >= WINDOW:
+        steps, seconds, returns = np.transpose(run.data["episodes"])
+        means = np.lib.stride_tricks.sliding_window_view(returns, WINDOW).mean(axis=1)
+        points = zip(steps[WINDOW - 1 :], seconds[WINDOW - 1 :], means, strict=True)
+    return next(((steps, seconds) for steps, seconds, score in points if score >= target), (np.inf, np.inf))
+
+
+def _summarise(name: str, runs: Sequence[Run], task: Task, target: float | None) -> dict[str, Any]:
+    """One row. Times to the target are medians, in which a run that never got there, or broke, counts as endless."""
+    finished = [run.data for run in runs if run.status == "ok"]
+    row: dict[str, Any] = {"algorithm": name, "metric": task.metric}
+    row |= {status: sum(run.status == status for run in runs) for status in STATUSES}
+    row |= dict.fromkeys(["iqm", "iqm_low", "iqm_high", "seconds", *_OF_THE_TARGET, "gap_to_optimum"])
+    if scores := [data["score"] for data in finished]:
+        row["iqm"] = float(interquartile_mean(scores))
+        row["seconds"] = float(np.median([data["seconds"] for data in finished]))
+    if len(scores) > 1:
+        row["iqm_low"], row["iqm_high"] = _interval(scores)
+    if scores and task.optimum is not None:
+        row["gap_to_optimum"] = task.optimum - row["iqm"]
+    if target is not None:
+        times = np.array([time_to(run, target, task.metric) for run in runs])
+        row["reached_target"] = int(np.isfinite(times[:, 0]).sum())
+        if np.isfinite(medians := np.median(times, axis=0)).all():
+            row["steps_to_target"], row["seconds_to_target"] = medians.tolist()
+    if task.goal is not None and (limits := task.goal.limits):
+        means = [data["numbers"] for data in finished]
+        row["met_limits"] = sum(not any(is_over(mean[key], limits[key]) for key in limits) for mean in means)
+        row |= {f"worst {key}": max((mean[key] for mean in means), default=None) for key in limits}
+    return row
+
+
+def _as_csv(rows: Sequence[dict[str, Any]]) -> str:
+    """An apostrophe keeps a spreadsheet from running a name that looks like a formula."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]))
+    writer.writeheader()
+    writer.writerows(row | {"algorithm": re.sub(r"^(?=\s*[=+@-])", "'", row["algorithm"])} for row in rows)
+    return text.getvalue()
+
+
+def _as_table(rows: Sequence[dict[str, Any]]) -> list[str]:
+    first = rows[0]
+    keys = ["seconds"]
+    if first["reached_target"] is not None:
+        keys += _OF_THE_TARGET
+    if any(row["gap_to_optimum"] is not None for row in rows):
+        keys.append("gap_to_optimum")
+    if "met_limits" in first:
+        keys.append("met_limits")
+    worst = [key for key in first if key.startswith("worst ")]
+    titles = [key.replace("_", " ") for key in keys] + worst
+    lines = [["algorithm", "runs", f"{first['metric']} (IQM)", "95% interval", *titles]]
+    for row in rows:
+        counts = ", ".join(f"{row[status]} {status}" for status in STATUSES if row[status])
+        interval = f"{_number(row['iqm_low'])} to {_number(row['iqm_high'])}".replace("- to -", "-")
+        others = [_number(row[key]) for key in keys + worst]
+        lines.append([row["algorithm"], counts, _number(row["iqm"]), interval, *others])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return format(value, ",.0f" if abs(value) >= 1000 else ".4g")

@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ _TORCH_NAMES = {
     "optimizer_class": torch.optim,
     "dtype": torch,
 }
+_NUMBER = r"[+-]?(\d[\d_]*\.?\d*|\.\d+|inf)([eE][+-]?\d+)?"
 _TUPLES = ("train_freq", "betas", "etas", "step_sizes")  # SB3's, and those of torch's optimisers
 
 
@@ -59,11 +61,12 @@ def make_entries(algos: Sequence[Any] | Mapping[str, Any] | None, settings: Mapp
             raise ValueError(f"The setting {name!r} belongs to no algorithm. Put it under a heading such as [ppo].")
     if algos is None:
         algos = list(settings) or ["stac", "ppo", "a2c"]
+    if isinstance(algos, str):
+        algos = [algos]
     if isinstance(algos, Mapping):
         named = list(algos.items())
     else:
-        listed = [algos] if isinstance(algos, str) else algos
-        named = [(algo if isinstance(algo, str) else getattr(algo, "__name__", "heuristic"), algo) for algo in listed]
+        named = [(algo if isinstance(algo, str) else getattr(algo, "__name__", "heuristic"), algo) for algo in algos]
     names = [name.casefold() for name, _ in named]
     tables = {name.casefold(): table for name, table in settings.items()}
     if not names or len(set(names)) < len(names) or len(tables) < len(settings):
@@ -75,8 +78,11 @@ def make_entries(algos: Sequence[Any] | Mapping[str, Any] | None, settings: Mapp
 
 
 def _entry(name: str, algo: Any, table: Mapping[str, Any]) -> Entry:
-    settings = {**table, **algo} if isinstance(algo, Mapping) else dict(table)
-    algo = settings.pop("algo", name if isinstance(algo, Mapping) else algo)
+    settings = dict(table)
+    if isinstance(algo, Mapping):
+        settings |= algo
+        algo = name
+    algo = settings.pop("algo", algo)
     if isinstance(algo, str):
         algo = _find(algo)
     if not callable(algo):
@@ -85,7 +91,7 @@ def _entry(name: str, algo: Any, table: Mapping[str, Any]) -> Entry:
         raise ValueError(f"{name!r} is a heuristic, so the settings {list(settings)} would be ignored. Remove them.")
     for key in settings.keys() & {"env", "seed", "tensorboard_log"}:
         raise ValueError(f"{name!r} sets {key}, which the comparison chooses for every run. Remove it.")
-    return Entry(name, algo, _interpret(settings))
+    return Entry(name, algo, {key: _interpret(key, value) for key, value in settings.items()})
 
 
 def _find(name: str) -> Any:
@@ -102,31 +108,20 @@ def _find(name: str) -> Any:
     )
 
 
-def _interpret(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _interpret(key: str, value: Any) -> Any:
     """TOML has lists for tuples, and text for classes and functions: ``"Tanh"``, or ``"lin_0.001"`` for a decay."""
-    result = dict(settings)
-    for key, value in settings.items():
-        if key in ("policy_kwargs", "optimizer_kwargs") and isinstance(value, Mapping):
-            result[key] = _interpret(value)
-        elif key in _TUPLES and isinstance(value, list):
-            result[key] = tuple(value)
-        elif isinstance(value, str) and key in _TORCH_NAMES:
-            result[key] = getattr(_TORCH_NAMES[key], value.rpartition(".")[2], None)
-            if result[key] is None:
-                raise ValueError(
-                    f"{key} is {value!r}, which is not in {_TORCH_NAMES[key].__name__}. Check its spelling."
-                )
-        elif isinstance(value, str) and key != "policy":
-            result[key] = _interpret_text(key, value)
-    return result
-
-
-def _interpret_text(key: str, text: str) -> Any:
-    """Quoted switches and numbers are refused: ``"false"`` would count as true."""
-    try:
-        number = None if text.lower() in ("true", "false") else float(text.removeprefix("lin_"))
-    except ValueError:
-        return text
-    if number is None or not text.startswith("lin_"):
-        raise ValueError(f"{key} is the text {text!r}, not a number or a switch. Write {key} = {text.lower()}.")
-    return LinearSchedule(number, 0.0, 1.0)
+    if key in ("policy_kwargs", "optimizer_kwargs") and isinstance(value, Mapping):
+        return {name: _interpret(name, part) for name, part in value.items()}
+    if key in _TUPLES and isinstance(value, list):
+        return tuple(value)
+    if not isinstance(value, str):
+        return value
+    if module := _TORCH_NAMES.get(key):
+        if found := getattr(module, value.rpartition(".")[2], None):
+            return found
+        raise ValueError(f"{key} is {value!r}, which is not in {module.__name__}. Check its spelling.")
+    if re.fullmatch(f"lin_{_NUMBER}", value):
+        return LinearSchedule(float(value.removeprefix("lin_")), 0.0, 1.0)
+    if re.fullmatch(f"true|false|{_NUMBER}", value.strip().lower()):  # "false" would count as true.
+        raise ValueError(f"{key} is the text {value!r}, not a number or a switch. Write {key} = {value.lower()}.")
+    return value

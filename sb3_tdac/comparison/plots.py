@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy
 
 from sb3_tdac.comparison.runner import Run
-from sb3_tdac.comparison.summary import interquartile_mean
 from sb3_tdac.comparison.task import Task
 from sb3_tdac.core.files import atomic_write
 
@@ -37,27 +37,30 @@ def save_figure(figure: Any, path: Path) -> None:
         figure.savefig(file, format="png", dpi=110)
 
 
-def draw_curves(axes: Any, runs: Sequence[Run], task: Task, by: str) -> None:
+def interquartile_mean(values: Any, axis: int = 0) -> Any:
+    return scipy.stats.trim_mean(values, 0.25, axis=axis)
+
+
+def draw_curves(runs: Sequence[Run], task: Task, by: str) -> Any:
     """The interquartile mean and the quartiles of each algorithm's evaluations, by ``"steps"`` or ``"seconds"``."""
-    column, handles, labels = ("steps", "seconds").index(by), [], []
+    figure, [[axes]] = new_figure(1, 1, size=(7, 4.5))
+    lines = []
     for index, name in enumerate(dict.fromkeys(run.name for run in runs)):
-        curves = [np.array(run.data["evaluations"]) for run in runs if run.name == name and run.status == "ok"]
+        curves = [run.data["evaluations"] for run in runs if run.name == name and run.status == "ok"]
         if not curves:
             continue
-        points = np.array([curve[: min(map(len, curves))] for curve in curves])
-        x, scores = np.median(points[:, :, column], axis=0), points[:, :, 2]
+        steps, seconds, scores = np.array(list(zip(*curves, strict=False))).T  # Each is [run, evaluation].
+        x = np.median(steps if by == "steps" else seconds, axis=0)
         if len(x) == 1:
-            handles.append(axes.axhline(interquartile_mean(scores)[0], **style(index)))
+            line = axes.axhline(interquartile_mean(scores)[0], **style(index))
         else:
-            handles += axes.plot(x, interquartile_mean(scores), **style(index))
-            axes.fill_between(
-                x, *np.quantile(scores, [0.25, 0.75], axis=0), color=style(index)["color"], alpha=0.15, lw=0
-            )
-        labels.append(name)
+            (line,) = axes.plot(x, interquartile_mean(scores), **style(index))
+            axes.fill_between(x, *np.quantile(scores, [0.25, 0.75], axis=0), color=line.get_color(), alpha=0.15, lw=0)
+        lines.append((line, name))
     if task.optimum is not None:
-        handles.append(axes.axhline(task.optimum, color="grey", linewidth=1))
-        labels.append("optimum")
+        lines.append((axes.axhline(task.optimum, color="grey", linewidth=1), "optimum"))
     axes.set(xlabel=f"training {by}", ylabel=f"evaluation {task.metric.replace('_', ' ')}")
-    if handles:
-        for text in axes.legend(handles, labels).get_texts():
+    if lines:
+        for text in axes.legend(*zip(*lines, strict=True)).get_texts():
             text.set_parse_math(False)
+    return figure

@@ -1,37 +1,42 @@
-"""Runs jobs through an executor, and keeps each result as one file so that a sweep resumes."""
+"""Runs jobs in local processes or on a cluster, and keeps each result as one file so that a sweep resumes."""
 
 import hashlib
 import io
 import itertools
 import json
+import multiprocessing
+import os
 import platform
 import re
 import tempfile
 import threading
 import traceback
 import zipfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, as_completed
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib import metadata
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import loky
 import torch
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from sb3_tdac.comparison.executors import open_executor
-from sb3_tdac.comparison.fingerprint import describe, list_changes
-from sb3_tdac.core.errors import DivergenceError, warn
+from sb3_tdac.comparison.fingerprint import Fingerprint, list_changes
+from sb3_tdac.core.errors import DivergenceError, check_count, warn
 from sb3_tdac.core.files import atomic_write, check_format, check_writable, remove_abandoned
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
 
 # SB3 seeds and draws from generators that a whole process shares, so runs in the threads of one process take turns.
-_TURN = threading.RLock()
+_TURN = threading.Lock()
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 @dataclass(frozen=True)
@@ -39,14 +44,19 @@ class Job:
     """
     :param work: Runs on a worker. It takes the seed and an empty folder, whose files are kept, and returns JSON data.
     :param settings: All that the result depends on, besides the seed and the code.
-    :param code: Digests of the user's classes and functions, by name.
+    :param source: Hashes of the user's code that the settings do not lead to, by name.
     """
 
     name: str
     seed: int
     work: Callable[[int, Path], dict[str, Any]]
     settings: dict[str, Any]
-    code: dict[str, str] = field(default_factory=dict)
+    source: dict[str, str] = field(default_factory=dict)
+
+    def described(self) -> dict[str, Any]:
+        """The settings as a run's file has them."""
+        fingerprint = Fingerprint()
+        return fingerprint.describe(self.settings) | {"source": fingerprint.source | self.source}
 
 
 @dataclass(frozen=True)
@@ -92,40 +102,40 @@ def run_jobs(
     workers: int | None = None,
 ) -> list[Run]:
     """Run the jobs that have no result under ``out`` yet, and return every job's, in order."""
-    paths = [out / "runs" / file_name(job.name) / f"seed-{job.seed}.zip" for job in jobs]
-    settings = [describe(job.settings) | ({"code": job.code} if job.code else {}) for job in jobs]
-    with open_executor(executor, scheduler, workers) as pool:
-        for folder in dict.fromkeys([out, *(path.parent for path in paths)]):
+    by_path = {out / "runs" / file_name(job.name) / f"seed-{job.seed}.zip": job for job in jobs}
+    settings = {path: job.described() for path, job in by_path.items()}
+    with _open_executor(executor, scheduler, workers) as pool:
+        for folder in dict.fromkeys([out, *(path.parent for path in by_path)]):
             check_writable(folder)
             remove_abandoned(folder)
-        waiting = [each for each in zip(jobs, paths, settings, strict=True) if not _is_finished(*each[1:])]
-        with tqdm(total=len(jobs), initial=len(jobs) - len(waiting), unit="run") as bar:
-            _run_all(waiting, pool, bar.update)
-    runs = [read_run(path) for path in paths]
+        waiting = [path for path in by_path if not _is_finished(path, settings[path])]
+        futures = {pool.submit(_execute, cloudpickle.dumps(by_path[at].work), by_path[at].seed): at for at in waiting}
+        took_turns = False
+        for future in tqdm(as_completed(futures), total=len(jobs), initial=len(jobs) - len(waiting), unit="run"):
+            path = futures.pop(future)
+            try:
+                record, files = future.result()
+            except Exception as error:
+                record, files = {"status": "lost", "error": f"The worker was lost: {error!r}"}, {}
+            took_turns |= record.pop("waited", False)
+            header = {"name": by_path[path].name, "seed": by_path[path].seed, "settings": settings[path]}
+            _write(path, header | record, files)
+    if took_turns:
+        warn(
+            "Runs in the threads of one process take turns, since they share random generators. To run them at "
+            "once, use processes with one thread each: for Dask, --nworkers N --nthreads 1.",
+            "threads",
+        )
+    runs = [read_run(path) for path in by_path]
     if len({json.dumps(run.versions) for run in runs if run.status == "ok"}) > 1:
         warn(f"The runs in {out} were made with different library versions; each records its own.", "versions")
+    if any("source" not in run.settings for run in runs):
+        warn(
+            f"Some runs in {out} are from an earlier release, so an edit to your own code or environment since then "
+            "cannot be seen. They are used as they are. If you have made one, use another output folder.",
+            "unchecked_code",
+        )
     return runs
-
-
-def _run_all(waiting: list[tuple[Job, Path, dict[str, Any]]], pool: Executor, on_finished: Callable[[], Any]) -> None:
-    futures = {pool.submit(_execute_in_turn, cloudpickle.dumps(each[0].work), each[0].seed): each for each in waiting}
-    warned = False
-    for future in as_completed(futures):
-        job, path, settings = futures.pop(future)
-        try:
-            record, files, waited = future.result()
-        except Exception as error:
-            record, files, waited = {"status": "lost", "error": f"The worker was lost: {error!r}"}, {}, False
-        header = {"name": job.name, "seed": job.seed, "settings": settings}
-        _write(path, {"error": "", "data": {}, "versions": {}, **header, **record}, files)
-        on_finished()
-        if waited and not warned:
-            warned = True
-            warn(
-                "Runs in the threads of one process take turns, since they share random generators. To run them at "
-                "once, use processes with one thread each: for Dask, --nworkers N --nthreads 1.",
-                "threads",
-            )
 
 
 class _DamagedError(ValueError):
@@ -167,36 +177,88 @@ def _is_finished(path: Path, settings: dict[str, Any]) -> bool:
     return run.status in ("ok", "diverged") and not changes
 
 
-def _execute_in_turn(pickled_work: bytes, seed: int) -> tuple[dict[str, Any], dict[str, bytes], bool]:
-    """Also says whether the run had to wait for another."""
-    if waited := not _TURN.acquire(blocking=False):
-        _TURN.acquire()
-    try:
-        return *_execute(pickled_work, seed), waited
-    finally:
-        _TURN.release()
-
-
 def _execute(pickled_work: bytes, seed: int) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Files travel back with the result, so workers need no shared disk."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
+    record: dict[str, Any] = {"versions": versions(), "waited": _TURN.locked()}
+    with _TURN, tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
         try:
-            record = {"status": "ok", "data": cloudpickle.loads(pickled_work)(seed, Path(folder))}
+            record |= {"status": "ok", "data": cloudpickle.loads(pickled_work)(seed, Path(folder))}
         except (Exception, SystemExit) as error:
-            status = "diverged" if isinstance(error, DivergenceError) else "failed"
-            record = {"status": status, "error": f"{type(error).__name__}: {error}\n{traceback.format_exc()}"}
+            record["status"] = "diverged" if isinstance(error, DivergenceError) else "failed"
+            record["error"] = f"{type(error).__name__}: {error}\n{traceback.format_exc()}"
         finally:
             torch.set_num_threads(threads)
-        files = {
-            path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
-        }
-    return {**record, "versions": versions()}, files
+        paths = filter(Path.is_file, Path(folder).rglob("*"))
+        return record, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def _write(path: Path, record: dict[str, Any], files: dict[str, bytes]) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **record}, default=lambda value: value.tolist())
+    blank = {"format_version": FORMAT_VERSION, "error": "", "data": {}, "versions": {}}
+    text = json.dumps(blank | record, default=lambda value: value.tolist())
     with atomic_write(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in {_RECORD: text.encode(), **files}.items():
             archive.writestr(name, content)
+
+
+def _exit_with_parent(lifeline: Connection) -> None:
+    """Runs in a worker. Only the parent holds the pipe's other end, so its death, by any signal, ends the read."""
+
+    def watch() -> None:
+        with suppress(EOFError, OSError):
+            lifeline.recv()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class LocalProcesses(Executor):
+    """Each worker process is a pool of its own, so one that dies takes only its own run with it."""
+
+    def __init__(self, workers: int) -> None:
+        self._threads = ThreadPoolExecutor(workers)
+        self._pools: dict[int, loky.ProcessPoolExecutor] = {}
+        self._lifeline, self._held = multiprocessing.Pipe(duplex=False)
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
+        return self._threads.submit(self._call, fn, *args, **kwargs)
+
+    def _call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        if thread not in self._pools:
+            self._pools[thread] = loky.ProcessPoolExecutor(
+                1, initializer=_exit_with_parent, initargs=(self._lifeline,), env=_ONE_THREAD
+            )
+        try:
+            return self._pools[thread].submit(fn, *args, **kwargs).result()
+        except BrokenExecutor:
+            del self._pools[thread]
+            raise
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=cancel_futures)
+        for pool in list(self._pools.values()):
+            pool.shutdown(wait=wait, kill_workers=cancel_futures)
+
+
+@contextmanager
+def _open_executor(executor: Executor | None, scheduler: str | None, workers: int | None) -> Iterator[Executor]:
+    """The user's own executor, which is left open, or else one for the block."""
+    if [executor, scheduler, workers].count(None) < 2:
+        raise ValueError("executor, scheduler and workers each say where runs execute. Give only one of them.")
+    if executor is not None:
+        yield executor
+    elif scheduler is not None:
+        try:
+            from distributed import Client
+        except ImportError as error:
+            raise ImportError("A scheduler address needs Dask. Install sb3-tdac's extra 'dask'.") from error
+        with Client(scheduler, set_as_default=False) as client:
+            yield client.get_executor(pure=False)
+    else:
+        local = LocalProcesses(loky.cpu_count() if workers is None else check_count("workers", workers))
+        try:
+            yield local
+        finally:
+            local.shutdown(cancel_futures=True)

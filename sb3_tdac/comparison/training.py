@@ -2,7 +2,6 @@
 
 import copy
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
@@ -23,7 +22,7 @@ from sb3_tdac.comparison.task import SEED_SPACING, Task
 from sb3_tdac.core.errors import DivergenceError, RunWarning, check_count, check_flag
 from sb3_tdac.sb3.algorithm import Learner
 from sb3_tdac.sb3.scoring import Heuristic
-from sb3_tdac.stac import STAC
+from tdac_envs.stdlib import ignoring_warnings, signature
 
 
 class Recorder(BaseCallback):
@@ -33,7 +32,9 @@ class Recorder(BaseCallback):
 
     def __init__(self, score: Callable[[], float], steps: int, n_evaluations: int) -> None:
         super().__init__()
-        self.score, self.episodes, self.evaluations = score, list[list[float]](), list[list[float]]()
+        self.score = score
+        self.episodes: list[list[float]] = []
+        self.evaluations: list[list[float]] = []
         self._due = [np.inf, *(steps * point / n_evaluations for point in range(n_evaluations - 1, 0, -1))]
         self._started = time.perf_counter()
         self._n_read = Counter[int]()
@@ -68,15 +69,17 @@ class Recorder(BaseCallback):
         return time.perf_counter() - self._started
 
     def evaluate(self) -> None:
-        seconds, steps, score = self.seconds(), self.model.num_timesteps, self.score()
-        self.evaluations.append([steps, seconds, score])
+        seconds = self.seconds()
+        score = self.score()
+        self.evaluations.append([self.model.num_timesteps, seconds, score])
         self.logger.record("eval/score", score)
-        self.logger.dump(steps)
+        self.logger.dump(self.model.num_timesteps)
         self._started = time.perf_counter() - seconds
 
 
-def _with_numbers(numbers: dict[str, float]) -> dict[str, Any]:
-    return {"numbers": numbers} if numbers else {}
+def _takes_a_goal(algo: type) -> bool:
+    """A user's subclass may only pass its arguments on."""
+    return any("limits" in signature(base).parameters for base in algo.__mro__ if issubclass(base, Learner))
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class Training:
                 data = self._train(env, seed, folder)
             else:
                 measured = self.task.score(Heuristic(self.entry.algo, env.action_space), env, seed)
-                data = {"evaluations": [[0, 0, measured.value]], **_with_numbers(measured.numbers)}
+                data = {"evaluations": [[0, 0, measured.value]], "numbers": measured.numbers}
         steps, seconds, score = data["evaluations"][-1]
         if not np.isfinite(score):
             raise DivergenceError(f"The final score is {score}. Lower the learning rate, or check the rewards.")
@@ -101,11 +104,12 @@ class Training:
 
     def _train(self, evaluation_env: VecEnv, seed: int, folder: Path) -> dict[str, Any]:
         if issubclass(self.entry.algo, Learner):  # Loading the kernels is start-up, like importing torch.
-            with warnings.catch_warnings(action="ignore", category=RunWarning):
+            with ignoring_warnings(RunWarning):
                 self._build(seed).learn(1).env.close()  # type: ignore[union-attr]
         model = self._build(seed)
         model.set_logger(configure(str(folder / "tensorboard"), ["tensorboard"]))
-        normalizer, numbers = model.get_vec_normalize_env(), dict[str, float]()
+        normalizer = model.get_vec_normalize_env()
+        numbers: dict[str, float] = {}
 
         def score() -> float:
             measured = self.task.score(model, evaluation_env, seed, normalizer)
@@ -131,12 +135,17 @@ class Training:
         for callback in callbacks:
             kept = getattr(callback, "history", {})
             history |= {key: [kept["timesteps"], values] for key, values in kept.items() if key != "timesteps"}
-        found = {"evaluations": recorder.evaluations, "episodes": recorder.episodes, "history": history}
-        return found | _with_numbers(numbers)
+        return {
+            "evaluations": recorder.evaluations,
+            "episodes": recorder.episodes,
+            "history": history,
+            "numbers": numbers,
+        }
 
     def _build(self, seed: int) -> BaseAlgorithm:
-        algo, settings = self.entry.algo, dict(self.entry.settings)
-        if (goal := self.task.goal) is not None and issubclass(algo, STAC):
+        algo = self.entry.algo
+        settings = dict(self.entry.settings)
+        if (goal := self.task.goal) is not None and _takes_a_goal(algo):
             settings = {"per": goal.per, "limits": goal.limits or None, **settings}
         n_envs = check_count("n_envs", settings.pop("n_envs", 1))
         normalize = check_flag("normalize", settings.pop("normalize", False))
