@@ -181,7 +181,7 @@ def test_torch_goes_through_a_trial_as_the_kernels_do(options):
     reference = copy.deepcopy(compiled)
     reference.backend = "torch"
     ours, theirs = (state(model.learn(150, reset_num_timesteps=False)) for model in (compiled, reference))
-    assert ours[("_state", "reviews.trials.length")] > 0
+    assert ours[("_state", "reviews.validation.length")] > 0
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
 
 

@@ -9,7 +9,6 @@ from gymnasium import spaces
 
 from helpers import ROOT, SMALL, Toy
 from sb3_tdac import STAC, Transitions
-from sb3_tdac.stac.ranges import note_only
 from test_own_loop import build, drive, reload
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -42,7 +41,7 @@ def imitated(wild=None):
 
 def narrowed():
     model = STAC("MlpPolicy", Toy(spaces.Box(-500, 500, (2,))), seed=0).learn(100)
-    note_only(model, np.random.default_rng(0).uniform(35, 55, (100, 2)))
+    model.describe_task(np.random.default_rng(0).uniform(35, 55, (100, 2)), {})
     return model
 
 

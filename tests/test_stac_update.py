@@ -10,6 +10,7 @@ import oracles
 from helpers import DOUBLE, Each, Toy, finite_differences, weights
 from sb3_tdac import STAC, presets
 from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
+from sb3_tdac.stac.algorithm_1 import Algorithm1
 
 BOX = spaces.Box(0, 4, (1,), np.float64)
 
@@ -44,6 +45,29 @@ def test_one_transition_of_algorithm_1_by_hand(backend):
     assert split(model)[0] == pytest.approx(actor + 0.1 * delta * finite_differences(log_prob, actor), abs=1e-9)
     assert split(model)[1] == pytest.approx(critic + 0.2 * delta * oracles.jacobian(critic_value(before), critic))
     assert model.average_reward == pytest.approx(0.05 * 2)
+
+
+@pytest.mark.parametrize("radius", [1e6, 0.05])
+def test_the_engine_under_its_preset_is_the_printed_algorithm(backend, radius):
+    env = Toy(reward=lambda step, action: np.float32(np.sin(step)) + action)
+    model = literal(env, backend, projection_radius=radius)
+
+    def network(weights, s, n_outputs):
+        first, first_bias, last, last_bias = weights.split([6, 3, 3 * n_outputs, n_outputs])
+        return last.view(n_outputs, 3) @ torch.tanh(first.view(3, 2) @ s + first_bias) + last_bias
+
+    printed = Algorithm1(
+        lambda omega, s: network(omega, s, 1)[0],
+        lambda theta, a, s: network(theta, s, 2).log_softmax(0)[a],
+        *map(torch.tensor, split(model)),
+        *(0.1, 0.2, 0.05, radius),
+    )
+    model.learn(40)
+    seen = torch.tensor(np.array(env.seen)).double()
+    for step, action in enumerate(map(int, env.actions)):
+        printed.update(seen[step], action, float(np.float32(env.reward(step + 1, action))), seen[step + 1])
+    assert weights(model) == pytest.approx(torch.cat([printed.theta, printed.omega]).numpy(), abs=1e-9)
+    assert model.average_reward == pytest.approx(printed.eta)
 
 
 @pytest.mark.parametrize("terminates", [False, True])

@@ -3,9 +3,13 @@
 import math
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Real
 from typing import Any, Self
+
+_IS_QUIET = ContextVar("is_quiet", default=False)
 
 
 class DivergenceError(ValueError):
@@ -27,8 +31,25 @@ class RunWarning(UserWarning):
         return type(self), (str(self), self.kind)
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Inside the block, and in this thread alone, :func:`warn` and :func:`tell` say nothing."""
+    token = _IS_QUIET.set(True)
+    try:
+        yield
+    finally:
+        _IS_QUIET.reset(token)
+
+
+def tell(message: object) -> None:
+    if not _IS_QUIET.get():
+        print(message)
+
+
 def warn(message: str, kind: str) -> None:
     """Issue a :class:`RunWarning` that points at the user's own line."""
+    if _IS_QUIET.get():
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("sb3_tdac.", "contextlib")):
         frame = frame.f_back

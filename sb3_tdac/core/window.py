@@ -19,9 +19,10 @@ from numpy import ndarray
 from sb3_tdac.core.actions.heads import make_head
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.encoder import Encoder
-from sb3_tdac.core.record import CONTINUED, Steps
+from sb3_tdac.core.record import CONTINUED, Exchange, Steps
 from tdac_envs.compiler.jit import helper
 
+WRONG_STATE = "Pass the state that predict returned for these environments, or None."
 LARGEST_WINDOW = 10_000  # numbers
 # One record for each number that stands for an action. It is the `component` itself, or whether that has the `label`.
 SLOT = np.dtype([("component", np.int64), ("is_label", np.int64), ("label", np.float64), ("idle", np.float64)])
@@ -72,6 +73,20 @@ class Window:
         done = np.where(slots["is_label"], done == slots["label"], done)
         return np.hstack([frames, windows[:, :n] - amounts * frames, done, windows[:, n : -self.stride]])
 
+    def recall(self, frames: np.ndarray, state: Any, episode_start: Any) -> np.ndarray:
+        """The windows in which to act. ``predict``'s state begins with the last actions, and their windows."""
+        if state is None:
+            return self.first(frames)
+        shape = len(frames), self.size
+        if not isinstance(state, tuple | list) or len(state) < 2 or np.shape(state[1]) != shape:
+            raise ValueError(f"state is not this model's history of {len(frames)} environment(s). {WRONG_STATE}")
+        windows = self.following(np.asarray(state[1]), self.rows.rows(state[0]), frames)
+        if episode_start is not None and (starts := np.asarray(episode_start, bool).reshape(-1, 1)).any():
+            windows = np.where(starts, self.first(frames), windows)
+        if not np.isfinite(windows).all():
+            raise ValueError(f"state holds a NaN or an infinity, so the policy cannot choose an action. {WRONG_STATE}")
+        return windows
+
     def along(self, steps: Steps) -> ndarray:
         """The window of each of these steps, which are in the order in which they happened."""
         frames, actions = self.encoder(steps.observations), self.rows.rows(steps.actions)
@@ -115,3 +130,60 @@ def push(layout: Any, window: ndarray, action: ndarray, frame: ndarray, out: nda
         slot = layout.slots[i]
         done = action[slot["component"]]
         out[2 * n + i] = np.float64(done == slot["label"]) if slot["is_label"] else done
+
+
+class Memory(NamedTuple):
+    """
+    A history, between a driver and the update. The driver's exchange holds single observations and the update's holds
+    windows, so neither knows of it. Each field has a row for each stream, except for those of the window's ``Layout``.
+
+    :param frames: The ``observations`` of the driver's exchange, and ``windows`` those of the update's.
+    :param actions: The last that were carried out.
+    :param has_past: Whether ``windows`` and ``actions`` are those of this episode's last step.
+    """
+
+    amounts: ndarray
+    slots: ndarray
+    frames: ndarray
+    next_frames: ndarray
+    windows: ndarray
+    next_windows: ndarray
+    actions: ndarray
+    endings: ndarray
+    has_past: ndarray
+
+    @classmethod
+    def of(cls, window: Window, driver: Exchange, update: Exchange, has_past: ndarray) -> "Memory":
+        frames = driver.observations, driver.next_observations
+        windows = update.observations, update.next_observations
+        return cls(*window.layout, *frames, *windows, driver.actions, driver.endings, has_past)
+
+    @classmethod
+    def empty(cls) -> "Memory":
+        """That of a policy with no history. It has no streams."""
+        rows = np.zeros((0, 0))
+        return cls(
+            np.zeros(0), np.zeros(0, SLOT), rows, rows, rows, rows, rows, np.zeros(0, np.int64), np.zeros(0, bool)
+        )
+
+
+@helper
+def before_action(memory: Memory) -> None:
+    for index in range(len(memory.windows)):
+        window = memory.windows[index]
+        if memory.has_past[index]:
+            push(memory, window, memory.actions[index], memory.frames[index], window)
+        else:
+            begin(memory, memory.frames[index], window)
+        memory.has_past[index] = True
+
+
+@helper
+def before_update(memory: Memory) -> None:
+    """The window itself moves on only with the next action, for which a user's loop may bring a fresher reading."""
+    for index in range(len(memory.windows)):
+        window = memory.windows[index]
+        push(memory, window, memory.actions[index], memory.next_frames[index], memory.next_windows[index])
+        if memory.endings[index] != CONTINUED:
+            begin(memory, memory.frames[index], window)
+            memory.has_past[index] = False

@@ -12,11 +12,11 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage, unwrap_vec_normalize
 from stable_baselines3.common.vec_env import unwrap_vec_wrapper as find_wrapper
 
+from sb3_tdac.core.ranges import margins, seen_ranges
 from sb3_tdac.core.spaces import bounds
 from sb3_tdac.policies.statistics import Statistics, copy_statistics
 from sb3_tdac.sb3.boundary import has_masks
-from sb3_tdac.stac.engine import Parts
-from sb3_tdac.stac.ranges import margins, seen_ranges
+from sb3_tdac.sb3.policy import Parts
 
 
 def describe_inputs(env: VecEnv) -> dict[str, Any]:
@@ -76,6 +76,7 @@ class Controller:
     """
     :param model: A copy that no longer learns, whose ``predict`` the file is held to.
     :param statistics: Those of the ``VecNormalize`` that it was trained under.
+    :param names: The user's own, if a table gave them: of the ``observation``, the ``action`` and its ``labels``.
     """
 
     model: Any
@@ -83,6 +84,7 @@ class Controller:
     has_masks: bool
     statistics: Statistics
     hold: int
+    names: dict[str, list]
     inputs: list[Input] = field(default_factory=list)
 
     @classmethod
@@ -90,7 +92,14 @@ class Controller:
         """:param task: From :func:`describe_inputs`."""
         model = _frozen(model)
         statistics = _statistics(model.observation_space, model.get_vec_normalize_env(), task.get("vec_normalize"))
-        found = cls(model, model.policy.parts(), bool(task.get("masks")), statistics, int(model.action_repeat))
+        found = cls(
+            model,
+            model.policy.parts(),
+            bool(task.get("masks")),
+            statistics,
+            int(model.action_repeat),
+            task.get("names", {}),
+        )
         found.inputs += found._inputs(task.get("channels_last", []), seen_ranges(extremes, n_readings), n_readings)
         return found
 
@@ -135,6 +144,6 @@ def _statistics(space: spaces.Space, wrapper: VecNormalize | None, is_needed: bo
     if any(mean.shape != by_key(space)[key].shape for key, (mean, *_) in statistics.items()):
         raise ValueError(
             "A wrapper outside VecNormalize reshapes the observations, so the file could not normalise raw ones. "
-            "Train without VecNormalize, since STAC normalises for itself, or with it as the outermost wrapper."
+            "Train without VecNormalize, since the model normalises for itself, or with it as the outermost wrapper."
         )
     return statistics

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sb3_tdac.core.errors import RunWarning
-from sb3_tdac.stac.book import Tally
+from sb3_tdac.stac.context import Tally
 from sb3_tdac.stac.course import FALL_DEPTH, MEMORY, Course
 
 RUNAWAY_BLOCKS, SEEKING_BLOCKS, COLLAPSE_BLOCKS = 12, 6, 32
@@ -67,22 +66,22 @@ class Alarms:
             self.has_no_gain = gain + doubt <= least or (self.n_stalled >= SEEKING_BLOCKS and not self.has_been_fined)
             self.is_untaught = not self.has_no_gain and gain - doubt <= least  # If it is unclear, look again later.
 
-    def raised(self, course: Course, unit: str, idle_reward: float | str) -> Iterator[RunWarning]:
-        """A poor level is not reported if one of the other alarms explains it."""
+    def raised(self, course: Course, unit: str, idle_reward: float | str) -> Iterator[tuple[str, str]]:
+        """Each warning, after its kind. A poor level is not reported if one of the other alarms explains it."""
         if self.has_run_away:
-            yield RunWarning(_RUNAWAY, "runaway")
+            yield "runaway", _RUNAWAY
         if self.has_sought_fines:
             cause = "the fine is small beside the cost of going on. Raise the fine, or set"
             if idle_reward != "auto":
                 cause = f"idle_reward is {idle_reward:g}. Use idle_reward='auto', or set"
-            yield RunWarning(_FINES.format(cause), "fines")
+            yield "fines", _FINES.format(cause)
         if self.has_run_away or self.has_sought_fines:
             return
         levels = f"it earns {course.level.mean:.4g} per {unit}, against {course.first:.4g} at first"
         if self.has_collapsed:
-            yield RunWarning(_COLLAPSE.format(levels, course.best.mean), "collapse")
+            yield "collapse", _COLLAPSE.format(levels, course.best.mean)
         elif self.has_no_gain:
-            yield RunWarning(_NO_GAIN.format(_STALLED if self.n_stalled else levels), "no_gain")
+            yield "no_gain", _NO_GAIN.format(_STALLED if self.n_stalled else levels)
 
     def _look_for_runaway(self, block: Tally, score: float, sizes: np.ndarray) -> None:
         if block.n_endings > 0 or self.n_blocks == 1:

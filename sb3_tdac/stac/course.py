@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from sb3_tdac.stac.book import Tally
+from sb3_tdac.stac.context import Tally
 from sb3_tdac.stac.tuning import Tuning
 
 SLOWEST = 0.1  # of an automatic rate's first size
@@ -96,6 +96,6 @@ class Course:
 
 
 def score_and_spread(block: Tally) -> tuple[float, float]:
-    """The reward per unit, and the standard deviation of a step's surplus."""
-    variance = block.squares / block.n_rewards - (block.surplus / block.n_rewards) ** 2
+    """The reward per unit, and the standard deviation of a step's centred reward."""
+    variance = block.squares / block.n_rewards - (block.centred / block.n_rewards) ** 2
     return block.paid / block.elapsed, math.sqrt(max(variance, 0.0))

@@ -1,175 +1,108 @@
-"""What STAC's two backends share. An engine owns the weights, traces and statistics, and knows nothing of SB3."""
+"""What STAC's two backends share, and all that it has learnt besides its policy."""
 
-from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from gymnasium import spaces
-from torch import Tensor, nn
+import torch
+from torch import nn
+from torch.nn.utils import parameters_to_vector
 
-from sb3_tdac.core.actions.heads import Head
-from sb3_tdac.core.actions.rows import ActionRows
-from sb3_tdac.core.encoder import Encoder
-from sb3_tdac.core.normalization import Normalizer
-from sb3_tdac.core.record import CONTINUED, Exchange, Steps
-from sb3_tdac.core.spaces import Batch
-from sb3_tdac.core.window import Window
-from sb3_tdac.stac.book import ESTIMATES, SETTINGS, TALLY, Book
-from sb3_tdac.stac.memory import Memory
-
-_ARRAYS = ("prices", "aims", "totals", "spread_totals", "mean_paces", "extremes")
-
-
-class Parts(NamedTuple):
-    """
-    What an engine needs of a policy.
-
-    :param encoder: That of what the networks see, which with a history is the ``window``.
-    """
-
-    actor: nn.Module
-    critic: nn.Module
-    normalizer: Normalizer
-    encoder: Encoder
-    head: Head
-    action_space: spaces.Space
-    window: Window | None
-
-    @property
-    def reader(self) -> Encoder:
-        """The encoder of the environment's observations."""
-        return self.window.encoder if self.window else self.encoder
+from sb3_tdac.learning.engine import Engine, Resources
+from sb3_tdac.learning.limits import Validation
+from sb3_tdac.learning.state import ActorState, Reviews
+from sb3_tdac.sb3.policy import Parts
+from sb3_tdac.stac.alarms import Alarms
+from sb3_tdac.stac.context import ESTIMATES, SETTINGS, STREAM, TALLY, Context
+from sb3_tdac.stac.course import Course
+from sb3_tdac.stac.ladder import Ladder
+from sb3_tdac.stac.tuning import BLOCK
 
 
-class Workshop(NamedTuple):
-    """
-    What an engine works on besides the policy. ``Book`` explains most of it.
-
-    :param tensors: Those of the model's ``State``.
-    :param info_names: Those of the model's ``Goal``.
-    :param paces_means: Whether a narrow Gaussian's mean is to take smaller steps.
-    """
-
-    tensors: dict[str, Tensor]
-    decisions: dict[str, np.ndarray]
-    rng: np.random.Generator
-    clock: np.ndarray
-    sums: np.ndarray
-    info_names: tuple[str, ...]
-    paces_means: bool
+@dataclass(kw_only=True)
+class StacReviews(Reviews):
+    alarms: Alarms
+    course: Course = field(default_factory=Course)
+    ladder: Ladder = field(default_factory=Ladder)
+    estimates: np.ndarray = field(default_factory=lambda: np.zeros(1, ESTIMATES))
+    tally: np.ndarray = field(default_factory=lambda: np.zeros(1, TALLY))
 
 
-class Engine(ABC):
-    """
-    A driver in Python calls :meth:`act` and :meth:`update` in turn, and sets ``exchange.rates``. The compiled loop
-    fills in the exchange itself.
+def new_state(parts: Parts, n_streams: int, n_limits: int) -> ActorState:
+    actor = parameters_to_vector(parts.actor.parameters()).detach()
+    critic = parameters_to_vector(parts.critic.parameters()).detach()
+    state = ActorState(
+        parts,
+        StacReviews(validation=Validation.zeros(n_limits), alarms=Alarms(np.zeros(parts.encoder.size))),
+        dict.fromkeys(("spread_totals", "mean_paces"), parts.head.n_components),
+        ("actor_traces", "critic_traces"),
+        critic_centre=critic,
+        actor_squares=torch.zeros_like(actor),
+        critic_squares=torch.zeros_like(critic),
+        actor_traces=actor.new_zeros(n_streams, len(actor)),
+        critic_traces=critic.new_zeros(n_streams, len(critic)),
+    )
+    state.get_buffer("mean_paces").fill_(1)
+    return state
 
-    :ivar actor_vector: The actor's weights are views of it.
-    """
 
-    backend: str
-    actor_vector: Tensor
-    is_prepared = True
-    memory: Memory | None = None
+class StacEngine(Engine):
+    """:param paces_means: Whether a narrow Gaussian's mean is to take smaller steps."""
 
-    def __init__(self, parts: Parts, workshop: Workshop) -> None:
-        self.parts, self.tensors, self.info_names = parts, workshop.tensors, workshop.info_names
-        head, n_streams = parts.head, len(workshop.decisions["streams"])
-        sizes = parts.encoder.size, head.n_flags, head.n_components
-        self.exchange = exchange = Exchange.zeros(n_streams, *sizes, n_rates=3, n_infos=len(self.info_names))
-        self.components = head.components(parts.action_space)
-        workshop.decisions["streams"]["is_fresh"] = False
-        arrays: dict[str, Any] = workshop.decisions | {name: self.tensors[name].numpy() for name in _ARRAYS}
-        if parts.window:
-            exchange = exchange._replace(observations=arrays.pop("windows"), actions=arrays.pop("applied"))
-            frames, next_frames = (np.zeros((n_streams, parts.reader.size)) for _ in range(2))
-            self.exchange = exchange._replace(observations=frames, next_observations=next_frames)
-            shared = exchange.observations, exchange.next_observations, exchange.actions, exchange.endings
-            self.memory = Memory(*parts.window.layout, frames, next_frames, *shared, arrays.pop("has_past"))
-        arrays["amount_places"] = np.flatnonzero(parts.reader.is_amount).copy()
-        arrays["estimates"] = self.tensors["learnt"].numpy().view(ESTIMATES)[0]
-        arrays["tally"] = self.tensors["tally"].numpy().view(TALLY)[0]
-        arrays["mean_places"] = _mean_places(parts.actor, self.components, workshop.paces_means)
+    def __init__(self, parts: Parts, resources: Resources, paces_means: bool) -> None:
+        super().__init__(parts, resources)
+        for name, network in (("actor", parts.actor), ("critic", parts.critic)):
+            if sum(weights.numel() for weights in network.parameters()) != len(self.tensors[f"{name}_squares"]):
+                raise ValueError(
+                    "A network has changed size, so its traces and step sizes no longer fit. Build a new model, with "
+                    "net_arch or features_extractor_class in policy_kwargs."
+                )
+        reviews, head = resources.state.reviews, parts.head
+        self.tally = reviews.tally.view(np.float64)
+        shared = "multipliers", "usual_costs", "totals", "spread_totals", "mean_paces"
         with parts.normalizer.host_arrays() as (observation_stats, reward_stats, counts):
-            arrays |= {"observation_stats": observation_stats, "reward_stats": reward_stats, "counts": counts}
-        arrays |= {"clock": workshop.clock, "sums": workshop.sums, "rng": workshop.rng}
-        self.book = Book(exchange, np.zeros(1, SETTINGS)[0], **arrays)
-        self.is_extreme = self.book.streams["is_extreme"]
-        self._encode = None if parts.reader.is_identity else parts.reader
-        shape = parts.action_space.shape or ()
-        self._rows, self._dtype, self._is_masked = ActionRows(parts.action_space), parts.action_space.dtype, False
-        self._actions = self.exchange.actions.reshape(n_streams, *((-1,) if self._dtype is None else shape))
+            self.context = Context(
+                exchange=self.inputs,
+                settings=np.zeros(1, SETTINGS)[0],
+                estimates=reviews.estimates[0],
+                tally=reviews.tally[0],
+                streams=self.per_stream("streams", dtype=STREAM),
+                clock=resources.clock,
+                observations=self.per_stream("observations", parts.encoder.size),
+                masks=self.per_stream("masks", head.n_flags),
+                actions=self.per_stream("actions", head.n_components),
+                noise=self.per_stream("noise", head.n_components),
+                mean_places=_mean_places(parts.actor, self.components, paces_means),
+                observation_stats=observation_stats,
+                reward_stats=reward_stats,
+                counts=counts,
+                sums=resources.sums,
+                rng=resources.rng,
+                **{name: self.tensors[name].numpy() for name in shared},
+            )
+        self.context.streams["is_fresh"] = False
 
-    @abstractmethod
-    def choose(self) -> bool:
-        """Fill in the exchange's actions; False if the actor has overflowed."""
-
-    @abstractmethod
-    def learn(self) -> bool:
-        """Learn from the exchange's step; False, with the weights untouched, if that would diverge."""
-
-    def prepare(self) -> None:
-        """Compile whatever is needed, or raise ``CompileError``."""
-        self.is_prepared = True
-
-    def act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray | None:
-        """An action for each stream, of the space's shape and dtype; ``None`` if the actor has overflowed."""
-        self.exchange.observations[...] = self._encode(observations) if self._encode else observations
-        if masks is not None or self._is_masked:
-            self.exchange.masks[...], self._is_masked = True if masks is None else masks, masks is not None
-        if not self.choose():
-            return None
-        return self._rows.actions(self._actions) if self._dtype is None else self._actions.astype(self._dtype)
-
-    def update(self, steps: Steps, restarts: Batch, raw_rewards: np.ndarray) -> bool:
-        """
-        :meth:`learn` from the step that followed :meth:`act`.
-
-        :param restarts: For a stream whose episode has ended, its next episode's first observation.
-        """
-        exchange, encode = self.exchange, self._encode
-        exchange.next_observations[...] = encode(steps.next_observations) if encode else steps.next_observations
-        exchange.rewards[...], exchange.raw_rewards[...] = steps.rewards, raw_rewards
-        exchange.endings[...] = steps.endings
-        for column, name in enumerate(self.info_names):
-            exchange.infos[:, column] = steps.infos[name]  # type: ignore[index]
-        if any(steps.endings.tolist()):
-            exchange.observations[...] = self.parts.reader(restarts)
-        return self.learn()
-
-    def update_one(self, reward: float, following: Batch, ending: int, numbers: list[float]) -> bool:
-        """:meth:`update` for a lone stream. Where ``leads_to_restart``, ``following`` starts the next episode."""
-        exchange = self.exchange
-        exchange.next_observations[...] = self._encode(following) if self._encode else following
-        exchange.rewards[0] = exchange.raw_rewards[0] = float(np.float32(reward))  # as SB3's vectors round it
-        exchange.endings[0] = ending
-        if numbers:
-            exchange.infos[0] = numbers
-        if ending != CONTINUED:
-            exchange.observations[...] = exchange.next_observations
-        return self.learn()
+    def steps_left(self) -> int:
+        return BLOCK - int(self.tally.item(0))
 
     def disown(self, done: Any) -> None:
-        """Something else was ``done`` than a lone stream's present action, so the actor is to learn nothing from it."""
-        self.book.streams[0].is_overridden = True
-        if self.memory:
-            self.memory.actions[:] = self._rows.rows([done])
+        """The actor is to learn nothing from this step."""
+        super().disown(done)
+        self.context.streams[0].is_overridden = True
 
     def clear_traces(self) -> None:
-        for name in ("actor_traces", "critic_traces"):
-            self.tensors[name].zero_()
+        self.tensors["actor_traces"].zero_()
+        self.tensors["critic_traces"].zero_()
 
     def interrupt(self) -> None:
-        """Forget the steps before now, since what follows does not follow from them."""
+        super().interrupt()
         self.clear_traces()
-        self.book.streams[:] = 0
-        self.book.tally.n_endings += 1
-        if self.memory:
-            self.memory.has_past[:] = False
+        self.context.streams[:] = 0
+        self.context.tally.n_endings += 1
 
 
 def _mean_places(actor: nn.Module, components: np.ndarray, is_wanted: bool) -> np.ndarray:
-    """``Book.mean_places``. Those of a discrete component are not used."""
+    """``Context.mean_places``. Those of a discrete component are not used."""
     last = [*actor.modules()][-1]
     is_possible = type(last) is nn.Linear and last.bias is not None
     if not (is_wanted and is_possible and ((components["n_values"] == 0) & (components["std"] == 0)).any()):

@@ -14,12 +14,14 @@ from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.record import CONTINUED
 from sb3_tdac.core.step_rules import apply_optimizer, apply_step, is_safe, project
-from sb3_tdac.stac import memory, rules
-from sb3_tdac.stac.book import ACTOR_RATE, CRITIC_RATE, Book
-from sb3_tdac.stac.engine import Engine, Parts, Workshop
+from sb3_tdac.learning.engine import Resources
+from sb3_tdac.sb3.policy import Parts
+from sb3_tdac.stac import rules
+from sb3_tdac.stac.context import ACTOR_RATE, CRITIC_RATE, Context
+from sb3_tdac.stac.engine import StacEngine
 
 
-class TorchEngine(Engine):
+class StacReference(StacEngine):
     """
     With ``delta`` and ``eta`` as in ``rules.py``::
 
@@ -34,8 +36,10 @@ class TorchEngine(Engine):
 
     backend = "torch"
 
-    def __init__(self, parts: Parts, workshop: Workshop, optimizer: torch.optim.Optimizer | None) -> None:
-        super().__init__(parts, workshop)
+    def __init__(
+        self, parts: Parts, resources: Resources, paces_means: bool, optimizer: torch.optim.Optimizer | None
+    ) -> None:
+        super().__init__(parts, resources, paces_means)
         self.actor, self.critic, self.optimizer = FlatWeights(parts.actor), FlatWeights(parts.critic), optimizer
         self.actor_vector = self.actor.vector
         self.tensors["actor_traces"] *= self.actor.trainable  # A weight may have been frozen in mid-run.
@@ -44,73 +48,75 @@ class TorchEngine(Engine):
             _hand_over(optimizer, self.actor.parameters)
 
     @torch.no_grad()
-    def choose(self) -> bool:
-        book, rows = self.book, ActionRows(self.parts.action_space)
-        if self.memory:
-            memory.before_action(self.memory)
-        for index in range(len(book.streams)):
-            if rules.begin_action(book, index):
+    def _choose(self) -> bool:
+        context, rows = self.context, ActionRows(self.parts.action_space)
+        for index in range(len(context.streams)):
+            if rules.begin_action(context, index):
                 pi, outputs = self._distribution(index)
-                drawn = pi.mode() if book.settings.is_on_trial else pi.quantile(self._tensor(book.noise[[index]]))
+                drawn = (
+                    pi.mode() if context.settings.is_validating else pi.quantile(self._tensor(context.noise[[index]]))
+                )
                 if not drawn.isfinite().all():
                     return False
                 # The score is taken at the action that the environment gets, after rounding to its dtype.
-                book.actions[index] = rows.rows(rows.actions(drawn.cpu().numpy().reshape(1, -1)))
-                book.streams[index].is_long_shot = self._log_odds(index, outputs) < book.settings.long_shot_log_odds
-        self.exchange.actions[...] = book.actions
+                context.actions[index] = rows.rows(rows.actions(drawn.cpu().numpy().reshape(1, -1)))
+                context.streams[index].is_long_shot = (
+                    self._log_odds(index, outputs) < context.settings.long_shot_log_odds
+                )
+        self.exchange.actions[...] = context.actions
         return True
 
-    def learn(self) -> bool:
-        if self.memory:
-            memory.before_update(self.memory)
-        with self._open_book() as book:
-            n_due = rules.enter_step(book)
+    def _learn(self) -> bool:
+        with self._open_context() as context:
+            n_due = rules.enter_step(context)
         if not n_due:
             return True
-        due = np.flatnonzero(book.streams["is_due"])
-        td_errors = np.array([self._trace(book, index, n_due) for index in due.tolist()])
+        due = np.flatnonzero(context.streams["is_due"])
+        td_errors = np.array([self._trace(context, index, n_due) for index in due.tolist()])
         actor = self._mean(td_errors, self.tensors["actor_traces"][due])
-        critic = self._mean(td_errors - rules.anchor(book), self.tensors["critic_traces"][due])
-        if not self._step(actor, critic, moves_actor=not book.streams["is_overridden"][due].all()):
+        critic = self._mean(td_errors - rules.anchor(context), self.tensors["critic_traces"][due])
+        if not self._step(actor, critic, moves_actor=not context.streams["is_overridden"][due].all()):
             return False
         for index in due:
-            if book.streams[index].ending != CONTINUED:
+            if context.streams[index].ending != CONTINUED:
                 self.tensors["actor_traces"][index] = self.tensors["critic_traces"][index] = 0
-            self.parts.normalizer.observe(self._raw(book.exchange.next_observations[index]), book.settings.forgetting)
-        with self._open_book() as book:
-            rules.finish_update(book, n_due, float(critic.norm()), float(actor.norm()))
+            self.parts.normalizer.observe(
+                self._raw(context.exchange.next_observations[index]), context.settings.forgetting
+            )
+        with self._open_context() as context:
+            rules.finish_update(context, n_due, float(critic.norm()), float(actor.norm()))
         return True
 
     @torch.enable_grad()
-    def _trace(self, book: Book, index: int, n_due: int) -> float:
+    def _trace(self, context: Context, index: int, n_due: int) -> float:
         """Add a stream's action to its traces, and return the TD error."""
-        stream, decay = book.streams[index], book.settings.trace_decay
-        value = self.parts.critic(self._inputs(book.observations[index])).sum()
-        td_error = rules.td_error(book, stream, value.item(), self._value(book.exchange.next_observations[index]))
-        rules.note_value(book, value.item(), n_due)
+        stream, decay = context.streams[index], context.settings.trace_decay
+        value = self.parts.critic(self._inputs(context.observations[index])).sum()
+        td_error = rules.td_error(context, stream, value.item(), self._value(context.exchange.next_observations[index]))
+        rules.note_value(context, value.item(), n_due)
         self.tensors["critic_traces"][index].mul_(decay).add_(self.critic.gradient(value))
         pi, outputs = self._distribution(index)
-        if book.mean_places.size:
-            places = self.components["spread_at"] * (self.components["n_values"] == 0)
-            book.spread_totals[:] += outputs.numpy(force=True)[0, places] / n_due
+        if context.mean_places.size:
+            is_box = self.components["n_values"] == 0
+            context.spread_totals[is_box] += outputs.numpy(force=True)[0, self.components["spread_at"][is_box]] / n_due
         if stream.is_overridden:
             self.tensors["actor_traces"][index] = 0
             return td_error
-        bonus = book.settings.ent_coef * np.sign(td_error)
-        objective = (pi.log_prob(self._tensor(book.actions[[index]])) + bonus * pi.entropy()).sum()
+        bonus = context.settings.ent_coef * np.sign(td_error)
+        objective = (pi.log_prob(self._tensor(context.actions[[index]])) + bonus * pi.entropy()).sum()
         self.tensors["actor_traces"][index].mul_(decay).add_(self.actor.gradient(objective))
         return td_error
 
     def _step(self, actor: Tensor, critic: Tensor, moves_actor: bool) -> bool:
-        book, settings, rates = self.book, self.book.settings, self.exchange.rates
+        context, settings, rates = self.context, self.context.settings, self.exchange.rates
         sizes = rates[ACTOR_RATE] * settings.actor_pace * moves_actor, rates[CRITIC_RATE] * settings.critic_pace
         steps = (self.actor, actor, sizes[0]), (self.critic, critic, sizes[1])
         if not all(is_safe(float(direction.norm()), size) for _, direction, size in steps):
             return False
         if self.optimizer is None:
-            rule, n_updates = int(settings.rule), int(book.clock[0])
+            rule, n_updates = int(settings.rule), int(context.clock[0])
             if moves_actor:
-                self._move_actor(actor, sizes[0], n_updates - int(book.estimates.n_overridden))
+                self._move_actor(actor, sizes[0], n_updates - int(context.estimates.n_overridden))
             apply_step(rule, self.critic.vector, self.tensors["critic_squares"], *steps[1][1:], n_updates)
         elif not apply_optimizer(self.optimizer, *steps):
             return False
@@ -118,31 +124,31 @@ class TorchEngine(Engine):
         return True
 
     def _move_actor(self, direction: Tensor, size: float, n_updates: int) -> None:
-        weights, places = self.actor.vector, self._tensor(self.book.mean_places)
-        before, paces = weights[places], self._tensor(self.book.mean_paces[:, None]).to(weights.dtype)
-        apply_step(int(self.book.settings.rule), weights, self.tensors["actor_squares"], direction, size, n_updates)
+        weights, places = self.actor.vector, self._tensor(self.context.mean_places)
+        before, paces = weights[places], self._tensor(self.context.mean_paces[:, None]).to(weights.dtype)
+        apply_step(int(self.context.settings.rule), weights, self.tensors["actor_squares"], direction, size, n_updates)
         weights[places] = before.lerp(weights[places], paces)
 
     @contextmanager
-    def _open_book(self) -> Iterator[Book]:
+    def _open_context(self) -> Iterator[Context]:
         """The normaliser may be on another device."""
         with self.parts.normalizer.host_arrays() as (observation_stats, reward_stats, counts):
-            yield self.book._replace(observation_stats=observation_stats, reward_stats=reward_stats, counts=counts)
+            yield self.context._replace(observation_stats=observation_stats, reward_stats=reward_stats, counts=counts)
 
     def _distribution(self, index: int) -> tuple[ActionDistribution, Tensor]:
-        outputs = self.parts.actor(self._inputs(self.book.observations[index]))
+        outputs = self.parts.actor(self._inputs(self.context.observations[index]))
         return self.parts.head(outputs, self._mask(index)), outputs
 
     def _mask(self, index: int) -> Tensor | None:
-        return self._tensor(self.book.masks[[index]] > 0) if self.parts.head.n_flags else None
+        return self._tensor(self.context.masks[[index]] > 0) if self.parts.head.n_flags else None
 
     def _log_odds(self, index: int, outputs: Tensor) -> float:
         """The least, over the discrete components, of the log of the chosen value's odds against the likeliest."""
-        if self.components["gate_at"].any() and (self.book.actions[index] == self.components["rest"]).all():
+        if self.components["gate_at"].any() and (self.context.actions[index] == self.components["rest"]).all():
             return 0.0
         found = [head(own, flags) for head, own, flags in by_part(self.parts.head, outputs, self._mask(index))]
         logits = [part.logits[0] for pi in found for part in getattr(pi, "parts", ())]
-        chosen = (self.book.actions[index] - self.components["low"])[self.components["n_values"] > 0]
+        chosen = (self.context.actions[index] - self.components["low"])[self.components["n_values"] > 0]
         return min([0.0, *(float(own[int(value)] - own.max()) for own, value in zip(logits, chosen, strict=True))])
 
     @torch.no_grad()
@@ -156,7 +162,7 @@ class TorchEngine(Engine):
         return torch.as_tensor(vector[None], device=self.parts.normalizer.counts.device)
 
     def _mean(self, td_errors: np.ndarray, traces: Tensor) -> Tensor:
-        return self._tensor(td_errors / len(self.book.streams)).to(traces.dtype) @ traces
+        return self._tensor(td_errors / len(self.context.streams)).to(traces.dtype) @ traces
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.actor.vector.device)

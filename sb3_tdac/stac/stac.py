@@ -1,46 +1,46 @@
-"""The single-timescale actor-critic as an SB3 algorithm."""
+"""The single-timescale actor-critic as an SB3 algorithm. ``algorithm_1.py`` has the paper's rule."""
 
-import os
-from collections.abc import Mapping
-from functools import cached_property
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from tqdm.auto import tqdm
+from torch.nn.utils import parameters_to_vector
 
-from sb3_tdac import export
+from sb3_tdac.core.actions.heads import make_head
 from sb3_tdac.core.endings import Idling, ending_bounds
-from sb3_tdac.core.errors import DivergenceError, RunWarning, check_count, warn
-from sb3_tdac.core.goal import STEP
-from sb3_tdac.core.normalization import OBSERVATIONS
+from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag, check_range, warn
+from sb3_tdac.core.goal import EPISODE, STEP
+from sb3_tdac.core.networks import hidden_sizes
 from sb3_tdac.core.record import Steps
-from sb3_tdac.core.schedules import ByUpdate, Rate, rate_at
-from sb3_tdac.core.spaces import Batch, take
-from sb3_tdac.export.controller import Controller, describe_inputs
-from sb3_tdac.kernels.loop import Agent
-from sb3_tdac.logs.transitions import Transitions
-from sb3_tdac.sb3.compiled_loop import Stretch
-from sb3_tdac.stac import imitation, lessons
+from sb3_tdac.core.schedules import Rate, rate_at
+from sb3_tdac.core.step_rules import checked_step
+from sb3_tdac.core.window import Window
+from sb3_tdac.learning.actor_critic import ActorCritic
+from sb3_tdac.learning.cloning import Match, Pupil, clone
+from sb3_tdac.learning.engine import Resources
+from sb3_tdac.sb3 import migrations
+from sb3_tdac.sb3.policy import Parts
 from sb3_tdac.stac.alarms import LONG_RUN
-from sb3_tdac.stac.automatic import default_entropy
-from sb3_tdac.stac.holding import batched, hold
-from sb3_tdac.stac.limits import Trials
+from sb3_tdac.stac.automatic import AutomaticRate, automatic_rate, default_entropy, default_gate, default_width
+from sb3_tdac.stac.context import SETTINGS, STREAM, Estimates
+from sb3_tdac.stac.engine import StacEngine, new_state
+from sb3_tdac.stac.kernel import StacKernels
+from sb3_tdac.stac.ladder import wide_components
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_tdac.stac.ranges import Lookout
-from sb3_tdac.stac.setup import Setup
-from tdac_envs.compiler.jit import CompileError
+from sb3_tdac.stac.reference import StacReference
+from sb3_tdac.stac.review import Reviewer
+from sb3_tdac.stac.tuning import Tuning
 
-_UNMASKED = (
-    "This model has learnt under action masks, but predict got none, so it may choose a forbidden action. Pass "
-    "action_masks, or score it with evaluate_average_reward or sb3-contrib's maskable evaluate_policy."
-)
+SHAPING = ("net_arch", "features_extractor_class", "network")  # policy arguments that rule out the default width
 
 
-class STAC(Setup):
+class STAC(ActorCritic):
     """
     Single-timescale actor-critic: maximises the long-run reward per step, with one update per transition.
 
@@ -89,6 +89,19 @@ class STAC(Setup):
         "MultiInputPolicy": MultiInputPolicy,
     }
     _algorithm = "STAC"
+    _rate_names = ("learning_rate", "critic_learning_rate", "average_reward_learning_rate")
+    _train_keys = ("td_error_sq", "critic_grad_norm", "actor_grad_norm", "average_reward")
+    _settings = (
+        *ActorCritic._settings,
+        *("trace_decay", "ent_coef", "projection_radius", "step_rule", "average_reward_from"),
+        *("search_flat_rewards", "reset_delay", "idle_reward"),
+    )
+    _transient = (*ActorCritic._transient, "_reviewer", "_bound_under")
+    _tuning = Tuning()
+    policy: MlpPolicy
+    _first_radius: float | None
+    _has_gate: bool  # by default, and not by `policy_kwargs`
+    _automatic_entropy: float | None = None  # what "auto" became
 
     def __init__(
         self,
@@ -124,9 +137,6 @@ class STAC(Setup):
         device: torch.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        self._clock = np.zeros(1, np.int64)
-        self._decisions: dict[str, np.ndarray] = {}
-        self._inputs: dict[str, Any] = {}  # what `export` needs to know of the task
         self._alarms: list[str] = []  # that the user has been told of
         super().__init__(
             policy,
@@ -142,16 +152,16 @@ class STAC(Setup):
         self.per = per
         self.limits = dict(limits) if isinstance(limits, Mapping) else limits
         self.critic_learning_rate = critic_learning_rate
-        self.average_reward_learning_rate = average_reward_learning_rate
+        self.average_reward_learning_rate: Any = average_reward_learning_rate
         self.average_reward_from = average_reward_from
         self.projection_radius = projection_radius
         self.gamma = gamma
         self.reset_delay = reset_delay
-        self.idle_reward = idle_reward
+        self.idle_reward: Any = idle_reward
         self.action_repeat = action_repeat
         self.history = history
         self.trace_decay = trace_decay
-        self.ent_coef = ent_coef
+        self.ent_coef: Any = ent_coef
         self.search_flat_rewards = search_flat_rewards
         self.step_rule = step_rule
         self.normalize_observations = normalize_observations
@@ -165,7 +175,7 @@ class STAC(Setup):
     @property
     def average_reward(self) -> float:
         """The estimate eta of the exploring policy's reward per ``per``, with any idle steps counted."""
-        return float(self._state.estimates.average_reward)
+        return float(self._estimates.average_reward)
 
     @property
     def current_learning_rate(self) -> float:
@@ -186,244 +196,229 @@ class STAC(Setup):
 
         :param log_interval: Steps of the vector environment between log dumps; ``None`` for no dumps.
         """
-        self._learn_live(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
-        if shortfall := self._shortfall():
-            warn(str(shortfall), shortfall.kind)
-        return self
+        return self._learn_live(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
-    def predict(
-        self,
-        observation: Any,
-        state: Any = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-        action_masks: Any = None,
-    ) -> tuple[np.ndarray, Any]:
-        """
-        The policy's action, as in SB3. It learns nothing.
-
-        With a ``history`` or an ``action_repeat``, pass back the ``state`` that it returns, which holds the past steps
-        and the actions that are held.
-
-        :param action_masks: Which actions are allowed, by sb3-contrib's convention: one mask, or one for each row.
-        """
-        masks = {} if action_masks is None else {"action_masks": action_masks}
-        if not masks and self._inputs.get("masks"):
-            warn(_UNMASKED, "masks")
-        actions, kept = self.policy.predict(observation, state, episode_start, deterministic, **masks)
-        if self.action_repeat == 1 and not self.history:
-            return actions, kept
-        self._check_holdable(bool(masks))
-        shape, held = self.action_space.shape or (), ()
-        if self.action_repeat > 1:
-            actions, held = hold(actions, shape, state, episode_start, self.action_repeat)
-        return actions, (batched(actions, shape), kept[1], *held) if self.history else held
-
-    def imitate(self, teacher: Any, total_timesteps: int = 20_000, progress_bar: bool = False) -> Self:
-        """
-        Start from what a teacher does, so that learning begins at its level. It prints how well the policy matches.
-
-        :param teacher: A function from one observation to one action, a trained model, or
-            :class:`~sb3_tdac.Transitions`. The first two run the environment, which is reset first.
-        :param total_timesteps: For how many transitions they run it. A log is used whole.
-        :param progress_bar: Whether to show one.
-        """
-        self._check_teachable(isinstance(teacher, Transitions))
-        n_rows = len(teacher) if isinstance(teacher, Transitions) else total_timesteps
-        n_rows, rng = (
-            check_count("The number of the teacher's steps", n_rows, imitation.FEWEST_ROWS),
-            self._streams["rows"],
-        )
-        n_watched = 0 if isinstance(teacher, Transitions) else n_rows
-        with tqdm(
-            total=n_watched + imitation.amount_of_work(n_rows), desc="Imitating", disable=not progress_bar
-        ) as bar:
-            if isinstance(teacher, Transitions):
-                steps = lessons.read(teacher, self.observation_space, self.action_space, self._goal)
-                lessons.check_remembered(steps, self.history)
-            else:
-                self._last_obs = None
-                steps = lessons.watch(teacher, self.env, self._goal, n_rows, rng, bar.update)  # type: ignore[arg-type]
-            self.n_envs, self._last_obs = 1, None
-            if self.ent_coef == self._automatic_entropy:
-                self.ent_coef = self._automatic_entropy = default_entropy(
-                    self.action_space, self._tuning.keeps_together
-                )
-            self._state.reviews.is_apart = False
-            self._state.reviews.trials = Trials.zeros(len(self._goal.limits))
-            self._bind()
-            self._prepare()
-            self._start_statistics(take(steps.observations, slice(1)))
-            try:
-                if (match := imitation.imitate(self._reviewer, steps, rng, bar.update)) is None:
-                    raise self._diverged()
-            finally:
-                self._hand_back()
-                self._bind()
-        self._meter.train_sums[:] = 0
-        print(match)
-        for doubt in imitation.doubts(match, self.policy.parts().head):
-            warn(doubt, "imitation")
-        return self
-
-    def export(self, path: str | os.PathLike, opset: int | None = None) -> None:
-        """
-        Write the policy as a file that needs no Python. It takes raw observations, and their masks if the task has
-        them, and returns the deterministic actions in the environment's units. It also records the range of each
-        reading that training saw.
-
-        :param path: A name that ends in ``.c`` gives one C99 file, with a comment on how to call it. Any other gives
-            ONNX, which needs the extra ``onnx``.
-        :param opset: ONNX's version of the operators, from 13 to 21. By default it is 18.
-        """
-        extremes, n_readings = self._state.get_buffer("extremes").numpy().copy(), self._state.estimates.n_readings
-        export.write(Controller.of(self, self._inputs, extremes, n_readings), path, opset)
-
-    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        super().set_env(env, force_reset)
-        self._inputs = describe_inputs(self.env)  # type: ignore[arg-type]
-
-    def _idling(self) -> Idling:
-        """The idle steps of this model's objective, as they are now."""
+    def idling(self) -> Idling:
+        """:meta private:"""
         if self.per != STEP:
             return Idling()
         if self.idle_reward != "auto":
             return Idling(self.reset_delay, self.idle_reward)
-        seen = self._state.estimates
+        seen = self._estimates
         return Idling(self.reset_delay, 0, *ending_bounds(seen.n_ordinary, seen.ordinary_mean, seen.ordinary_variance))
 
-    def _check_teachable(self, is_log: bool) -> None:
-        if self._vec_normalize_env is not None:
+    _idling = idling
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        """As in SB3."""
+        parameters = load_path_or_dict
+        if not isinstance(parameters, dict):
+            parameters = load_from_zip_file(parameters, device=device, load_data=False)[1]
+        if self._has_gate and migrations.lacks_gate(parameters, self.policy.actor):
+            self._has_gate = False
+            self._setup_model()
+        fresh = new_state(self.policy.parts(), self.n_envs, len(self._goal.limits)).state_dict()
+        super().set_parameters(migrations.stac_tensors(parameters, fresh), exact_match, device)
+        # The saved state may have counted more updates than this model has made.
+        self._estimates.n_overridden = min(self._estimates.n_overridden, self._n_updates)
+
+    # Setting up
+
+    @property
+    def _estimates(self) -> Estimates:
+        return self._state.reviews.estimates[0]
+
+    @property
+    def _is_automatic(self) -> bool:
+        return isinstance(self.learning_rate, AutomaticRate)
+
+    @property
+    def _averages(self) -> bool:
+        """With a rate of the user's own, or frozen weights, learning goes on from the very policy that they saw."""
+        is_free = all(weights.requires_grad for weights in self.policy.actor.parameters())
+        return self._is_automatic and self.learning_rate != 0 and is_free
+
+    def _default_width(self) -> int:
+        if length := check_count("history", self.history, low=0):
+            return default_width(Window(self.observation_space, self.action_space, length).space)
+        return default_width(self.observation_space)
+
+    def _resolve_rates(self) -> None:
+        for name in self._rate_names:
+            if isinstance(rate := getattr(self, name), str) and rate == "auto":
+                net_arch = self.policy_kwargs.get("net_arch") or []
+                widest = max([1, *hidden_sizes(net_arch, "pi" if name == "learning_rate" else "vf")])
+                is_rms = self.step_rule == "rms" and not self.policy_kwargs.get("optimizer_class")
+                vars(self)[name] = automatic_rate(name, widest, is_rms)
+
+    def _check_arguments(self) -> None:
+        self._resolve_rates()
+        if isinstance(self.ent_coef, str) and self.ent_coef == "auto":
+            vars(self)["ent_coef"] = self._automatic_entropy = default_entropy(self.action_space)
+        super()._check_arguments()
+        checked_step(self.step_rule, self.projection_radius)
+        check_choice("average_reward_from", self.average_reward_from, ("td_error", "reward"))
+        check_range("trace_decay", self.trace_decay, 0, 1)
+        check_range("ent_coef (if not 'auto')", self.ent_coef)
+        check_flag("search_flat_rewards", self.search_flat_rewards)
+        if not isinstance(self.idle_reward, str) or self.idle_reward != "auto":
+            check_range("idle_reward (if not 'auto')", self.idle_reward, low=-math.inf)
+        check_range("reset_delay", self.reset_delay)
+        longest = self.action_repeat + self._delay
+        rate = rate_at("average_reward_learning_rate", self.average_reward_learning_rate, 1.0, self._n_updates)
+        if self.average_reward_from == "reward" and longest > 1 and rate * longest > 1:
             raise ValueError(
-                "A teacher knows raw observations, and VecNormalize hides them, so it cannot be imitated. Leave the "
-                "wrapper out: STAC normalises for itself."
-            )
-        if self.env is None and not is_log:
-            raise ValueError(
-                "This model has no environment for the teacher to run. Pass a log of the teacher's steps as "
-                "Transitions, or call set_env(env) first."
+                f"average_reward_learning_rate * (1 + reset_delay) is {rate * longest:g}, so the moving average would "
+                "overshoot on a termination. Lower one of them until the product is at most 1."
             )
 
-    def _begin_episodes(self, observations: Batch) -> None:
-        self._engine.interrupt()
-        if self.policy.keep_inputs_if_cloned():
-            self._warn_once(
-                "cloned",
-                "The actor was trained by hand on raw observations, so STAC will not normalise them: that would "
-                "scramble it. The critic is untrained too. Use model.imitate, which sets up both.",
-            )
-        self._start_statistics(observations)
+    @property
+    def _delay(self) -> float:
+        return self.reset_delay if self.per == STEP else 0
 
-    def _after_rollout(self) -> None:
-        reviews = self._state.reviews
-        alarms = list(reviews.alarms.raised(reviews.course, self.per, self.idle_reward))
-        if self._turn is not None and reviews.course.age > LONG_RUN and (shortfall := self._shortfall()):
-            alarms.append(shortfall)  # A user's own loop has no end at which to say so.
-        for alarm in alarms:
-            if alarm.kind not in self._alarms:
-                self._alarms.append(alarm.kind)
-                warn(f"By step {self.num_timesteps:,}: {alarm}", alarm.kind)
+    def _choose_first_radius(self) -> float | None:
+        """Only an actor whose steps shrink with its spread can start in a small part of a wide range."""
+        is_free = self.policy_kwargs.keys().isdisjoint(("log_std_init", "network"))
+        if not (is_free and self.policy_kwargs.get("learn_std", True) and self._is_automatic):
+            return None
+        radius = self._tuning.first_radius
+        components = make_head(self.action_space, 1, True, radius).components(self.action_space)
+        return radius if len(wide_components(components, radius)) else None
 
-    def _shortfall(self) -> RunWarning | None:
-        names = list(self._goal.limits)
-        message = self._state.reviews.trials.shortfall(names, self.per) if names else None
-        return RunWarning(message, "limits") if message else None
+    def _setup_model(self) -> None:
+        self._check_arguments()
+        is_plain = self.policy_class in (MlpPolicy, MultiInputPolicy) and self.policy_kwargs.keys().isdisjoint(SHAPING)
+        if "_has_gate" not in vars(self):  # A loaded model keeps the shape that it was saved with.
+            self._has_gate = is_plain and "gate" not in self.policy_kwargs and default_gate(self.action_space)
+            self._first_radius = self._choose_first_radius()
+        shape: dict[str, Any] = {}
+        if is_plain:
+            shape["net_arch"] = [self._width] * 2
+        if self._has_gate:
+            shape["gate"] = True
+        if self._first_radius is not None:
+            shape["_first_radius"] = self._first_radius
+        if self.history:
+            shape["_history"] = int(self.history)
+        if check_flag("normalize_rewards", self.normalize_rewards):
+            shape["reward_unit"] = self._tuning.reward_unit * self.action_repeat
+        normalizes = check_flag("normalize_observations", self.normalize_observations)
+        self.policy = policy = self._build_policy(normalize_observations=normalizes, **{"reward_unit": 0.0} | shape)
+        self._build_optimizer(policy, policy.actor, policy.critic)
+        self._state = new_state(policy.parts(), self.n_envs, len(self._goal.limits))
+        self._bind()
+        self._reviewer.set_mean_paces(np.zeros(policy.parts().head.n_components))
+        if self._first_radius is not None and self._engine.context.mean_places.size:
+            self._state.reviews.ladder.begin(policy.actor, self._engine.components, self._first_radius)
+            self._reviewer.instruct()
 
-    def _review(self) -> None:
-        """Call it when a block of steps is complete."""
-        if self.verbose and self.per == STEP and self._bound_engine.book.tally.n_terminations:
-            self._say_what_is_maximised()
-        self._reviewer.review()
-        if self._state.reviews.is_apart != self._reviewer.publisher.is_apart:
+    def _new_engine(self, parts: Parts, resources: Resources, compiled: bool) -> StacEngine:
+        engine: StacEngine
+        if compiled:
+            engine = StacKernels(parts, resources, self._is_automatic)
+        else:
+            optimizer = self.policy.optimizer if self.policy.optimizer_class else None
+            engine = StacReference(parts, resources, self._is_automatic, optimizer)
+        if self._n_updates == 0:
+            engine.tensors["critic_centre"].copy_(parameters_to_vector(parts.critic.parameters()).detach())
+        self._bound_under = self._binding_settings()
+        self._reviewer = Reviewer(engine, self._averager, self._tuning)
+        return engine
+
+    def _binding_settings(self) -> tuple:
+        """A change of these needs a new engine."""
+        return self.backend, self._is_automatic, self._is_automatic and self.learning_rate == 0
+
+    def _read_settings(self) -> None:
+        self._check_arguments()
+        if self._binding_settings() == self._bound_under:
+            self._configure(self._engine)
+        else:
             self._bind()
 
-    def _say_what_is_maximised(self) -> None:
-        if "objective" not in self._warned:
+    def _configure(self, engine: StacEngine) -> None:
+        super()._configure(engine)
+        settings, tuning, gamma, delay = engine.context.settings, self._tuning, self.gamma, self._delay
+        for name in ("gamma", "ent_coef", "action_repeat", "search_flat_rewards"):
+            setattr(settings, name, getattr(self, name))
+        for name in vars(tuning).keys() & set(SETTINGS.names or ()):
+            setattr(settings, name, getattr(tuning, name))
+        settings.trace_decay = self.trace_decay * gamma**self.action_repeat
+        settings.rule, settings.radius = checked_step(self.step_rule, self.projection_radius)
+        settings.per_episode = self.per == EPISODE
+        settings.has_durations = self._goal.duration is not None
+        settings.eta_from_reward = self.average_reward_from == "reward"
+        settings.eta_is_automatic = isinstance(self.average_reward_learning_rate, AutomaticRate)
+        settings.reset_delay = delay
+        settings.idle_is_automatic = isinstance(self.idle_reward, str)
+        settings.idle_reward = self.idling().pay
+        settings.idle_discount = gamma**delay
+        settings.idle_duration = (1 - gamma**delay) / (1 - gamma) if gamma < 1 else delay
+        has_normalised_steps = self.step_rule != "sgd" and self.policy.optimizer_class is not torch.optim.SGD
+        settings.anchor = tuning.anchor if gamma == 1 and has_normalised_steps else 0
+        settings.long_shot_log_odds = math.log(tuning.long_shot / len(engine.components))
+
+        self._reviewer.automatic = self._is_automatic, isinstance(self.critic_learning_rate, AutomaticRate)
+        ladder = self._state.reviews.ladder
+        ladder.stop_if_edited(self.policy.actor)
+        if not (self._is_automatic and (self._averages or self._goal.limits)):
+            ladder.give_up(self.policy.actor, engine.components, tuning.first_radius)
+        self._reviewer.instruct()
+
+    def _data_to_save(self) -> dict[str, Any]:
+        """JSON would take an automatic rate for a plain number."""
+        data = super()._data_to_save()
+        for name in self._rate_names:
+            if isinstance(data[name], AutomaticRate):
+                data[name] = {"automatic": float(data[name])}
+        return data
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_tuning"]
+
+    def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
+        for name in self._rate_names:
+            if isinstance(data.get(name), dict):
+                data[name] = AutomaticRate(data[name]["automatic"])
+        data["_decisions"] = migrations.stac_decisions(data.get("_decisions", {}), parameters, STREAM)
+        super()._restore(data, parameters)
+
+    # Learning
+
+    def _review(self) -> None:
+        has_terminated = self._bound_engine.context.tally.n_terminations > 0
+        if self.verbose and self.per == STEP and has_terminated and "objective" not in self._warned:
             self._warned.append("objective")
             print(
                 f"Episodes terminate, so STAC maximises their return divided by their length plus {self.reset_delay:g} "
                 "idle steps. For the return itself, pass per='episode'."
             )
+        self._reviewer.review()
+
+    def _after_rollout(self) -> None:
+        reviews = self._state.reviews
+        alarms = dict(reviews.alarms.raised(reviews.course, self.per, self.idle_reward))
+        if self._turn is not None and reviews.course.age > LONG_RUN and (shortfall := self._shortfall()):
+            alarms["limits"] = shortfall  # A user's own loop has no end at which to say so.
+        for kind, message in alarms.items():
+            if kind not in self._alarms:
+                self._alarms.append(kind)
+                warn(f"By step {self.num_timesteps:,}: {message}", kind)
+
+    def _learn_from_teacher(self, steps: Steps, advance: Callable[[float], Any]) -> Match:
+        """The critic goes first, since its steps set the normaliser."""
+        if self.ent_coef == self._automatic_entropy:
+            self.ent_coef = self._automatic_entropy = default_entropy(self.action_space, self._tuning.keeps_together)
+            self._refresh()
+        if not self._reviewer.start_from_teacher(steps, lambda share: advance(share / 2)):
+            raise self._diverged()
+        pupil = Pupil(self._engine.parts, steps)
+        self._reviewer.set_mean_paces(pupil.spread_outputs)
+        return clone(pupil, self._engine.context.mean_places, self._streams["rows"], lambda share: advance(share / 2))
 
     def _present_rate(self) -> float:
         pace = self._state.reviews.course.pace(self._tuning) if self._is_automatic else 1.0
         return float(super()._present_rate() * pace)
-
-    def _start_statistics(self, observations: Batch) -> None:
-        parts = self._engine.parts
-        if parts.normalizer.counts[OBSERVATIONS] == 0:
-            frames = parts.reader(observations)
-            seen = parts.window.first(frames) if parts.window else frames
-            parts.normalizer.observe(torch.as_tensor(seen, device=parts.normalizer.counts.device))
-
-    def _prepare(self) -> None:
-        try:
-            self._engine.prepare()
-        except CompileError as error:
-            self._fall_back(error)
-
-    def _act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
-        if masks is not None:
-            self._check_holdable(True)
-            self._inputs["masks"] = True
-        if not self._bound_engine.is_prepared:
-            self._prepare()
-        if (actions := self._bound_engine.act(observations, masks)) is None:
-            raise self._diverged()
-        return actions
-
-    def _observe(self, steps: Steps, new_obs: Batch) -> None:
-        if self._schedules:
-            self._follow_schedules()
-        if not self._bound_engine.update(steps, new_obs, self._raw_rewards(steps.rewards)):
-            raise self._diverged()
-        if self._reviewer.steps_left() <= 0:
-            self._review()
-
-    def _observe_one(self, reward: float, following: Batch, ending: int, numbers: list[float]) -> None:
-        if self._schedules:
-            self._follow_schedules()
-        if not self._bound_engine.is_prepared:
-            self._prepare()
-        if not self._bound_engine.update_one(reward, following, ending, numbers):
-            raise self._diverged()
-        if self._reviewer.steps_left() <= 0:
-            self._review()
-
-    def _after_stretch(self, stretch: Stretch) -> None:
-        if self._reviewer.steps_left() <= 0:
-            self._review()
-
-    def _disown_action(self, done: Any) -> None:
-        self._bound_engine.disown(done)
-
-    def _after_act(self) -> None:
-        engine = self._bound_engine
-        if engine.is_extreme.item(0) and (warning := self._lookout.look(engine.book, self.num_timesteps + 1)):
-            warn(str(warning), warning.kind)
-
-    @cached_property
-    def _lookout(self) -> Lookout:
-        return Lookout(self.policy.parts().reader)
-
-    def _follow_schedules(self) -> None:
-        rates = self._bound_engine.exchange.rates
-        for index, name, rate in self._schedules:
-            rates[index] = rate_at(name, rate, self._current_progress_remaining, self._n_updates)
-
-    def _agent_obstacle(self) -> str | None:
-        return None if self.active_backend == "compiled" else "the model runs on the torch backend"
-
-    def _agent(self) -> Agent:
-        return self._engine.agent
-
-    def _longest_stretch(self) -> int:
-        """With held actions, nobody knows ahead how many updates there will have been."""
-        return (
-            1
-            if self.action_repeat > 1 and any(isinstance(getattr(self, name), ByUpdate) for name in self._rate_names)
-            else max(self._reviewer.steps_left(), 1)
-        )
 
     def _diverged(self) -> DivergenceError:
         self._engine.interrupt()

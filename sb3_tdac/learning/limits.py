@@ -1,9 +1,9 @@
 """
 Meeting limits on the long-run means of named numbers.
 
-The learner pays a price for each, which rises while its mean is too high. But the learner explores, and its user will
-not, so now and then the averaged actor is put on trial: it takes its most likely actions, and nothing is learnt. The
-user gets the best actor that has met every limit in such a trial.
+Each has a Lagrange multiplier, which rises while its mean is too high. But the learner explores, and its user will not,
+so now and then the averaged actor is validated: it takes its most likely actions, and nothing is learnt. The user gets
+the best actor that has met every limit in such a validation.
 """
 
 import math
@@ -13,19 +13,17 @@ from typing import Self
 import numpy as np
 import scipy
 
-from sb3_tdac.stac.book import Tally
-
-# A price's logarithm follows the mean's excess, measured in that excess's own recent size.
+# A multiplier's logarithm follows the mean's excess, measured in that excess's own recent size.
 INTEGRAL, PROPORTIONAL, MEMORY, WIDEST = 0.1, 0.3, 16, math.log(1e4)
-LEAST_SPELL, SPELL_SHARE = 4, 0.1  # of learning between trials: in blocks, and as a share of the run
-N_BATCHES, CONFIDENCE = 10, 0.99  # of a trial
-RETRIAL_EVERY = 4  # trials, the kept actor is tried again: the task may have changed, or it may have been lucky
+LEAST_SPELL, SPELL_SHARE = 4, 0.1  # of learning between validations: in blocks, and as a share of the run
+N_BATCHES, CONFIDENCE = 10, 0.99  # of a validation
+RECHECK_EVERY = 4  # validations are of the kept actor: the task may have changed, or it may have been lucky
 
 
 @dataclass
-class Prices:
+class Multipliers:
     """
-    :param gaps: How far a trial's means, with their margins, have lain above those of the exploring policy.
+    :param gaps: How far a validation's means, with their margins, have lain above those of the exploring policy.
     :param explored: The sums of the limited numbers while exploring, and last their span. They fade.
     """
 
@@ -44,18 +42,18 @@ class Prices:
     def explored_means(self) -> np.ndarray:
         return self.explored[:-1] / (self.explored[-1] or 1)
 
-    def steer(self, totals: np.ndarray, span: float, bounds: np.ndarray, pace: float, stake: float) -> np.ndarray:
+    def steer(self, totals: np.ndarray, span: float, bounds: np.ndarray, pace: float, scale: float) -> np.ndarray:
         """
-        The prices for the next block.
+        The multipliers for the next block.
 
-        :param stake: An amount of reward that matters in one block. A first excess is priced at this.
+        :param scale: An amount of reward that matters in one block. A first excess costs this.
         """
         self.n_blocks += 1
         self.explored += (np.append(totals, span) - self.explored) / min(self.n_blocks, self.spell)
         excess = totals - (bounds - self.gaps) * span
         self.squares += (excess * excess - self.squares) / min(self.n_blocks, MEMORY)
         sizes = np.where(self.squares > 0, np.sqrt(self.squares), np.inf)
-        self.first[:] = np.where(self.first > 0, self.first, stake / sizes)
+        self.first[:] = np.where(self.first > 0, self.first, scale / sizes)
         self.logs[:] = np.clip(self.logs + INTEGRAL * pace * excess / sizes, -WIDEST, WIDEST)
         return self.first * np.exp(self.logs + PROPORTIONAL * pace * excess / sizes)
 
@@ -66,7 +64,7 @@ class Prices:
 
 @dataclass
 class Outcome:
-    """Of a trial: the mean of each limited number and last of the reward, and how far off each may be."""
+    """Of a validation: the mean of each limited number and last of the reward, and how far off each may be."""
 
     means: np.ndarray
     margins: np.ndarray
@@ -84,31 +82,31 @@ class Outcome:
 
 
 @dataclass
-class Trials:
+class Validation:
     """
     :param bounds: The limits that ``kept`` was judged by.
-    :param batches: For consecutive parts of a trial: the sum of each limited number, the reward, and their two spans.
-    :param length: Of the present trial in blocks, or 0. The first of them is left out, as the state settles.
-    :param n_blocks: Of the present trial or spell of learning.
+    :param batches: For each part of a validation: the sum of each limited number, the reward, and their two spans.
+    :param length: Of the present validation in blocks, or 0. The first of them is left out, as the state settles.
+    :param n_blocks: Of the present validation or spell of learning.
     """
 
     bounds: np.ndarray
     batches: np.ndarray
     kept: Outcome
-    prices: Prices
+    multipliers: Multipliers
     length: int = 0
     n_blocks: int = 0
-    n_trials: int = 0
+    count: int = 0
 
     @classmethod
     def zeros(cls, n: int) -> Self:
         return cls(
-            np.zeros(n), np.zeros((N_BATCHES, n + 3)), Outcome(np.zeros(n + 1), np.zeros(n + 1)), Prices.zeros(n)
+            np.zeros(n), np.zeros((N_BATCHES, n + 3)), Outcome(np.zeros(n + 1), np.zeros(n + 1)), Multipliers.zeros(n)
         )
 
     @property
-    def is_retrial(self) -> bool:
-        return self.kept.is_known and self.n_trials % RETRIAL_EVERY == 0
+    def is_recheck(self) -> bool:
+        return self.kept.is_known and self.count % RECHECK_EVERY == 0
 
     def set_bounds(self, bounds: list[float]) -> None:
         if self.bounds.tolist() != bounds:
@@ -116,41 +114,43 @@ class Trials:
             self.kept.has_passed = bool(self.kept.is_known and self._passes(self.kept.means + self.kept.margins))
 
     def begins(self) -> bool:
-        """Count a block of learning, and say whether a trial starts now."""
+        """Count a block of learning, and say whether a validation starts now."""
         self.n_blocks += 1
-        if self.n_blocks < self.prices.spell:
+        if self.n_blocks < self.multipliers.spell:
             return False
-        self.length, self.n_blocks, self.n_trials = 2 + self.n_blocks // 2, 0, self.n_trials + 1
+        self.length = 2 + self.n_blocks // 2
+        self.n_blocks = 0
+        self.count += 1
         self.batches[:] = 0
         return True
 
-    def ends(self, block: Tally, totals: np.ndarray) -> bool:
-        """Count a block of a trial, and say whether that was its last."""
+    def ends(self, totals: np.ndarray, paid: float, span: float, elapsed: float) -> bool:
+        """Count a block of a validation, and say whether that was its last."""
         if self.n_blocks > 0:
             batch = (self.n_blocks - 1) * min(N_BATCHES, self.length - 1) // (self.length - 1)
-            self.batches[batch] += [*totals, block.paid, block.span, block.elapsed]
+            self.batches[batch] += [*totals, paid, span, elapsed]
         self.n_blocks += 1
         return self.n_blocks == self.length
 
     def judge(self) -> bool:
-        """Close the trial, and say whether its actor is to replace the user's."""
-        outcome, is_retrial = self._outcome(), self.is_retrial
+        """Close the validation, and say whether its actor is to replace the user's."""
+        outcome, is_recheck = self._outcome(), self.is_recheck
         self.length = self.n_blocks = 0
-        if is_retrial:
+        if is_recheck:
             outcome.has_passed |= self.kept.has_passed and self._passes(outcome.means - outcome.margins / 2)
         else:
-            gaps = (outcome.means + outcome.margins)[:-1] - self.prices.explored_means
-            self.prices.gaps += (gaps - self.prices.gaps) / RETRIAL_EVERY
-        if is_kept := is_retrial or outcome.is_better(self.kept, self.bounds):
+            gaps = (outcome.means + outcome.margins)[:-1] - self.multipliers.explored_means
+            self.multipliers.gaps += (gaps - self.multipliers.gaps) / RECHECK_EVERY
+        if is_kept := is_recheck or outcome.is_better(self.kept, self.bounds):
             self.kept = outcome
-        return is_kept and not is_retrial
+        return is_kept and not is_recheck
 
     def shortfall(self, names: list[str], unit: str) -> str | None:
         """What the user must be told, unless their policy is known to meet the limits."""
         kept = self.kept
-        if kept.has_passed:
+        if kept.has_passed or not names:
             return None
-        means = kept.means[:-1] if kept.is_known else self.prices.explored_means
+        means = kept.means[:-1] if kept.is_known else self.multipliers.explored_means
         facts = [
             f"{name!r} averages {mean:.4g} per {unit}, "
             + (f"which is {mean - bound:.3g} above" if mean > bound else "which may be no lower than")
@@ -159,7 +159,7 @@ class Trials:
             if mean + margin > bound
         ]
         if not kept.is_known:
-            seen = f" While it explored, {'; '.join(facts)}." if facts and self.prices.n_blocks else ""
+            seen = f" While it explored, {'; '.join(facts)}." if facts and self.multipliers.n_blocks else ""
             return f"The run is too short to show whether the policy meets its limits on {names}.{seen} Learn on."
         return (
             f"The policy does not surely meet its limits: {'; '.join(facts)}. Learn on. If that does not help, "

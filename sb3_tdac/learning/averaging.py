@@ -7,6 +7,7 @@ a copy of the actor and of the statistics. From then on only a review of the run
 """
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -16,36 +17,42 @@ from torch.nn.utils import parameters_to_vector
 
 from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.watch import has_hooks
-from sb3_tdac.stac.engine import Parts
-from sb3_tdac.stac.state import NORMALIZER, State
+from sb3_tdac.learning.state import NORMALIZER, ActorState
+from sb3_tdac.sb3.policy import Parts
 
+FIRST_COST = 0.1**0.5  # standard deviations of the reward, at each step, that a limit's first excess costs
 WEIGHTS, OBSERVATION_STATS, REWARD_STATS = range(3)  # among an actor's arrays
 
 
-class Publisher:
+class Averager:
     """
     It is made anew with each engine.
 
     :param public: The parts of the user's policy.
-    :param may_differ: Whether the model's settings let the two actors differ.
+    :param averages: Whether the model's settings ask for an average.
     :ivar learner: The parts that an engine is to work on. Call :meth:`follow` once it has laid out their weights.
     """
 
-    def __init__(self, public: Parts, state: State, may_differ: bool) -> None:
-        self.public, self.learner, self._reviews = public, public, state.reviews
+    def __init__(self, public: Parts, state: ActorState, averages: bool) -> None:
+        self.public = self.learner = public
+        self._state, self._reviews = state, state.reviews
+        self._has_limits = len(state.reviews.validation.bounds) > 0
         self._tensors = dict(state.named_buffers())
-        self.may_differ = may_differ and not any(map(has_hooks, public.actor.modules()))  # A copy would lose some.
+        can_copy = not any(map(has_hooks, public.actor.modules()))
+        if self._has_limits and not can_copy:
+            raise ValueError("Under limits the actor is copied, and a copy would lose its hooks. Remove them.")
+        self.may_differ = self._has_limits or (averages and can_copy)
         if self._reviews.is_apart and not (self.may_differ and torch.equal(_snapshot(public), self._tensors["shown"])):
             self._rejoin()
         if self._reviews.is_apart:
             self.learner = self._copy()
         self.is_apart = self._reviews.is_apart
 
-    def follow(self, state: State, latest: Tensor, is_compiled: bool) -> None:
+    def follow(self, latest: Tensor, is_compiled: bool) -> None:
         """:param latest: The vector of which the learner's weights are views. It is saved with the state."""
         if not self.is_apart:
             return
-        state.actor_latest = self._tensors["actor_latest"] = latest
+        self._state.actor_latest = self._tensors["actor_latest"] = latest
         actor, normalizer, tensors = self.public.actor, self.public.normalizer, self._tensors
         weights = FlatWeights(actor, tuple(actor.buffers()) * is_compiled).vector
         self._shown = [_array(weights), *(_array(normalizer.get_buffer(name)) for name in NORMALIZER)]
@@ -59,7 +66,64 @@ class Publisher:
         """False if the user has edited their policy, or loaded another state."""
         return self._reviews.is_apart == self.is_apart and (not self.is_apart or self._look() == self._seen)
 
-    def part(self) -> None:
+    def average(self, n_updates: float, rate: float) -> None:
+        """
+        Take in a block of learning. If the two actors are to differ from now on, this is no longer current afterwards.
+
+        :param rate: The average spans about the last ``1 / rate`` of the run.
+        """
+        reviews = self._reviews
+        reviews.n_averaged += n_updates
+        share = min(rate * n_updates / (reviews.n_averaged or 1), 1.0) if rate < math.inf else 1.0
+        if not self.is_apart:
+            if self.may_differ and (share < 1 or self._has_limits):
+                self._part()
+            return
+        self._average += share * (self._latest[WEIGHTS] - self._average)
+        if (
+            reviews.validation.kept.is_known
+        ):  # The user's actor stays, but their critic is the learner's, and needs its unit.
+            _assign(self._shown[REWARD_STATS], self._latest[REWARD_STATS])
+        else:
+            self._show_average()
+
+    def steer(self, span: float, n_rewards: float, spread: float, pace: float) -> None:
+        """
+        Under limits, call it after :meth:`average`. It sets the multipliers, and may start a validation. While that
+        has a ``length``, the engine must take its most likely actions and learn nothing.
+
+        :param span: The block's length in the goal's unit.
+        :param spread: The standard deviation of its rewards.
+        :param pace: From 0 to 1: how fast the multipliers are to move.
+        """
+        validation = self._reviews.validation
+        totals, multipliers, usual = (self._tensors[name].numpy() for name in ("totals", "multipliers", "usual_costs"))
+        scale = FIRST_COST * (spread or 1.0) * n_rewards
+        multipliers[:] = validation.multipliers.steer(totals, span, validation.bounds, pace, scale)
+        usual[:] = validation.multipliers.explored_means
+        totals[:] = 0
+        if self.is_apart and validation.begins():
+            _join(self._set_aside, self._latest)
+            if validation.is_recheck:
+                _split(self._record, self._latest)
+            else:
+                _assign(self._latest[WEIGHTS], self._average)
+
+    def validate(self, paid: float, span: float, elapsed: float) -> bool:
+        """
+        Take in a block of a validation, and say whether that was its last.
+
+        :param elapsed: ``span``, with any idle steps.
+        """
+        validation, totals = self._reviews.validation, self._tensors["totals"].numpy()
+        if is_last := validation.ends(totals, paid, span, elapsed):
+            if validation.judge():
+                self._show_average()
+            _split(self._set_aside, self._latest)
+        totals[:] = 0
+        return is_last
+
+    def _part(self) -> None:
         """Let the next engine work on a copy."""
         weights = parameters_to_vector(self.public.actor.parameters()).detach()
         for name in ("actor_latest", "actor_average"):
@@ -69,39 +133,21 @@ class Publisher:
         self._tensors["shown"].copy_(_snapshot(self.public))
         self._reviews.is_apart = True
 
-    def average(self, share: float) -> None:
-        self._average += share * (self._latest[WEIGHTS] - self._average)
-
-    def show_average(self) -> None:
+    def _show_average(self) -> None:
         """Give the user the averaged actor, with the statistics as they are now."""
         for shown, new in zip(self._shown, [self._average, *self._latest[1:]], strict=True):
             _assign(shown, new)
         _join(self._record, self._shown)
         self._seen = self._look()
 
-    def show_unit(self) -> None:
-        """The user's critic is the learner's, so it needs the present unit even where their actor stays as it is."""
-        _assign(self._shown[REWARD_STATS], self._latest[REWARD_STATS])
-
-    def begin_trial(self, of_shown: bool) -> None:
-        """Set the learner's own weights aside, and act by the user's actor or by the average."""
-        _join(self._set_aside, self._latest)
-        if of_shown:
-            _split(self._record, self._latest)
-        else:
-            _assign(self._latest[WEIGHTS], self._average)
-
-    def end_trial(self) -> None:
-        _split(self._set_aside, self._latest)
-
     def _look(self) -> tuple[bytes, bytes]:
         return _on_host(self._shown[WEIGHTS]).tobytes(), _on_host(self._shown[OBSERVATION_STATS]).tobytes()
 
     def _rejoin(self) -> None:
         """Learning goes on from the policy that the user saw, or made."""
-        reviews, trials = self._reviews, self._reviews.trials
-        reviews.is_apart, reviews.n_averaged = False, 0.0
-        trials.length, trials.n_blocks, trials.kept.is_known, trials.kept.has_passed = 0, 0, False, False
+        reviews, validation = self._reviews, self._reviews.validation
+        reviews.is_apart = validation.kept.is_known = validation.kept.has_passed = False
+        reviews.n_averaged = validation.length = validation.n_blocks = 0
 
     def _copy(self) -> Parts:
         actor, normalizer = copy.deepcopy(self.public.actor), copy.deepcopy(self.public.normalizer)

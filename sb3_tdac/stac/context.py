@@ -10,7 +10,6 @@ import numpy as np
 
 # Entries of `Exchange.rates`.
 ACTOR_RATE, CRITIC_RATE, AVERAGE_REWARD_RATE = range(3)
-N_EXTREMES = 8
 
 
 def record_type(fields: type) -> np.dtype:
@@ -27,7 +26,7 @@ class Settings:
     rule: int
     eta_from_reward: bool
     eta_is_automatic: bool
-    searches: bool
+    search_flat_rewards: bool
     action_repeat: int
     reset_delay: float
     idle_is_automatic: bool
@@ -48,12 +47,10 @@ class Settings:
     episode_memory: float
     actor_pace: float
     critic_pace: float
-    is_on_trial: bool  # The actor takes its most likely actions, and nothing is learnt.
+    is_validating: bool  # The actor takes its most likely actions, and nothing is learnt.
 
 
 class Estimates:
-    """They are saved as one vector of float64, so new fields go at the end."""
-
     average_reward: float  # eta, in the environment's units
     memory: float  # the updates that eta looks back on
     duration: float  # the running mean of an update's
@@ -71,7 +68,6 @@ class Estimates:
     n_truncations: float
     n_terminations: float
     last_reward: float
-    n_readings: float  # observations that `Book.extremes` has seen
 
 
 class Stream:
@@ -82,9 +78,8 @@ class Stream:
     is_due: bool
     is_overridden: bool
     is_long_shot: bool
-    is_extreme: bool  # whether a number of the last observation lay among `Book.extremes`
     is_fresh: bool  # whether the kernel's workspace still holds the actor's activations
-    surplus: float  # the discounted sum of its rewards, each less eta for its duration
+    centred: float  # the discounted sum of its rewards, each less eta for its duration
     discount: float  # of what follows them
     gap: float  # the same sum without the discount
     elapsed: float
@@ -98,9 +93,9 @@ class Tally(NamedTuple):
     Sums over the present block of steps.
 
     :param n_steps: Of the vector environment; ``n_rewards`` counts those of each member.
-    :param paid: The rewards, with those of idle steps and without the prices of limits.
+    :param paid: The rewards, with those of idle steps and without the multipliers of limits.
     :param elapsed: The units that ``per`` names, with idle steps; ``span`` is the same without them.
-    :param surplus: The rewards' distances from eta, and ``squares`` their squares.
+    :param centred: The rewards' distances from eta, and ``squares`` their squares.
     :param n_changes: Raw rewards that differed from the one before.
     :param n_fined: Terminations with an unusually low reward.
     """
@@ -111,7 +106,7 @@ class Tally(NamedTuple):
     paid: float
     elapsed: float
     span: float
-    surplus: float
+    centred: float
     squares: float
     n_changes: float
     n_endings: float
@@ -119,17 +114,14 @@ class Tally(NamedTuple):
     n_fined: float
 
 
-class Book(NamedTuple):
+class Context(NamedTuple):
     """
     :param clock: One number: the updates so far.
     :param observations: Where each stream's present action was chosen, with ``masks``, ``actions`` and its ``noise``.
-    :param prices: What a unit of each limited number costs, once it is above its entry of ``aims``.
-    :param totals: The block's sum of each limited number.
+    :param multipliers: With ``usual_costs`` and ``totals``, as in ``ActorState``.
     :param spread_totals: The block's sum of the output that sets each component's spread.
     :param mean_paces: The share of a step that the last layer's weights for each component's mean take.
     :param mean_places: Where those weights are in the actor's vector. It has no columns if they all take whole steps.
-    :param amount_places: Where an observation's amounts are.
-    :param extremes: ``[amount, side, rank]``: its lowest values, negated, and its highest, each from the outermost.
     :param sums: The number of updates since the last log dump, and their sums for each ``train/`` key.
     """
 
@@ -143,14 +135,12 @@ class Book(NamedTuple):
     masks: np.ndarray
     actions: np.ndarray
     noise: np.ndarray
-    prices: np.ndarray
-    aims: np.ndarray
+    multipliers: np.ndarray
+    usual_costs: np.ndarray
     totals: np.ndarray
     spread_totals: np.ndarray
     mean_paces: np.ndarray
     mean_places: np.ndarray
-    amount_places: np.ndarray
-    extremes: np.ndarray
     observation_stats: np.ndarray
     reward_stats: np.ndarray
     counts: np.ndarray

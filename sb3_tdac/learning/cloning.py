@@ -1,0 +1,163 @@
+"""Behaviour cloning: fitting an actor to a teacher's actions."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from sb3_tdac.core.actions.heads import MIN_STD, ActionHead, GatedHead, Head, by_part
+from sb3_tdac.core.actions.rows import ActionRows
+from sb3_tdac.core.flat import FlatWeights
+from sb3_tdac.core.record import Steps
+from sb3_tdac.core.spaces import take
+from sb3_tdac.sb3.policy import Parts
+
+FEWEST_ROWS = 50
+FIT_STEPS, BATCH, FIT_RATE = 2000, 256, 1e-2
+HELD_OUT, MOST_HELD_OUT = 0.1, 5000  # the share of the rows on which the match is measured, and their number
+
+SPREAD = 0.125  # of the teacher's own standard deviation, for continuous actions
+WHOLE_SPREAD = 0.3  # the least for whole numbers, so that the neighbours are still tried
+DOUBT = 0.01  # the probability that is left for other discrete actions than the teacher's
+NARROW = 0.05  # of half a range; a teacher with a smaller standard deviation is fitted in smaller steps
+POOR_MATCH = 0.8
+
+
+class Match(NamedTuple):
+    """
+    :param share: Of the teacher's discrete actions that the actor repeats, or of the variance of its continuous ones
+        that the actor explains; for the worst component.
+    """
+
+    share: float
+    is_discrete: bool
+
+    def __str__(self) -> str:
+        what = "repeats {:.1%} of" if self.is_discrete else "explains {:.1%} of the variance of"
+        return f"The policy {what.format(self.share)} the teacher's actions, on steps that it was not fitted to."
+
+
+def doubts(match: Match, head: Head) -> Iterator[str]:
+    """Reasons why learning may not start at the teacher's level."""
+    if match.share < POOR_MATCH:
+        yield (
+            f"{match} So it may do much worse than the teacher. If the teacher is not random, give the policy all that "
+            "the teacher knows (such as a PID's integral) in the observation, a history, more steps or wider layers."
+        )
+    if any(part.is_box and not part.learn_std and part.std > SPREAD for part in head.parts):
+        yield "learn_std is False, so the policy keeps its wide spread as it learns. Lower log_std_init, or learn it."
+
+
+def clone(pupil: "Pupil", mean_places: np.ndarray, rng: np.random.Generator, advance: Callable[[float], Any]) -> Match:
+    """
+    Fit the actor to the teacher's actions, under the normaliser as it stands.
+
+    :param mean_places: For each component, where the last layer's weights for its mean are. It may have no columns.
+    :param advance: Is told of each share of the work that is done.
+    """
+    order = rng.permutation(len(pupil.actions))
+    held_out, fitted = np.split(order, [min(round(HELD_OUT * len(order)), MOST_HELD_OUT)])
+    flat = FlatWeights(pupil.parts.actor)
+    n_steps = min(max(len(order) // 6, FIT_STEPS // 4), FIT_STEPS)
+    mean, square = torch.zeros(2, len(flat.vector)).to(flat.vector)
+    paces = pupil.narrow_means(flat, mean_places)
+    for step in range(1, n_steps + 1):  # Adam. The first use of torch's own takes longer than a short fit.
+        with torch.enable_grad():
+            gradient = flat.gradient(pupil.loss(rng.choice(fitted, BATCH)))
+        mean.lerp_(gradient, max(0.1, 1 / step))
+        square.lerp_(gradient * gradient, max(0.01, 1 / step))
+        rate = FIT_RATE * min(10 * step / n_steps, (1 + math.cos(math.pi * step / n_steps)) / 2)
+        flat.vector.addcdiv_(paces * mean, square.sqrt() + 1e-8, value=-rate)
+        if step % 100 == 0:
+            advance(100 / n_steps)
+    with torch.no_grad():
+        return pupil.match(held_out)
+
+
+class Pupil:
+    """:ivar spread_outputs: For each component of a Box, the output that gives the spread to start from."""
+
+    def __init__(self, parts: Parts, lessons: Steps) -> None:
+        self.parts, self.lessons = parts, lessons
+        self.like = next(parts.actor.parameters())
+        self.seen = parts.window.along(lessons) if parts.window else lessons.observations
+        self.actions = ActionRows(parts.action_space).rows(lessons.actions)
+        table = parts.head.components(parts.action_space)
+        self.is_box = is_box = table["n_values"] == 0
+        radius, least = np.where(is_box, table["radius"], 1), np.where(is_box, table["min_std"], MIN_STD)
+        units = (self.actions - table["centre"]) / radius
+        self.rests = (self.actions == table["rest"]).all(1) & table["gate_at"].any()
+        self._acts = ~self.rests | self.rests.all()  # The components behind a gate learn only from these rows.
+        size = np.maximum(units[self._acts].std(0), 2 * least / SPREAD)
+        spread = np.maximum(SPREAD * size, table["is_whole"] * WHOLE_SPREAD / radius)
+        self.size = np.maximum(size, units.std(0)) * radius
+        self.spread_outputs = np.log(np.expm1(spread - least)) - table["std_offset"]
+        targets = np.where(is_box, units, self.actions - table["low"])
+        sides = (self.actions >= table["high"]) * 1.0 - (self.actions <= table["low"])
+        self._columns = [self._tensor(array).to(self.like) for array in (targets, sides, 1 / size, self.spread_outputs)]
+
+    def loss(self, rows: np.ndarray) -> Tensor:
+        """The mean over the action's components."""
+        head, (targets, sides, *constants) = self.parts.head, self._columns
+        widths = [part.n_components for part in head.parts]
+        outputs = self._outputs(rows)
+        total: Any = 0
+        if isinstance(head, GatedHead):
+            chances = self._tensor(np.where(self.rests[rows], 1 - DOUBT, DOUBT * self.rests.mean())).to(outputs)
+            total = head.n_components * binary_cross_entropy_with_logits(outputs[:, -1], chances)
+            outputs, rows = outputs[self._tensor(self._acts[rows])], rows[self._acts[rows]]
+        columns = zip(*(tensor.split(widths, -1) for tensor in (targets[rows], sides[rows], *constants)), strict=True)
+        for (part, piece, flags), own in zip(by_part(head, outputs, self._masks(rows)), columns, strict=True):
+            if len(rows):
+                total += _box_loss(part, piece, *own) if part.is_box else _choice_loss(part, piece, flags, own[0])
+        return total / head.n_components
+
+    def narrow_means(self, flat: FlatWeights, places: np.ndarray) -> Tensor:
+        """Where the teacher uses little of a range, start the mean there. Returns each weight's share of a step."""
+        paces, shares = torch.ones_like(flat.vector), 1 / (NARROW * self._columns[2])
+        for index in np.flatnonzero(self.is_box) if places.size and flat.trainable.all() else ():
+            if shares[index] < 1:
+                own = self._tensor(places[index])
+                paces[own], flat.vector[own] = shares[index], 0
+                flat.vector[own[-1]] = self._columns[0][self._tensor(self._acts), index].mean()
+        return paces
+
+    def match(self, rows: np.ndarray) -> Match:
+        chosen = self.parts.head(self._outputs(rows), self._masks(rows)).mode().reshape(len(rows), -1).cpu().numpy()
+        errors = chosen - self.actions[rows]
+        shares = np.where(self.is_box, 1 - np.square(errors / self.size).mean(0), (errors == 0).mean(0))
+        return Match(max(float(shares.min()), 0.0), is_discrete=not self.is_box[shares.argmin()])
+
+    def _masks(self, rows: np.ndarray) -> Tensor | None:
+        return None if self.lessons.masks is None else self._tensor(self.lessons.masks[rows])
+
+    def _outputs(self, rows: np.ndarray) -> Tensor:
+        parts = self.parts
+        vectors = parts.normalizer(self._tensor(parts.encoder(take(self.seen, rows))))
+        return parts.actor(parts.encoder.split(vectors.to(self.like.dtype)))
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.as_tensor(array, device=self.like.device)
+
+
+def _box_loss(
+    head: ActionHead, outputs: Tensor, targets: Tensor, sides: Tensor, weights: Tensor, spread_outputs: Tensor
+) -> Tensor:
+    """:param sides: 1 or -1 where the teacher's action lay on a bound. A mean further out is then just as right."""
+    means, spreads = outputs[:, : head.n_components], outputs[:, head.n_components :]
+    errors = (means - targets) * weights
+    loss = (errors * (errors * sides <= 0)).square().mean(0).sum()
+    return loss + 0.01 * (spreads - spread_outputs).square().mean(0).sum() if head.learn_std else loss
+
+
+def _choice_loss(head: ActionHead, outputs: Tensor, masks: Tensor | None, targets: Tensor) -> Tensor:
+    allowed = (torch.ones_like(outputs, dtype=torch.bool) if masks is None else masks).split(head.sizes, 1)
+    losses, doubt = [], DOUBT / head.n_components
+    for logits, flags, index in zip(outputs.split(head.sizes, 1), allowed, targets.long().split(1, 1), strict=True):
+        logs = logits.masked_fill(~flags, -math.inf).log_softmax(1).masked_fill(~flags, 0)
+        losses.append(-(1 - doubt) * logs.gather(1, index).mean() - doubt * (logs.sum(1) / flags.sum(1)).mean())
+    return torch.stack(losses).sum()
