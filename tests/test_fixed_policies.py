@@ -101,7 +101,7 @@ def test_a_functions_distribution_is_clipped_and_mixed_with_epsilon(distribution
 
 def test_ratios_are_right_when_half_the_actions_are_clipped():
     def gaussian(mean):
-        return lambda observations: td.Normal(torch.full((len(observations), 1), mean), 1.5)
+        return FixedPolicy(lambda observations: td.Normal(torch.full((len(observations), 1), mean), 1.5))
 
     env = Toy(spaces.Discrete(1), spaces.Box(-1, 1, (1,), np.float32))
     log = Transitions.collect(env, gaussian(0.0), 8000, seed=0)
@@ -125,7 +125,7 @@ def test_vec_normalize_is_applied_left_unchanged_and_asked_for(tmp_path):
         TDC("LinearPolicy", "Pendulum-v1", 1e-4, target_policy=target).learn(20).save(tmp_path / "tdc")
         assert TDC.load(tmp_path / "tdc").predict(points, deterministic=True)[0] == pytest.approx(expected, abs=1e-6)
     assert (env.obs_rms.mean == mean).all()
-    with pytest.raises(ValueError, match="vec_normalize="):
+    with pytest.warns(UserWarning, match="vec_normalize="):
         TDC("LinearPolicy", "Pendulum-v1", target_policy=loaded)
 
 
@@ -139,7 +139,7 @@ def test_a_table_finds_its_states_under_vec_normalize_and_values_stay_raw():
 
 
 @pytest.mark.parametrize(
-    "form", [SKEWED, lambda o: td.Categorical(torch.as_tensor(SKEWED)[o])], ids=["table", "function"]
+    "form", [SKEWED, FixedPolicy(lambda o: td.Categorical(torch.as_tensor(SKEWED)[o]))], ids=["table", "function"]
 )
 def test_a_table_and_a_function_are_saved_with_their_evaluator(form, tmp_path):
     TD("LinearPolicy", Toy(spaces.Discrete(5)), target_policy=form, seed=0).learn(10).save(tmp_path / "model")
@@ -161,10 +161,10 @@ NEVER = np.where(np.arange(5)[:, None] == 3, [1, 0], 0.5)
     ("env", "policies", "message"),
     [
         (garnet(), lambda: (UNIFORM, NEVER), "action 1 in state 3 with probability 0.5"),
-        (Toy(), lambda: (FixedPolicy(None), lambda o: np.zeros(len(o))), "action 1 in the state observed as"),
+        (Toy(), lambda: (FixedPolicy(None), FixedPolicy(lambda o: np.zeros(len(o)))), "action 1 in the state observed as"),
         (TWINS, lambda: (np.eye(2), None), "States 0 and 1 have the same features"),
         (Toy(), lambda: (UNIFORM, None), "as a function"),
-        (Toy(), lambda: (lambda _: td.Categorical(torch.ones(3)), None), "does not describe actions"),
+        (Toy(), lambda: (FixedPolicy(lambda _: td.Categorical(torch.ones(3))), None), "does not describe actions"),
         (Toy(), lambda: (trained(PPO, spaces.Discrete(3)), None), "acts in Discrete"),
         (Toy(), lambda: (MaskablePPO("MlpPolicy", Toy()), None), "action masks"),
         (Toy(), lambda: (RecurrentPPO("MlpLstmPolicy", Toy()), None), "recurrent"),

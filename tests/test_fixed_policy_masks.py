@@ -21,6 +21,7 @@ WEIGHTS = [0.6, 0.3, 0.1]
 
 
 def bound(policy, space=THREE, observation_space=None):
+    policy = FixedPolicy(policy) if callable(policy) else policy
     return BoundPolicy(policy, observation_space or Toy().observation_space, space, None)
 
 

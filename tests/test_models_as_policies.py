@@ -15,7 +15,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from helpers import Toy
-from sb3_tdac import STAC, TD, FixedPolicy, Transitions
+from sb3_tdac import STAC, TD, FixedPolicy, RunWarning, Transitions
 from sb3_tdac.policies.policy import BoundPolicy
 
 N = 4000
@@ -104,7 +104,7 @@ def test_a_trained_recurrent_model_is_refused(reload):
 def test_forgotten_statistics_are_noticed_and_given_ones_applied(algo, env, with_env, reload, tmp_path):
     venv = VecNormalize(make_vec_env(env), norm_reward=False)
     model = reload(train(algo, venv), env=gym.make(env) if with_env else None)
-    with warnings.catch_warnings(action="error"), pytest.raises((ValueError, UserWarning), match="vec_normalize="):
+    with pytest.warns(RunWarning, match="vec_normalize="):
         FixedPolicy(model)
     venv.save(tmp_path / "statistics")
     policy = FixedPolicy(model, True, vec_normalize=VecNormalize.load(tmp_path / "statistics", make_vec_env(env)))
@@ -113,31 +113,15 @@ def test_forgotten_statistics_are_noticed_and_given_ones_applied(algo, env, with
     assert log.actions == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.filterwarnings("error:.*VecNormalize")
-@pytest.mark.parametrize(("algo", "env"), [(SAC, PENDULUM), (CrossQ, PENDULUM), (DQN, CARTPOLE), (PPO, CARTPOLE)])
-def test_a_model_that_never_had_statistics_is_not_asked_for_them(algo, env, reload):
-    live = train(algo, env)
-    for model in (live, reload(live), reload(live, env=gym.make(env))):
-        assert len(Transitions.collect(env, model, 2)) == 2
-
-
-def test_float64_observations_give_forgotten_statistics_away(reload):
-    env = VecNormalize(DummyVecEnv([lambda: Toy(spaces.Box(-np.inf, np.inf, (2,), np.float64))]))
-    with pytest.raises(ValueError, match="vec_normalize="):
-        FixedPolicy(reload(train(DQN, env, steps=8)))
-
-
-@pytest.mark.parametrize("algo", [PPO, DQN, ARS, STAC])
-def test_a_model_that_normalised_only_rewards_needs_no_statistics(algo, reload):
-    """Only PPO's file leaves a doubt."""
-    venv = VecNormalize(make_vec_env(CARTPOLE), norm_obs=False)
-    model = reload(train(algo, venv))
+@pytest.mark.parametrize(("algo", "env"), [(SAC, PENDULUM), (DQN, CARTPOLE), (PPO, CARTPOLE), (STAC, CARTPOLE)])
+def test_only_a_loaded_model_whose_file_leaves_doubt_is_asked_for_statistics(algo, env, reload):
+    live, raw = train(algo, env), VecNormalize(make_vec_env(env), norm_obs=False)
+    with warnings.catch_warnings(action="error"):
+        FixedPolicy(live), FixedPolicy(reload(live), vec_normalize=raw)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        FixedPolicy(model, vec_normalize=venv)
-        policy = FixedPolicy(model, deterministic=True)
-    assert len(caught) == (algo is PPO)
-    log = Transitions.collect(CARTPOLE, policy, 20, seed=0)
-    assert np.array_equal(log.actions, model.predict(log.observations, deterministic=True)[0])
+        log = Transitions.collect(env, FixedPolicy(reload(live), deterministic=True), 20, seed=0)
+    assert [one.message.kind for one in caught] == ["normalization"] * (algo in (SAC, DQN))
+    assert log.actions == pytest.approx(live.predict(log.observations, deterministic=True)[0], abs=1e-5)
 
 
 GRID, PAIR = spaces.Box(1, 9, (2, 3), np.float32), spaces.Box(-5, -1, (2,), np.float32)

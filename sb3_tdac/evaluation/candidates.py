@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.core.actions.laws import Choices, Law, Mixture, Point, allowed_only, uniform_law
+from sb3_tdac.policies.distributions import Choices, Distribution, Mixture, Point, allowed_only, uniform_over
 from sb3_tdac.core.errors import Doubt
 from sb3_tdac.core.spaces import take
-from sb3_tdac.evaluation.intervals.sample import LawAt
+from sb3_tdac.evaluation.intervals.sample import PolicyAt
 from sb3_tdac.evaluation.rows import LogRows
 from sb3_tdac.logs.layout import Layout
 from sb3_tdac.policies.frozen_model import FrozenModel
 from sb3_tdac.policies.policy import BoundPolicy, FixedPolicy
+from sb3_tdac.policies.rules import UserRule
 from sb3_tdac.policies.state_table import StateTable
 
 _UNMASKED = (
@@ -24,13 +25,13 @@ _UNMASKED = (
 
 class Candidates:
     """
-    Collects the policies. ``labels`` are the table's actions, and then any others that some policy takes. ``laws``
+    Collects the policies. ``labels`` are the table's actions, and then any others that some policy takes. ``distributions``
     may be called once all are added. ``notes`` say how a model's numbers were matched with the table's labels.
     """
 
     def __init__(self, rows: LogRows) -> None:
         self.rows, self.labels = rows, list(rows.layout.action_labels) if rows.layout else []
-        self.laws: dict[str, LawAt] = {}
+        self.distributions: dict[str, PolicyAt] = {}
         self.notes: dict[str, list[str]] = {}
         self.warnings: dict[str, list[Doubt]] = {}
 
@@ -42,33 +43,33 @@ class Candidates:
         rows, self.notes[name] = self.rows, []
         bound = BoundPolicy(policy, rows.observation_space, rows.action_space_for(policy), rows.mdp_states)
         if rows.layout is None:
-            law_at: LawAt = partial(self._ask, bound)
+            policy_at: PolicyAt = partial(self._ask, bound)
         elif callable(bound.source) and not isinstance(bound.source, FrozenModel | StateTable):
-            law_at = self._rule(bound, rows.layout)
+            policy_at = self._rule(bound, rows.layout)
         else:
-            law_at = self._model(name, bound, rows.layout)
+            policy_at = self._model(name, bound, rows.layout)
         unmasked = rows.masks is None and isinstance(bound.source, FrozenModel) and bound.source.learnt_under_masks
-        self.laws[name], self.warnings[name] = law_at, [Doubt(_UNMASKED, "masks")] * unmasked
+        self.distributions[name], self.warnings[name] = policy_at, [Doubt(_UNMASKED, "masks")] * unmasked
 
-    def _ask(self, bound: BoundPolicy, some: np.ndarray) -> Law:
+    def _ask(self, bound: BoundPolicy, some: np.ndarray) -> Distribution:
         return self.rows.under_masks(partial(bound, take(self.rows.observations, some)), some)
 
-    def _ask_by_label(self, bound: BoundPolicy, places: np.ndarray, some: np.ndarray) -> Law:
+    def _ask_by_label(self, bound: BoundPolicy, places: np.ndarray, some: np.ndarray) -> Distribution:
         """:param places: The place in ``labels`` of each of the model's actions."""
 
-        def ask(masks: np.ndarray | None) -> Law:
+        def ask(masks: np.ndarray | None) -> Distribution:
             own = None if masks is None else _widened(masks, len(self.labels))[:, places]
             return bound(take(self.rows.observations, some), own)
 
         return self._placed(self.rows.under_masks(ask, some).table(), places)
 
-    def _placed(self, table: np.ndarray, places: np.ndarray) -> Law:
+    def _placed(self, table: np.ndarray, places: np.ndarray) -> Distribution:
         """:param places: The place in ``labels`` of each of the table's columns."""
         full = np.zeros((len(table), len(self.labels)))
         full[:, places] = table
         return Choices([full], np.zeros(1, np.int64))
 
-    def _model(self, name: str, bound: BoundPolicy, layout: Layout) -> LawAt:
+    def _model(self, name: str, bound: BoundPolicy, layout: Layout) -> PolicyAt:
         """Its action k is the table's k if the table has whole numbers, and otherwise the table's k-th label."""
         from sb3_tdac.logs.table_actions import place_labels
 
@@ -91,11 +92,13 @@ class Candidates:
             self.notes[name] = [f"Check that {', and that '.join(readings)}. If not, wrap the model in a function."]
         return partial(self._ask_by_label, bound, places) if labels else partial(self._ask, bound)
 
-    def _rule(self, bound: BoundPolicy, layout: Layout) -> LawAt:
+    def _rule(self, bound: BoundPolicy, layout: Layout) -> PolicyAt:
         """The function sees the whole table at once, so one that ranks the rows or takes a median means one thing."""
         from sb3_tdac.logs.rules import Rule  # pandas is slow to import.
 
-        rule, fixed = Rule(bound.source, layout, self.rows.observations), bound.fixed
+        function = bound.source.function if isinstance(bound.source, UserRule) else bound.source
+        rule = Rule(function, layout, self.rows.observations)
+        fixed = bound.fixed
         if not self.labels:
             return partial(_amounts, rule.amounts(), bound.space, fixed.epsilon)
         table, self.labels = rule.chances(self.labels)
@@ -109,7 +112,7 @@ def _widened(masks: np.ndarray, n_labels: int) -> np.ndarray:
     return np.pad(masks, [(0, 0), (0, n_labels - masks.shape[1])], constant_values=True)
 
 
-def _restricted(table: np.ndarray, fixed: FixedPolicy, n_logged: int, masks: np.ndarray | None) -> Law:
+def _restricted(table: np.ndarray, fixed: FixedPolicy, n_logged: int, masks: np.ndarray | None) -> Distribution:
     """A rule's chances under the masks. Its random actions are those of the table."""
     first, allowed = np.zeros(1, np.int64), np.ones((1, n_logged)) if masks is None else masks
     table = allowed_only(Choices([table], first), None if masks is None else _widened(masks, table.shape[1])).table()
@@ -120,6 +123,6 @@ def _restricted(table: np.ndarray, fixed: FixedPolicy, n_logged: int, masks: np.
     return Choices([table], first)
 
 
-def _amounts(amounts: np.ndarray, space: Any, epsilon: float, some: np.ndarray) -> Law:
+def _amounts(amounts: np.ndarray, space: Any, epsilon: float, some: np.ndarray) -> Distribution:
     """They are not clipped: a table's bounds are only those of what was logged."""
-    return Mixture(Point(amounts[some]), uniform_law(space, len(some)), epsilon) if epsilon else Point(amounts[some])
+    return Mixture(Point(amounts[some]), uniform_over(space, len(some)), epsilon) if epsilon else Point(amounts[some])

@@ -10,13 +10,13 @@ import numpy as np
 from sb3_tdac.core.errors import Doubt, check_choice, check_flag, check_range
 from sb3_tdac.evaluation.candidates import Candidates
 from sb3_tdac.evaluation.groups import split
-from sb3_tdac.evaluation.intervals.sample import LEAST_ROWS, LawAt, Names, Problem
+from sb3_tdac.evaluation.intervals.sample import LEAST_ROWS, PolicyAt, Names, Problem
 from sb3_tdac.evaluation.progress import progress
 from sb3_tdac.evaluation.report import Heading, Report
 from sb3_tdac.evaluation.rows import LogRows
 from sb3_tdac.evaluation.verdicts import MISS, Result, Row, as_baseline, compared, judge
 from sb3_tdac.logs.transitions import Transitions
-from sb3_tdac.policies.policy import FixedPolicy
+from sb3_tdac.policies.policy import as_fixed
 
 _GRADED = "Its action rises or falls steadily with the state, so it is taken for an amount, and neighbours for alike."
 _UNGRADE = " If the numbers only name things, pass action_type='label' to from_dataframe."
@@ -55,7 +55,7 @@ def evaluate_policies(
     discount, shown, fixed = _discount(gamma, metric, log), check_flag("progress_bar", progress_bar), {}
     for name, policy in policies.items():
         with blaming(name):
-            fixed[name] = policy if isinstance(policy, FixedPolicy) else FixedPolicy(policy)
+            fixed[name] = as_fixed(policy)
     candidates = Candidates(rows := LogRows(log, list(fixed.values())))
     members = {} if by is None else split(rows, by)
     for name, policy in fixed.items():
@@ -65,7 +65,7 @@ def evaluate_policies(
     number = int(np.random.default_rng(seed).integers(2**63))
     problem = Problem(rows.sample(), candidates.action_space, discount, number, names, rows.may_be_amounts)
     with progress(shown, (len(fixed) + 1) * (len(members) + 1), "Evaluating", " policies") as bar:
-        judged, logged = _judge(problem, candidates, candidates.laws, baseline, 1, bar.update)
+        judged, logged = _judge(problem, candidates, candidates.distributions, baseline, 1, bar.update)
         groups = {
             label: _group(problem, some, candidates, baseline, len(members), bar.update)
             for label, some in members.items()
@@ -113,7 +113,7 @@ def blaming(name: str) -> Iterator[None]:
 def _judge(
     problem: Problem,
     candidates: Candidates,
-    laws: dict[str, LawAt],
+    distributions: dict[str, PolicyAt],
     baseline: str | None,
     n_reports: int,
     tick: Callable[[], object],
@@ -122,9 +122,9 @@ def _judge(
     from sb3_tdac.evaluation.intervals.assess import Assessor  # scikit-learn is slow to import.
 
     assess, found, n_rows = Assessor(problem), {}, problem.sample.n_rows
-    for name, law_at in laws.items():
+    for name, policy_at in distributions.items():
         with blaming(name):
-            one = assess(law_at)
+            one = assess(policy_at)
         found[name] = one._replace(warnings=[*candidates.warnings[name], *one.warnings])
         tick()
     logged = assess.logged()
@@ -154,10 +154,10 @@ def _group(
     if sample.n_rows < LEAST_ROWS or not sample.weights[sample.starts].any():
         doubt = Doubt(f"The group has {_count(sample.n_rows, 'transition')}, too few for any interval.", "few_rows")
         unknown = Result(np.nan, (-np.inf, np.inf), np.nan, (-np.inf, np.inf), "unclear", 0.0, [doubt])
-        return Report(dict.fromkeys(candidates.laws, Row(unknown)), baseline, Heading("No value", ""), unknown)
+        return Report(dict.fromkeys(candidates.distributions, Row(unknown)), baseline, Heading("No value", ""), unknown)
     problem = replace(whole, sample=sample)
-    laws: dict[str, Any] = {name: lambda some, own=own: own(places[some]) for name, own in candidates.laws.items()}
-    judged, logged = _judge(problem, candidates, laws, baseline, n_groups, tick)
+    distributions: dict[str, Any] = {name: lambda some, own=own: own(places[some]) for name, own in candidates.distributions.items()}
+    judged, logged = _judge(problem, candidates, distributions, baseline, n_groups, tick)
     return Report(judged, baseline, _heading(problem, sample.n_rows), logged)
 
 

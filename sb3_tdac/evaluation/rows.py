@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.core.actions.laws import Law
+from sb3_tdac.policies.distributions import Distribution
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.errors import Doubt
 from sb3_tdac.core.spaces import check_spaces, take
@@ -15,7 +15,7 @@ from sb3_tdac.evaluation.intervals.rows import ArrangedRows
 from sb3_tdac.evaluation.intervals.sample import LEAST_ROWS, Sample
 from sb3_tdac.logs.columns import action_space_of, check_size, observation_space_of
 from sb3_tdac.logs.transitions import Transitions, provenance_of
-from sb3_tdac.policies.policy import FixedPolicy
+from sb3_tdac.policies.policy import FixedPolicy, own_spaces
 
 MOST_LENDERS = 20_000  # rows, among which a like state is sought
 MOST_FLAGS = 64  # of a mask, that become columns
@@ -51,7 +51,7 @@ class LogRows(ArrangedRows):
             following[unseen] = steps.masks[lenders][pairwise_distances_argmin(asked / scale, known / scale)]
         return np.concatenate([steps.masks, following])
 
-    def under_masks(self, ask: Callable[[np.ndarray | None], Law], points: np.ndarray) -> Law:
+    def under_masks(self, ask: Callable[[np.ndarray | None], Distribution], points: np.ndarray) -> Distribution:
         """A lent mask is only a guess, so it gives way if it leaves the policy no action."""
         if self.masks is None or self.history.next_masks is None:
             return ask(None)
@@ -88,13 +88,6 @@ class LogRows(ArrangedRows):
             "start. Put each episode's rows in order of time, or leave out episode_ids."
         )
         return [] if self.history.in_order else [Doubt(disorder, "disorder")]
-
-
-def own_spaces(policy: FixedPolicy) -> tuple[Any, Any]:
-    """Those of a trained model; ``None`` for any other policy."""
-    source = policy._source
-    known = source["arguments"] if isinstance(source, dict) else {}
-    return known.get("observation_space"), known.get("action_space")
 
 
 def _spaces(log: Transitions, policies: list[FixedPolicy]) -> tuple[spaces.Space, spaces.Space]:

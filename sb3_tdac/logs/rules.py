@@ -10,13 +10,21 @@ from sb3_tdac.logs.cells import Cells
 from sb3_tdac.logs.layout import Label, Layout
 from sb3_tdac.logs.spellings import Spelling
 from sb3_tdac.logs.table_actions import place_labels
+from sb3_tdac.sb3.evaluations import parameters_of
 
 
 class Rule:
     """Asks a function what it does at some observations."""
 
     def __init__(self, function: Callable[[pd.DataFrame], Any], layout: Layout, observations: np.ndarray) -> None:
-        self._function, self._layout = function, layout
+        for name in ("env", "action_masks"):
+            if (parameter := parameters_of(function).get(name)) and parameter.default is parameter.empty:
+                raise ValueError(
+                    f"The rule asks for {name}, but for a table it gets only a DataFrame of the observation columns. "
+                    "Leave that parameter out. If it returns probabilities, the table's masks are applied to them."
+                )
+        self._function = function
+        self._layout = layout
         self._spelling = Spelling(self._ask, layout, observations)
 
     def _ask(self, frame: pd.DataFrame) -> pd.Series | pd.DataFrame:

@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import check_for_correct_spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_tdac.core.errors import check_count
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import check_spaces
 from sb3_tdac.kernels.walk import walk
 from sb3_tdac.logs.raw_env import without_normalization
-from sb3_tdac.policies.forgotten import check_needs_no_statistics
-from sb3_tdac.policies.policy import BoundPolicy, as_rows
-from sb3_tdac.policies.remembering import memory_of
+from sb3_tdac.policies.frozen_model import memory_of
+from sb3_tdac.policies.players import FixedPlayer, ModelPlayer, Player, as_player
+from sb3_tdac.policies.policy import BoundPolicy, as_fixed, as_rows
+from sb3_tdac.core.randomness import torch_seed
+from sb3_tdac.sb3.policy import ActingPolicy
 from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.sb3.finite import find_mdp, obstacle
 from sb3_tdac.sb3.state_masks import UnknownMasks, state_masks
@@ -32,8 +34,6 @@ CHUNK_STEPS = 4096  # are joined at a time, since a step by itself takes far mor
 _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 # The columns, then the finite MDP and the policy's table, if there are such.
 Sample = tuple[dict[str, Any], FiniteMDP | None, np.ndarray | None]
-# Gives the actions to take at a boundary, and their log-probabilities if they have any.
-Act = Callable[[Boundary], tuple[np.ndarray, np.ndarray | None]]
 
 
 def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -> Sample:
@@ -71,20 +71,21 @@ def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
     check_spaces(*both_spaces)
     _check_size(n, *both_spaces)
     mdp = find_mdp(venv)
-    mdp, table = None if mdp is None or obstacle(venv) else mdp, None
+    if mdp and obstacle(venv):
+        mdp = None
+    if policy is None or (isinstance(policy, BaseAlgorithm) and not memory_of(policy)):
+        policy = as_fixed(policy)  # It has probabilities to log.
+    player = as_player(policy, venv, deterministic=False)
     # The environment's generator would repeat the policy's draws if both had the same seed.
     (generator,) = np.random.default_rng(seed).spawn(1)
     if seed is not None:
         venv.seed(seed)
-    boundary, length = Boundary(venv), -(-n // venv.num_envs)
-    if memory_of(policy):
-        with _holding(policy, boundary, generator) as act:
-            steps, log_probs = _run(boundary, act, length)
-    else:
-        actor = BoundPolicy(policy, *both_spaces, (mdp.features, mdp.terminal) if mdp else None)
-        steps, log_probs = _run(boundary, _drawing(actor, generator), length)
+    with _drawing_from(generator, player):
+        steps, log_probs = _run(Boundary(venv), player, -(-n // venv.num_envs))
+    table = None
+    if mdp and isinstance(player, FixedPlayer):
         with suppress(UnknownMasks):  # The rows are right without a table, and exact diagnostics will ask for one.
-            table = actor(mdp.features, state_masks(venv)).table() if mdp else None
+            table = player.bound(mdp.features, state_masks(venv)).table()
     by_env = np.argsort(steps.streams[:n], kind="stable")
     kept = steps.take(by_env)
     columns = {name: getattr(kept, name) for name in _COLUMNS}
@@ -98,19 +99,21 @@ def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
     return {**columns, "observation_space": venv.observation_space, "action_space": venv.action_space}, mdp, table
 
 
-def _run(boundary: Boundary, act: Act, length: int) -> tuple[Steps, np.ndarray | None]:
+def _run(boundary: Boundary, player: Player, length: int) -> tuple[Steps, np.ndarray | None]:
     chunks, log_probs, numbers = [], [], []
     boundary.reset()
     for first in range(0, length, CHUNK_STEPS):
         steps, logged = [], []
         infos: list[dict[str, float]] = []
         for _ in range(min(CHUNK_STEPS, length - first)):
-            actions, log_prob = act(boundary)
+            actions = player.act(boundary.observations, boundary.masks(), boundary.starts)
             steps.append(boundary.step(actions))
-            logged += [] if log_prob is None else [log_prob]
+            if isinstance(player, FixedPlayer) and player.distribution.has_density:
+                logged.append(player.distribution.log_prob(as_rows(actions)))
             infos += map(_numbers, boundary.infos)
         chunks.append(Steps.join(steps))
-        log_probs += [np.concatenate(logged)] if logged else []
+        if logged:
+            log_probs.append(np.concatenate(logged))
         numbers.append(_shared(infos, np.array))
     joined = Steps.join(chunks)._replace(infos=_shared(numbers, np.concatenate))
     return joined, np.concatenate(log_probs) if log_probs else None
@@ -128,34 +131,22 @@ def _shared(parts: list[dict[str, Any]], join: Callable[[list], np.ndarray]) -> 
     return {name: join([part[name] for part in parts]) for name in parts[0] if all(name in part for part in parts)}
 
 
-def _drawing(actor: BoundPolicy, generator: np.random.Generator) -> Act:
-    def act(boundary: Boundary) -> tuple[np.ndarray, np.ndarray | None]:
-        law = actor(boundary.observations, boundary.masks())
-        actions = actor.as_actions(law.sample(actor.uniform(boundary.n_envs, generator)))
-        return actions, law.log_prob(as_rows(actions)) if law.has_density else None
-
-    return act
-
-
 @contextmanager
-def _holding(model: Any, boundary: Boundary, generator: np.random.Generator) -> Iterator[Act]:
-    """A model with a history or held actions acts through ``predict``, and has no probabilities to log."""
-    check_for_correct_spaces(boundary.env, model.observation_space, model.action_space)
-    wrapper, state = model.get_vec_normalize_env(), None
-    if wrapper is None:
-        check_needs_no_statistics(model)
-
-    def act(boundary: Boundary) -> tuple[np.ndarray, None]:
-        nonlocal state
-        seen = wrapper.normalize_obs(boundary.observations) if wrapper else boundary.observations
-        actions, state = model.predict(seen, state, boundary.starts, action_masks=boundary.masks())
-        return actions, None
-
-    own, model.policy.generator = model.policy.generator, generator
-    try:
-        yield act
-    finally:
-        model.policy.generator = own
+def _drawing_from(generator: np.random.Generator, player: Player) -> Iterator[None]:
+    """A model with a memory draws in its own ``predict``, whose generator is lent out and given back."""
+    player.seed(generator)
+    if not isinstance(player, ModelPlayer):
+        yield
+    elif isinstance(policy := getattr(player.model, "policy", None), ActingPolicy):
+        own = policy.generator
+        policy.generator = generator
+        try:
+            yield
+        finally:
+            policy.generator = own
+    else:
+        with torch_seed(int(generator.integers(2**63))):
+            yield
 
 
 def _check_size(n: int, observation_space: spaces.Space, action_space: spaces.Space) -> None:

@@ -1,7 +1,7 @@
 """A frozen copy of a trained SB3 model, which knows the distribution of its own ``predict``."""
 
 import copy
-import inspect
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.td3.policies import TD3Policy
 
-from sb3_tdac.core.actions.box_laws import Gaussian
-from sb3_tdac.core.actions.laws import Law, Mixture, allowed_only, certain_law, is_integer_box, uniform_law
-from sb3_tdac.core.actions.reading import as_law
+from sb3_tdac.core.errors import warn
 from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.spaces import Batch, as_batch, as_tensors, batch_size, bounds, choices
-from sb3_tdac.policies.forgotten import check_needs_no_statistics
-from sb3_tdac.policies.remembering import memory_of
+from sb3_tdac.policies.distributions import Distribution, Mixture, allowed_only, certain, is_integer_box, uniform_over
+from sb3_tdac.policies.from_torch import Gaussian, as_distribution
+from sb3_tdac.sb3.evaluations import parameters_of
 from sb3_tdac.policies.statistics import copy_statistics, normalise
 from sb3_tdac.sb3.policy import ActingPolicy
 
@@ -32,20 +31,44 @@ _DETERMINISTIC = (TD3Policy, ARSPolicy, DQNPolicy, QRDQNPolicy)
 _MASKABLE = (MaskableActorCriticPolicy, ActingPolicy)
 
 
+def memory_of(model: BaseAlgorithm) -> str | None:
+    """What makes a model's actions depend on earlier steps; ``None`` if nothing does."""
+    if isinstance(model.policy, RecurrentActorCriticPolicy):
+        return "a recurrent network"
+    for name, plain in ("history", 0), ("action_repeat", 1):
+        if isinstance(value := getattr(model, name, plain), Real) and value != plain:
+            return f"{name}={value!r}"
+    return None
+
+
+def normalizer_of(model: BaseAlgorithm) -> VecNormalize | None:
+    """
+    The wrapper that a model still has, with a warning if it may have lost one in being saved.
+
+    SB3 keeps a raw observation beside the last one if there was a ``VecNormalize``, and off-policy always.
+    """
+    has_acted_here = model._last_obs is not None and model.get_env() is not None
+    if model.get_vec_normalize_env() is None and model._last_original_obs is not None and not has_acted_here:
+        warn(
+            f"This {type(model).__name__} model was loaded without a VecNormalize, so it is given raw observations. If "
+            "it was trained on normalised ones, it acts differently: pass FixedPolicy(model, vec_normalize="
+            "VecNormalize.load(path, venv)). If not, say so with vec_normalize=VecNormalize(venv, norm_obs=False).",
+            "normalization",
+        )
+    return model.get_vec_normalize_env()
+
+
 def freeze(model: BaseAlgorithm, vec_normalize: VecNormalize | None) -> dict[str, Any]:
     """The class, arguments, weights and observation statistics of a model's policy. This is what gets saved."""
     policy = model.policy
     _check_supported(model)
-    vec_normalize = vec_normalize or model.get_vec_normalize_env()
-    if vec_normalize is None:
-        check_needs_no_statistics(model)
     aliases: dict[type, str] = {policy_class: alias for alias, policy_class in ActingPolicy.saved_names.items()}
     return {
         "class": aliases.get(type(policy), type(policy)),
         "arguments": _arguments(model),
         "weights": {name: tensor.cpu().numpy().copy() for name, tensor in policy.state_dict().items()},
         "exploration_rate": float(getattr(model, "exploration_rate", 0)),
-        "statistics": copy_statistics(vec_normalize),
+        "statistics": copy_statistics(vec_normalize or normalizer_of(model)),
         "masks": bool(getattr(model, "_inputs", {}).get("masks")),
     }
 
@@ -55,25 +78,21 @@ def _arguments(model: BaseAlgorithm) -> dict[str, Any]:
     policy = model.policy
     arguments = policy._get_constructor_parameters()
     if not isinstance(policy, ActingPolicy):
-        taken = {*inspect.signature(type(policy)).parameters, "observation_space", "action_space"}
-        taken |= {"use_sde"} if model.use_sde else set()
+        taken = {*parameters_of(type(policy)), "observation_space", "action_space"}
+        if model.use_sde:
+            taken.add("use_sde")
         arguments = {name: value for name, value in arguments.items() if name in taken}
     return {name: value for name, value in (arguments | model.policy_kwargs).items() if name != "lr_schedule"}
 
 
 def _check_supported(model: BaseAlgorithm) -> None:
-    name, policy = type(model).__name__, model.policy
-    way_out = "Pass a function from a batch of observations to a torch distribution instead."
-    if isinstance(policy, RecurrentActorCriticPolicy):
-        raise ValueError(
-            f"{name} is recurrent: its actions depend on a history that a transition does not hold. "
-            "Evaluate a policy without memory, for example one trained on stacked frames."
-        )
+    name = type(model).__name__
+    policy = model.policy
+    way_out = "Wrap in FixedPolicy a function from a batch of observations to a torch distribution instead."
     if memory := memory_of(model):
         raise ValueError(
             f"This {name} model has {memory}, so its actions depend on earlier steps, which a transition does not "
-            "hold. Score it on a simulator with simulate_policies, or evaluate a model trained with history=0 and "
-            "action_repeat=1."
+            "hold. Score it on a simulator with simulate_policies, or evaluate a model without a memory."
         )
     squashes = hasattr(getattr(policy, "actor", None), "get_action_dist_params")
     if not (squashes or isinstance(policy, (ActorCriticPolicy, *_MASKABLE, *_DETERMINISTIC))):
@@ -93,7 +112,8 @@ class FrozenModel:
         arguments = copy.deepcopy(frozen["arguments"])
         # By position, as SB3 passes them: a subclass may give them other names.
         leading = [arguments.pop("observation_space"), arguments.pop("action_space")]
-        leading += [] if issubclass(policy_class, ARSPolicy) else [ConstantSchedule(0)]
+        if not issubclass(policy_class, ARSPolicy):
+            leading.append(ConstantSchedule(0))
         with torch_seed(0):
             self.policy: BasePolicy = policy_class(*leading, **arguments)
         self.policy.load_state_dict({name: torch.as_tensor(array) for name, array in frozen["weights"].items()})
@@ -114,45 +134,45 @@ class FrozenModel:
             )
 
     @torch.no_grad()
-    def __call__(self, observations: Batch, deterministic: bool, masks: np.ndarray | None = None) -> Law:
+    def __call__(self, observations: Batch, deterministic: bool, masks: np.ndarray | None = None) -> Distribution:
         policy, observed, space = self.policy, self.policy.observation_space, self.policy.action_space
         if masks is None and isinstance(policy, MaskableActorCriticPolicy):
             raise ValueError(
                 "MaskablePPO acts through action masks, and there are none here, so it would take forbidden actions. "
-                "Run it in an environment that has action_masks(), or pass a function that works out the masks from "
-                "the observations and returns model.policy.get_distribution(observations, masks).distribution."
+                "Run it in an environment that has action_masks(), or wrap in FixedPolicy a function that works out the "
+                "masks and returns model.policy.get_distribution(observations, masks).distribution."
             )
         observations = normalise(as_batch(observations, observed), self.statistics, observed)
         if not (deterministic or isinstance(policy, _DETERMINISTIC)):
-            return self._stochastic_law(observations, masks)
-        law = certain_law(space, self._best_actions(observations, masks))
+            return self._stochastic(observations, masks)
+        distribution = certain(space, self._best_actions(observations, masks))
         if deterministic or not self.exploration_rate:
-            return law
-        return Mixture(law, uniform_law(space, batch_size(observations), masks), self.exploration_rate)
+            return distribution
+        return Mixture(distribution, uniform_over(space, batch_size(observations), masks), self.exploration_rate)
 
     def _best_actions(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
         if masks is None:
             return self.policy.predict(observations, deterministic=True)[0].reshape(batch_size(observations), -1)
         if isinstance(self.policy, _DETERMINISTIC):
             return np.where(masks, self._scores(as_tensors(observations)).numpy(), -np.inf).argmax(axis=1)[:, None]
-        return self._stochastic_law(observations, masks).mode()
+        return self._stochastic(observations, masks).mode()
 
     def _scores(self, observations: Batch) -> torch.Tensor:
         """The numbers, one for each Discrete action, of which a greedy policy takes the largest."""
         policy: Any = self.policy
         if isinstance(policy, ARSPolicy):
             return policy.action_net(policy.extract_features(observations, policy.features_extractor))  # type: ignore[arg-type]
-        return (
-            policy.q_net(observations) if isinstance(policy, DQNPolicy) else policy.quantile_net(observations).mean(1)
-        )
+        if isinstance(policy, DQNPolicy):
+            return policy.q_net(observations)
+        return policy.quantile_net(observations).mean(1)
 
-    def _stochastic_law(self, observations: Batch, masks: np.ndarray | None) -> Law:
-        space, distribution = self.policy.action_space, self._distribution(as_tensors(observations), masks)
+    def _stochastic(self, observations: Batch, masks: np.ndarray | None) -> Distribution:
+        space, distribution = self.policy.action_space, self._from_torch(as_tensors(observations), masks)
         if self.policy.squash_output:
             return Gaussian(space, distribution, squashed=True)
-        return allowed_only(as_law(distribution, space, batch_size(observations)), masks)
+        return allowed_only(as_distribution(distribution, space, batch_size(observations)), masks)
 
-    def _distribution(self, observations: Batch, masks: np.ndarray | None) -> Any:
+    def _from_torch(self, observations: Batch, masks: np.ndarray | None) -> Any:
         """The torch distribution before any squashing, or a list with one for each component."""
         policy: Any = self.policy
         if isinstance(policy, _MASKABLE):

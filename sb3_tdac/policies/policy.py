@@ -1,7 +1,9 @@
-"""Target and behaviour policies, in whatever form the user has them."""
+"""Policies without a memory, and the distribution of their actions at any observations."""
 
 import math
-from typing import Any
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,20 +12,24 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_tdac.core.actions.laws import Law, Mixture, allowed_only, certain_law, split_masks, uniform_law
-from sb3_tdac.core.actions.reading import as_law
+from sb3_tdac.core.actions.rows import COMPOSITE
 from sb3_tdac.core.errors import check_flag, check_range
 from sb3_tdac.core.spaces import Batch, as_tensors, batch_size, choices
+from sb3_tdac.policies.distributions import Distribution, Mixture, allowed_only, certain, split_masks, uniform_over
+from sb3_tdac.policies.from_torch import as_distribution
 from sb3_tdac.policies.frozen_model import FrozenModel, freeze
+from sb3_tdac.policies.rules import UserRule
 from sb3_tdac.policies.state_table import StateTable
+
+TABLES = (np.ndarray, list, tuple, torch.Tensor)
 
 
 class FixedPolicy:
     """
     A policy that no longer learns. A model is copied at once, so training it further changes nothing here.
 
-    :param model: A trained SB3, sb3-contrib or STAC model; an ``[n_states, n_actions]`` table; or a function from a
-        batch of observations, as tensors, to a ``torch.distributions.Distribution`` or to a batch of actions.
+    :param model: A trained model of this package, SB3 or sb3-contrib; an ``[n_states, n_actions]`` table; or a function
+        from a batch of observations, as tensors, to a ``torch.distributions.Distribution`` or to a batch of actions.
     :param deterministic: Whether to take the action of ``predict(deterministic=True)``.
     :param epsilon: The probability of a uniformly random action instead.
     :param vec_normalize: The wrapper that a model was trained under. Its statistics are copied, never changed.
@@ -39,17 +45,51 @@ class FixedPolicy:
             self._source = freeze(model, vec_normalize)
         elif vec_normalize is not None:
             raise ValueError("vec_normalize applies only to a trained model. Normalise inside your own function.")
-        elif isinstance(model, np.ndarray | list | tuple | torch.Tensor):
+        elif isinstance(model, TABLES):
             self._source = np.array(np.asarray(model), dtype=np.float64)
-        elif isinstance(model, BasePolicy) or not (callable(model) or model is None):
-            raise TypeError(
-                f"A {type(model).__name__} cannot be used as a policy here. Pass a trained model (not its .policy or "
-                "its file name), a table of probabilities, or a function."
-            )
+        elif model is not None:
+            check_callable(model)
+
+
+def check_callable(policy: Any) -> None:
+    if isinstance(policy, BasePolicy | type) or not callable(policy):
+        hint = " Load a saved model first." if isinstance(policy, str | os.PathLike) else ""
+        raise TypeError(
+            f"The policy is {policy!r:.80}, which chooses no actions. Pass a trained model (not its .policy), a table "
+            f"of probabilities, or a function from one observation to one action.{hint}"
+        )
+
+
+class _OfOneObservation(NamedTuple):
+    """Marks a function that the user gave bare."""
+
+    function: Callable[..., Any]
+
+
+def as_fixed(policy: Any) -> FixedPolicy:
+    """A policy in any form. ``None`` is the uniform one, and a bare function takes one observation."""
+    if isinstance(policy, FixedPolicy):
+        return policy
+    fixed = FixedPolicy(policy)
+    if callable(policy):
+        fixed._source = _OfOneObservation(policy)
+    return fixed
+
+
+def own_spaces(policy: FixedPolicy) -> tuple[Any, Any]:
+    """The observation and action spaces of a trained model; ``None`` for any other policy."""
+    source = policy._source
+    known = source["arguments"] if isinstance(source, dict) else {}
+    return known.get("observation_space"), known.get("action_space")
 
 
 class BoundPolicy:
-    """A :class:`FixedPolicy` together with the spaces that it acts in. ``None`` stands for the uniform policy."""
+    """
+    Whatever :func:`as_fixed` takes, together with the spaces that it acts in.
+
+    :param states: The ``features`` and ``terminal`` flags of a finite MDP, by which a table finds its rows.
+    :ivar source: A ``FrozenModel``, a ``StateTable``, a ``UserRule``, a function of a batch, or ``None``.
+    """
 
     def __init__(
         self,
@@ -58,7 +98,12 @@ class BoundPolicy:
         action_space: spaces.Space,
         states: tuple[np.ndarray, np.ndarray] | None,
     ) -> None:
-        self.fixed = policy if isinstance(policy, FixedPolicy) else FixedPolicy(policy)
+        if isinstance(action_space, COMPOSITE):
+            raise ValueError(
+                f"Actions in {action_space} have several parts, whose probabilities a FixedPolicy cannot give. Pass "
+                "the model itself, or a function from one observation to one action."
+            )
+        self.fixed = as_fixed(policy)
         self.space = action_space
         self._shape = action_space.shape or ()
         self.source = self.fixed._source
@@ -67,31 +112,45 @@ class BoundPolicy:
             self.source.check_spaces(observation_space, action_space)
         elif isinstance(self.source, np.ndarray):
             self.source = StateTable(self.source, observation_space, action_space, states)
+        elif isinstance(self.source, _OfOneObservation):
+            self.source = UserRule(self.source.function, action_space)
+            if self.source.resets:
+                raise ValueError(
+                    "The controller has a reset() method, so it has a memory, and its actions depend on earlier steps, "
+                    "which a transition does not hold. Score it on a simulator with simulate_policies, or put what it "
+                    "remembers into the observation."
+                )
 
-    def __call__(self, observations: Batch, masks: np.ndarray | None = None) -> Law:
+    def __call__(self, observations: Batch, masks: np.ndarray | None = None) -> Distribution:
         """
         :param masks: sb3-contrib's flat mask for each row. The policy's probabilities, and those of its random actions,
             are each restricted to the allowed actions and renormalised; a deterministic one takes its best of them.
         """
-        n_rows, deterministic, epsilon = batch_size(observations), self.fixed.deterministic, self.fixed.epsilon
-        masks = None if masks is None else _checked_masks(masks, self.space, n_rows)
+        n_rows = batch_size(observations)
+        if masks is not None:
+            masks = _checked_masks(masks, self.space, n_rows)
         if isinstance(self.source, FrozenModel):
-            law = self.source(observations, deterministic, masks)
+            distribution = self.source(observations, self.fixed.deterministic, masks)
         else:
-            law = allowed_only(self._plain_law(observations, n_rows), masks)
-            law = certain_law(self.space, law.mode()) if deterministic else law
-        return Mixture(law, uniform_law(self.space, n_rows, masks), epsilon) if epsilon else law
+            distribution = allowed_only(self._unrestricted(observations, masks), masks)
+            if self.fixed.deterministic:
+                distribution = certain(self.space, distribution.mode())
+        if self.fixed.epsilon:
+            return Mixture(distribution, uniform_over(self.space, n_rows, masks), self.fixed.epsilon)
+        return distribution
 
-    def _plain_law(self, observations: Batch, n_rows: int) -> Law:
+    def _unrestricted(self, observations: Batch, masks: np.ndarray | None) -> Distribution:
         if self.source is None:
-            return uniform_law(self.space, n_rows)
+            return uniform_over(self.space, batch_size(observations))
         if isinstance(self.source, StateTable):
             return self.source(observations)
         with torch.no_grad():
-            return as_law(self.source(as_tensors(observations)), self.space, n_rows)
+            if isinstance(self.source, UserRule):
+                return certain(self.space, as_rows(self.source(observations, masks)))
+            return as_distribution(self.source(as_tensors(observations)), self.space, batch_size(observations))
 
     def uniform(self, n_rows: int, generator: np.random.Generator) -> np.ndarray:
-        """The draws that :meth:`Law.sample` takes."""
+        """The draws that :meth:`Distribution.sample` takes."""
         return generator.random((n_rows, math.prod(self._shape) + 1))
 
     def as_actions(self, rows: np.ndarray) -> np.ndarray:
@@ -105,7 +164,8 @@ class BoundPolicy:
 def _checked_masks(masks: np.ndarray, space: spaces.Space, n_rows: int) -> np.ndarray:
     if isinstance(space, spaces.Box):
         raise ValueError(f"Actions in {space} cannot be masked. Use Discrete, MultiDiscrete or MultiBinary actions.")
-    masks, sizes = np.asarray(masks, dtype=bool), choices(space)[0]
+    masks = np.asarray(masks, dtype=bool)
+    sizes = choices(space)[0]
     if masks.shape != (n_rows, sizes.sum()):
         raise ValueError(
             f"The action masks have shape {masks.shape}, which does not fit {n_rows} observations and {space}. "

@@ -3,7 +3,7 @@
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.core.actions.laws import Choices
+from sb3_tdac.policies.distributions import Choices
 from sb3_tdac.core.spaces import choices
 from tdac_envs.tables import probability_table
 

@@ -1,6 +1,7 @@
 """Making SB3's plain ``EvalCallback`` safe on tasks that have masks, or that never end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from inspect import Parameter
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,12 +11,23 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from sb3_tdac.core.errors import warn
 from sb3_tdac.sb3.boundary import has_masks, mask_reader
-from sb3_tdac.sb3.scoring import takes_masks
+from tdac_envs.stdlib import signature
 
 LONGEST_EPISODE = 50_000  # steps of an evaluation in which no episode ends, after which the user is told
 
 
-class _Examinee:
+def parameters_of(function: Any) -> Mapping[str, Parameter]:
+    try:
+        return signature(function).parameters
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return {}
+
+
+def takes_masks(model: Any) -> bool:
+    return "action_masks" in parameters_of(model.predict)
+
+
+class _GuardedModel:
     """Stands in for the model inside one callback. Its ``predict`` knows that callback's environment."""
 
     def __init__(self, model: Any, callback: EvalCallback) -> None:
@@ -55,7 +67,7 @@ def _evaluations(callback: BaseCallback | None) -> Iterator[EvalCallback]:
 def guarding_evaluations(hooks: BaseCallback, model: Any) -> Iterator[None]:
     callbacks = [callback for callback in _evaluations(hooks) if getattr(callback, "model", None) is model]
     for callback in callbacks:
-        callback.model = _Examinee(model, callback)  # type: ignore[assignment]
+        callback.model = _GuardedModel(model, callback)  # type: ignore[assignment]
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ from sb3_tdac.evaluation.intervals import checks
 from sb3_tdac.evaluation.intervals.features import Columns
 from sb3_tdac.evaluation.intervals.fixed_point import Fit
 from sb3_tdac.evaluation.intervals.rounds import fit_in_rounds
-from sb3_tdac.evaluation.intervals.sample import LawAt, Problem
+from sb3_tdac.evaluation.intervals.sample import PolicyAt, Problem
 from sb3_tdac.evaluation.intervals.support import unsupported
 from sb3_tdac.evaluation.intervals.targets import Target, as_amounts, as_labels, logged_target, with_densities
 from sb3_tdac.evaluation.intervals.trees import local_means, predict_actions
@@ -85,16 +85,16 @@ class Assessor:
         doubts = checks.memory(self.problem, target.ratios, found, drift, checks.MEMORY)
         return self._assessment(target, found, drift, doubts)
 
-    def __call__(self, law_at: LawAt) -> Assessment:
+    def __call__(self, policy_at: PolicyAt) -> Assessment:
         problem, space = self.problem, self.problem.action_space
         if isinstance(space, spaces.Discrete):
-            target = as_labels(problem, law_at, self._predicted, int(space.start))
+            target = as_labels(problem, policy_at, self._predicted, int(space.start))
         else:
-            target = with_densities(problem, law_at, as_amounts(problem, law_at))
+            target = with_densities(problem, policy_at, as_amounts(problem, policy_at))
         found, drift = fit_in_rounds(problem, self._columns, target)
         doubts, graded = checks.propensities(problem, target, found), False
         if problem.ordered and self._is_graded(target):
-            smooth, its_drift = fit_in_rounds(problem, self._columns, amounts := as_amounts(problem, law_at))
+            smooth, its_drift = fit_in_rounds(problem, self._columns, amounts := as_amounts(problem, policy_at))
             noise = problem.units.noise(smooth.pulls - found.pulls)
             if graded := abs(smooth.value - found.value) < noise.reach(checks.FALSE_ALARMS):
                 target, found, drift = amounts._replace(drawn=target.drawn), smooth, its_drift

@@ -8,14 +8,14 @@ from typing import NamedTuple, Self
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.core.actions.laws import Law
+from sb3_tdac.policies.distributions import Distribution
 from sb3_tdac.evaluation.intervals.units import Units
 
 LEAST_ROWS = 10
 CHUNK_ROWS = 2048
 
-# A policy: its law at some of a sample's points.
-LawAt = Callable[[np.ndarray], Law]
+# A policy: its distribution at some of a sample's points.
+PolicyAt = Callable[[np.ndarray], Distribution]
 
 
 class Sample(NamedTuple):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_tdac.core.actions.laws import Law
-from sb3_tdac.evaluation.intervals.sample import LawAt, Problem, chunks
+from sb3_tdac.policies.distributions import Distribution
+from sb3_tdac.evaluation.intervals.sample import PolicyAt, Problem, chunks
 from sb3_tdac.evaluation.intervals.trees import calibrated
 from sb3_tdac.evaluation.intervals.units import effective_count
 
@@ -46,7 +46,7 @@ def logged_target(problem: Problem) -> Target:
     return Target(ones, True, ones, none[: sample.n_rows], none, 0, sample.actions)
 
 
-def as_labels(problem: Problem, law_at: LawAt, predicted: np.ndarray, first: int) -> Target:
+def as_labels(problem: Problem, policy_at: PolicyAt, predicted: np.ndarray, first: int) -> Target:
     """
     No action says anything of another, and its code is its indicator.
 
@@ -54,7 +54,7 @@ def as_labels(problem: Problem, law_at: LawAt, predicted: np.ndarray, first: int
     :param first: The lowest action of the space.
     """
     sample, n_rows = problem.sample, problem.sample.n_rows
-    table = np.concatenate([law_at(part).table().astype(np.float32) for part in chunks(np.arange(len(sample.points)))])
+    table = np.concatenate([policy_at(part).table().astype(np.float32) for part in chunks(np.arange(len(sample.points)))])
     taken, wanted, logged = sample.actions[:, 0].astype(np.int64) - first, table[:n_rows], sample.log_propensities
     agreement = wanted[np.arange(n_rows), taken].astype(float)
     ratios = agreement / (calibrated(predicted, wanted, taken) if logged is None else np.exp(logged).clip(1e-30))
@@ -65,12 +65,12 @@ def as_labels(problem: Problem, law_at: LawAt, predicted: np.ndarray, first: int
     return Target(ratios, True, agreement, taken[:, None] == coded, table[:, coded], len(coded), drawn)
 
 
-def as_amounts(problem: Problem, law_at: LawAt) -> Target:
+def as_amounts(problem: Problem, policy_at: PolicyAt) -> Target:
     """Near amounts are alike. The code measures an amount from the policy's own, so it follows any policy."""
     sample, generator, n_rows = problem.sample, problem.generator(), problem.sample.n_rows
     centre, scale, parts = sample.actions.mean(axis=0), spread_of(sample.actions), []
     for points in chunks(np.arange(len(sample.points))):
-        draws = (_draws(law_at(points), len(points), len(scale), generator) - centre) / scale
+        draws = (_draws(policy_at(points), len(points), len(scale), generator) - centre) / scale
         own, taken = draws.mean(axis=0), (sample.actions[points[points < n_rows]] - centre) / scale
         nearness = np.exp(-((draws[:, : len(taken)] - taken) ** 2).mean(axis=2) / (2 * BANDWIDTH**2)).mean(axis=0)
         mean_codes = np.mean([_code(draw, own) for draw in draws], axis=0)
@@ -80,12 +80,12 @@ def as_amounts(problem: Problem, law_at: LawAt) -> Target:
     return Target(nearness, False, nearness, codes, mean_codes, 2 * len(scale), drawn * scale + centre)
 
 
-def with_densities(problem: Problem, law_at: LawAt, target: Target) -> Target:
+def with_densities(problem: Problem, policy_at: PolicyAt, target: Target) -> Target:
     """Random amounts have true ratios, if the logger's densities are known and enough rows count."""
     sample = problem.sample
-    if sample.log_propensities is None or not law_at(np.arange(1)).has_density:
+    if sample.log_propensities is None or not policy_at(np.arange(1)).has_density:
         return target
-    densities = [law_at(rows).log_prob(sample.actions[rows]) for rows in chunks(np.arange(sample.n_rows))]
+    densities = [policy_at(rows).log_prob(sample.actions[rows]) for rows in chunks(np.arange(sample.n_rows))]
     ratios = np.exp((np.concatenate(densities) - sample.log_propensities).clip(max=70))
     return target._replace(ratios=ratios, exact=True) if effective_count(ratios) >= ENOUGH_RATIOS else target
 
@@ -94,11 +94,11 @@ def spread_of(actions: np.ndarray) -> np.ndarray:
     return np.where(np.ptp(actions, axis=0) > 0, actions.std(axis=0), 1e-3 * np.abs(actions[0]) + 1e-9)
 
 
-def _draws(law: Law, n_points: int, width: int, generator: np.random.Generator) -> np.ndarray:
+def _draws(distribution: Distribution, n_points: int, width: int, generator: np.random.Generator) -> np.ndarray:
     """Each component's draws are evenly spread from a random offset, so their mean is close, and unbiased."""
     offsets = generator.random((n_points, width + 1))
     steps = generator.random((N_DRAWS, width + 1)).argsort(axis=0) / N_DRAWS
-    draws = np.array([law.sample((offsets + step) % 1) for step in steps])
+    draws = np.array([distribution.sample((offsets + step) % 1) for step in steps])
     return draws[:1] if (draws == draws[0]).all() else draws
 
 

@@ -1,5 +1,6 @@
-"""The laws of Box actions that are drawn from a torch distribution, and then clipped, squashed or rounded."""
+"""Reads what a function or an SB3 policy returns, which is a torch distribution or actions, as a distribution."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import torch
 from gymnasium import spaces
 from torch import distributions as td
 
-from sb3_tdac.core.actions.laws import EDGE, Clipped, Law
+from sb3_tdac.core.actions.distributions import GatedActions
 from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
-from sb3_tdac.core.spaces import bounds
+from sb3_tdac.core.spaces import bounds, choices
+from sb3_tdac.policies.distributions import EDGE, Choices, Clipped, Distribution, Gated, certain, is_integer_box
 
 
 class Gaussian(Clipped):
@@ -88,7 +90,7 @@ class FromTorch(Clipped):
         return np.where(inside, _array(function(torch.as_tensor(np.where(inside, values, median)))), np.nan)
 
 
-class RoundedGaussian(Law):
+class RoundedGaussian(Distribution):
     """A Gaussian, truncated or not, whose draws go to the nearest whole number in an integer Box."""
 
     def __init__(self, space: spaces.Space, normal: td.Normal | TruncatedNormal) -> None:
@@ -118,3 +120,87 @@ class RoundedGaussian(Law):
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().cpu().double().numpy()
+
+
+def as_distribution(result: Any, space: spaces.Space, n_rows: int) -> Distribution:
+    """
+    :param result: A distribution, a list with one for each discrete component, or the actions themselves.
+    """
+    shape = (n_rows, math.prod(space.shape or ()))
+    if isinstance(result, GatedActions):
+        main, chance = as_distribution(result.inner.distribution, space, n_rows), result.logit.detach().sigmoid()
+        return Gated(main, result.rest.cpu().numpy(), chance.cpu().numpy(), result.is_countable)
+    if isinstance(result, np.ndarray | torch.Tensor):
+        actions = np.asarray(result)
+        if actions.size != math.prod(shape):
+            raise _misfit(f"an array of shape {actions.shape}", space, n_rows)
+        return certain(space, actions.reshape(shape))
+    parts = result if isinstance(result, list | tuple) else [result]
+    if not all(isinstance(part, td.Distribution) for part in parts):
+        raise _misfit(f"a {type(result).__name__}", space, n_rows)
+    parts = [_componentwise(part) for part in parts]
+    try:
+        return _box_distribution(parts, space, shape) if isinstance(space, spaces.Box) else _discrete_distribution(parts, space, shape)
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        raise _misfit(repr(result), space, n_rows) from error
+
+
+def _componentwise(distribution: Any) -> Any:
+    if isinstance(distribution, td.Independent):
+        return _componentwise(distribution.base_dist)
+    if type(distribution) is td.TransformedDistribution and distribution.event_shape:
+        return td.TransformedDistribution(_componentwise(distribution.base_dist), distribution.transforms)
+    if isinstance(distribution, td.MultivariateNormal) and not distribution.scale_tril.tril(-1).any():
+        return td.Normal(distribution.mean, distribution.stddev)
+    return distribution
+
+
+def _rows(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """A parameter with one row for each observation. One without rows holds for them all."""
+    tensor = tensor.cpu()
+    return tensor.reshape(shape) if tensor.numel() == math.prod(shape) else tensor.reshape(1, -1).expand(shape)
+
+
+def _box_distribution(parts: list[Any], space: spaces.Space, shape: tuple[int, int]) -> Distribution:
+    (distribution,) = parts
+    if isinstance(distribution, td.Normal):
+        distribution = td.Normal(_rows(distribution.loc, shape), _rows(distribution.scale, shape))
+    if is_integer_box(space):
+        if not isinstance(distribution, td.Normal | TruncatedNormal):
+            raise TypeError("only a Gaussian is rounded")
+        return RoundedGaussian(space, distribution)
+    if isinstance(distribution, td.Normal):
+        return Gaussian(space, distribution)
+    if distribution.event_shape or isinstance(distribution, td.Categorical | td.Bernoulli):
+        raise TypeError("clipping is defined only for independent continuous components")
+    return FromTorch(space, distribution if isinstance(distribution, TruncatedNormal) else distribution.expand(shape))
+
+
+def _discrete_distribution(parts: list[Any], space: spaces.Space, shape: tuple[int, int]) -> Distribution:
+    sizes, starts = choices(space)
+    tables = [_probabilities(part) for part in parts]
+    if len(tables) != len(sizes):
+        (joint,) = tables
+        tables = list(_rows(joint, (shape[0], int(sizes.sum()))).split(sizes.tolist(), dim=1))
+    if [table.shape[-1] for table in tables] != sizes.tolist():
+        raise TypeError("wrong number of actions")
+    arrays = [_rows(table, (shape[0], table.shape[-1])).double().numpy() for table in tables]
+    return Choices([array / array.sum(axis=1, keepdims=True) for array in arrays], starts)
+
+
+def _probabilities(part: Any) -> torch.Tensor:
+    """From the logits where it was given those: a mask may leave only actions whose float32 probability is 0."""
+    binary = isinstance(part, td.Bernoulli)
+    if "logits" in vars(part) and "probs" not in vars(part):
+        logits = part.logits.double()
+        return torch.stack([-logits, logits], -1).sigmoid() if binary else logits.softmax(-1)
+    return torch.stack([1 - part.probs, part.probs], -1) if binary else part.probs
+
+
+def _misfit(what: str, space: spaces.Space, n_rows: int) -> ValueError:
+    general = "a torch distribution of independent components, such as Categorical or Normal"
+    wanted = "actions, or a Normal to be rounded" if is_integer_box(space) else general
+    return ValueError(
+        f"For {n_rows} observations the policy returned {what}, which does not describe actions in {space}. Return "
+        f"{wanted}, with a row for each observation."
+    )
