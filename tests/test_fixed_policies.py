@@ -161,7 +161,11 @@ NEVER = np.where(np.arange(5)[:, None] == 3, [1, 0], 0.5)
     ("env", "policies", "message"),
     [
         (garnet(), lambda: (UNIFORM, NEVER), "action 1 in state 3 with probability 0.5"),
-        (Toy(), lambda: (FixedPolicy(None), FixedPolicy(lambda o: np.zeros(len(o)))), "action 1 in the state observed as"),
+        (
+            Toy(),
+            lambda: (FixedPolicy(None), FixedPolicy(lambda o: np.zeros(len(o)))),
+            "action 1 in the state observed as",
+        ),
         (TWINS, lambda: (np.eye(2), None), "States 0 and 1 have the same features"),
         (Toy(), lambda: (UNIFORM, None), "as a function"),
         (Toy(), lambda: (FixedPolicy(lambda _: td.Categorical(torch.ones(3))), None), "does not describe actions"),

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.policies.distributions import Choices, Distribution, Mixture, Point, allowed_only, uniform_over
 from sb3_tdac.core.errors import Doubt
 from sb3_tdac.core.spaces import take
 from sb3_tdac.evaluation.intervals.sample import PolicyAt
 from sb3_tdac.evaluation.rows import LogRows
 from sb3_tdac.logs.layout import Layout
+from sb3_tdac.policies.distributions import Choices, Distribution, Mixture, Point, allowed_only, uniform_over
 from sb3_tdac.policies.frozen_model import FrozenModel
 from sb3_tdac.policies.policy import BoundPolicy, FixedPolicy
 from sb3_tdac.policies.rules import UserRule
@@ -25,13 +25,13 @@ _UNMASKED = (
 
 class Candidates:
     """
-    Collects the policies. ``labels`` are the table's actions, and then any others that some policy takes. ``distributions``
+    Collects the policies. ``labels`` are the table's actions, and then any others that some policy takes. ``policies``
     may be called once all are added. ``notes`` say how a model's numbers were matched with the table's labels.
     """
 
     def __init__(self, rows: LogRows) -> None:
         self.rows, self.labels = rows, list(rows.layout.action_labels) if rows.layout else []
-        self.distributions: dict[str, PolicyAt] = {}
+        self.policies: dict[str, PolicyAt] = {}
         self.notes: dict[str, list[str]] = {}
         self.warnings: dict[str, list[Doubt]] = {}
 
@@ -49,7 +49,7 @@ class Candidates:
         else:
             policy_at = self._model(name, bound, rows.layout)
         unmasked = rows.masks is None and isinstance(bound.source, FrozenModel) and bound.source.learnt_under_masks
-        self.distributions[name], self.warnings[name] = policy_at, [Doubt(_UNMASKED, "masks")] * unmasked
+        self.policies[name], self.warnings[name] = policy_at, [Doubt(_UNMASKED, "masks")] * unmasked
 
     def _ask(self, bound: BoundPolicy, some: np.ndarray) -> Distribution:
         return self.rows.under_masks(partial(bound, take(self.rows.observations, some)), some)

@@ -10,7 +10,7 @@ import numpy as np
 from sb3_tdac.core.errors import Doubt, check_choice, check_flag, check_range
 from sb3_tdac.evaluation.candidates import Candidates
 from sb3_tdac.evaluation.groups import split
-from sb3_tdac.evaluation.intervals.sample import LEAST_ROWS, PolicyAt, Names, Problem
+from sb3_tdac.evaluation.intervals.sample import LEAST_ROWS, Names, PolicyAt, Problem
 from sb3_tdac.evaluation.progress import progress
 from sb3_tdac.evaluation.report import Heading, Report
 from sb3_tdac.evaluation.rows import LogRows
@@ -65,7 +65,7 @@ def evaluate_policies(
     number = int(np.random.default_rng(seed).integers(2**63))
     problem = Problem(rows.sample(), candidates.action_space, discount, number, names, rows.may_be_amounts)
     with progress(shown, (len(fixed) + 1) * (len(members) + 1), "Evaluating", " policies") as bar:
-        judged, logged = _judge(problem, candidates, candidates.distributions, baseline, 1, bar.update)
+        judged, logged = _judge(problem, candidates, candidates.policies, baseline, 1, bar.update)
         groups = {
             label: _group(problem, some, candidates, baseline, len(members), bar.update)
             for label, some in members.items()
@@ -154,9 +154,11 @@ def _group(
     if sample.n_rows < LEAST_ROWS or not sample.weights[sample.starts].any():
         doubt = Doubt(f"The group has {_count(sample.n_rows, 'transition')}, too few for any interval.", "few_rows")
         unknown = Result(np.nan, (-np.inf, np.inf), np.nan, (-np.inf, np.inf), "unclear", 0.0, [doubt])
-        return Report(dict.fromkeys(candidates.distributions, Row(unknown)), baseline, Heading("No value", ""), unknown)
+        return Report(dict.fromkeys(candidates.policies, Row(unknown)), baseline, Heading("No value", ""), unknown)
     problem = replace(whole, sample=sample)
-    distributions: dict[str, Any] = {name: lambda some, own=own: own(places[some]) for name, own in candidates.distributions.items()}
+    distributions: dict[str, Any] = {
+        name: lambda some, own=own: own(places[some]) for name, own in candidates.policies.items()
+    }
     judged, logged = _judge(problem, candidates, distributions, baseline, n_groups, tick)
     return Report(judged, baseline, _heading(problem, sample.n_rows), logged)
 

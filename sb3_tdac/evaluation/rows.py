@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.policies.distributions import Distribution
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.errors import Doubt
 from sb3_tdac.core.spaces import check_spaces, take
@@ -15,6 +13,7 @@ from sb3_tdac.evaluation.intervals.rows import ArrangedRows
 from sb3_tdac.evaluation.intervals.sample import LEAST_ROWS, Sample
 from sb3_tdac.logs.columns import action_space_of, check_size, observation_space_of
 from sb3_tdac.logs.transitions import Transitions, provenance_of
+from sb3_tdac.policies.distributions import Distribution
 from sb3_tdac.policies.policy import FixedPolicy, own_spaces
 
 MOST_LENDERS = 20_000  # rows, among which a like state is sought

@@ -5,15 +5,11 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_tdac.core.actions.rows import ActionRows
-from sb3_tdac.core.checks import GivenAction, Misfit
+from sb3_tdac.core.checks import Misfit
 from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.record import CONTINUED, TRUNCATED, Steps
-from sb3_tdac.core.spaces import Batch, batch_size, bounds, choices, map_batch, take
 from sb3_tdac.logs.history import history_of
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.policies.players import as_player

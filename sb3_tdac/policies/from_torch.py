@@ -140,7 +140,11 @@ def as_distribution(result: Any, space: spaces.Space, n_rows: int) -> Distributi
         raise _misfit(f"a {type(result).__name__}", space, n_rows)
     parts = [_componentwise(part) for part in parts]
     try:
-        return _box_distribution(parts, space, shape) if isinstance(space, spaces.Box) else _discrete_distribution(parts, space, shape)
+        return (
+            _box_distribution(parts, space, shape)
+            if isinstance(space, spaces.Box)
+            else _discrete_distribution(parts, space, shape)
+        )
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise _misfit(repr(result), space, n_rows) from error
 

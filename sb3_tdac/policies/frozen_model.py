@@ -23,8 +23,8 @@ from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.spaces import Batch, as_batch, as_tensors, batch_size, bounds, choices
 from sb3_tdac.policies.distributions import Distribution, Mixture, allowed_only, certain, is_integer_box, uniform_over
 from sb3_tdac.policies.from_torch import Gaussian, as_distribution
-from sb3_tdac.sb3.evaluations import parameters_of
 from sb3_tdac.policies.statistics import copy_statistics, normalise
+from sb3_tdac.sb3.evaluations import parameters_of
 from sb3_tdac.sb3.policy import ActingPolicy
 
 _DETERMINISTIC = (TD3Policy, ARSPolicy, DQNPolicy, QRDQNPolicy)
@@ -139,7 +139,7 @@ class FrozenModel:
         if masks is None and isinstance(policy, MaskableActorCriticPolicy):
             raise ValueError(
                 "MaskablePPO acts through action masks, and there are none here, so it would take forbidden actions. "
-                "Run it in an environment that has action_masks(), or wrap in FixedPolicy a function that works out the "
+                "Run it in an environment that has action_masks(), or wrap in FixedPolicy a function that finds the "
                 "masks and returns model.policy.get_distribution(observations, masks).distribution."
             )
         observations = normalise(as_batch(observations, observed), self.statistics, observed)

@@ -119,7 +119,7 @@ class UserRule:
     ) -> np.ndarray:
         """A checked action for each row, each from its own of the ``functions``."""
         own = map_batch(np.array, observations)  # A rule may change its argument.
-        actions = np.empty((len(functions), *self.space.shape or ()), self.space.dtype or object)
+        actions = np.empty((len(functions), *(self.space.shape or ())), self.space.dtype or object)
         self.n_clipped = 0
         for row, function in enumerate(functions):
             mask = None if masks is None else masks[row]
@@ -147,7 +147,9 @@ class UserRule:
         self._n_calls += 1
         if self._n_calls <= N_RECHECKED:
             rows = np.arange(min(len(actions), 16))[::-1]
-            again = self.act([self.function] * len(rows), take(observations, rows), masks if masks is None else masks[rows])
+            again = self.act(
+                [self.function] * len(rows), take(observations, rows), masks if masks is None else masks[rows]
+            )
             if not np.allclose(again, actions[rows]):
                 raise ValueError(
                     "The rule chose differently when it was asked again at the same observation, so it has a memory "

@@ -3,8 +3,8 @@
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.policies.distributions import Choices
 from sb3_tdac.core.spaces import choices
+from sb3_tdac.policies.distributions import Choices
 from tdac_envs.tables import probability_table
 
 

@@ -1,8 +1,8 @@
 """Making SB3's plain ``EvalCallback`` safe on tasks that have masks, or that never end."""
 
 from collections.abc import Iterator, Mapping
-from inspect import Parameter
 from contextlib import contextmanager
+from inspect import Parameter
 from typing import Any
 
 import numpy as np

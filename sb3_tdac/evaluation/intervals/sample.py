@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.policies.distributions import Distribution
 from sb3_tdac.evaluation.intervals.units import Units
+from sb3_tdac.policies.distributions import Distribution
 
 LEAST_ROWS = 10
 CHUNK_ROWS = 2048

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_tdac.policies.distributions import Distribution
 from sb3_tdac.evaluation.intervals.sample import PolicyAt, Problem, chunks
 from sb3_tdac.evaluation.intervals.trees import calibrated
 from sb3_tdac.evaluation.intervals.units import effective_count
+from sb3_tdac.policies.distributions import Distribution
 
 MOST_CODED = 64  # Discrete actions that have features of their own
 N_DRAWS = 16  # that stand for a random amount
@@ -54,7 +54,9 @@ def as_labels(problem: Problem, policy_at: PolicyAt, predicted: np.ndarray, firs
     :param first: The lowest action of the space.
     """
     sample, n_rows = problem.sample, problem.sample.n_rows
-    table = np.concatenate([policy_at(part).table().astype(np.float32) for part in chunks(np.arange(len(sample.points)))])
+    table = np.concatenate(
+        [policy_at(part).table().astype(np.float32) for part in chunks(np.arange(len(sample.points)))]
+    )
     taken, wanted, logged = sample.actions[:, 0].astype(np.int64) - first, table[:n_rows], sample.log_propensities
     agreement = wanted[np.arange(n_rows), taken].astype(float)
     ratios = agreement / (calibrated(predicted, wanted, taken) if logged is None else np.exp(logged).clip(1e-30))
