@@ -292,7 +292,7 @@ def test_rows_that_cross_an_automatic_reset_are_warned_of_and_left_out():
     columns = dict(zip(names, map(np.concatenate, zip(*steps, strict=True)), strict=True))
     with pytest.warns(UserWarning, match="automatic reset"):
         log = Transitions(**columns)
-    report = evaluate_policies(log, {"coin": coin}, gamma=0.95)
+    report = evaluate_policies(log, {"coin": FixedPolicy(coin)}, gamma=0.95)
     assert near(coins_value(0.95), report["coin"].value, report["coin"].interval)
     assert f"{(log.rewards == 0).sum()} rows that only cross an automatic reset are left out" in str(report)
 

@@ -11,7 +11,7 @@ import torch
 from sklearn.neural_network import MLPClassifier
 from sklearn.tree import DecisionTreeClassifier
 
-from sb3_tdac import Transitions
+from sb3_tdac import FixedPolicy, Transitions
 
 
 class Finite:
@@ -52,7 +52,7 @@ class Finite:
                 states = [self._rows[row.tobytes()] for row in observations.numpy()]
                 return torch.distributions.Categorical(torch.as_tensor(table[states]), validate_args=False)
 
-            return act
+            return FixedPolicy(act)
 
         return {name: function(table) for name, table in self.targets.items()}
 
@@ -184,7 +184,7 @@ class Regulator:
                 mean = x @ torch.tensor(gain, dtype=x.dtype)[:, None]
                 return torch.distributions.Normal(mean, spread) if spread else mean
 
-            return act
+            return FixedPolicy(act)
 
         return {name: function(*settings) for name, settings in self.GAINS.items() if name}
 
@@ -344,7 +344,7 @@ class Balance:
     gamma, GAINS = 0.95, np.array([0.1, 0.3, 3.0, 1.0], np.float32)
 
     def policies(self):
-        return {"steady": lambda x: (x @ torch.as_tensor(self.GAINS) > 0).long()}
+        return {"steady": FixedPolicy(lambda x: (x @ torch.as_tensor(self.GAINS) > 0).long())}
 
     def log(self, n_rows, seed):
         env = gym.make_vec("CartPole-v1", n_rows // 100, "vector_entry_point")
