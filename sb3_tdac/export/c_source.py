@@ -2,7 +2,7 @@
 
 SOURCE = """\
 /*
- * A policy that was learnt by sb3-tdac's STAC. It is C99, needs only <math.h> (link with -lm), and allocates nothing.
+ * A policy that was learnt by sb3-tdac. It is C99, needs only <math.h> (link with -lm), and allocates nothing.
  * Do not compile it with -ffast-math, which removes the checks for NaN.
  *
  *     #include "$file"
@@ -137,6 +137,12 @@ static double ${p}_within(double x, double low, double high) {
     return x < low ? low : x > high ? high : x;
 }
 
+/* A tie goes to the even number. Small targets, such as AVR, have no function for this. */
+static double ${p}_nearest(double x) {
+    const double up = floor(x + 0.5);
+    return up - x >= 0.5 && fabs(fmod(up, 2)) > 0 ? up - 1 : up;
+}
+
 static int ${p}_is_sound(double x, double first, long n_values) {
     return fabs(x) <= $largest && (n_values == 0 || (x >= first && x < first + (double)n_values && x <= floor(x)));
 }
@@ -233,7 +239,7 @@ static int ${p}_choose(const double *window, const unsigned char *mask, double *
         if (best < 0 || !${p}_is_sound(own[best], 0, 0)) return 0;
         const double x = ${p}_within(part->centre + part->radius * own[0], part->low, part->high);
         if (part->n_values) action[i] = part->low + (double)best;
-        else action[i] = part->is_whole ? rint(x) : part->is_single ? (float)x : x;
+        else action[i] = part->is_whole ? ${p}_nearest(x) : part->is_single ? (float)x : x;
         if (mask && part->n_values && !mask[part->mask_at]) rests = 0;
     }
     for (long i = 0; rests && i < ${P}_N_ACTIONS; i++) action[i] = ${p}_components[i].rest;

@@ -3,7 +3,6 @@
 import io
 import json
 import logging
-import warnings
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,12 @@ from gymnasium import spaces
 
 from sb3_tdac.core.errors import check_count
 from sb3_tdac.export.controller import Controller
-from sb3_tdac.export.graph import Graph
-from sb3_tdac.export.trial import Trial
+from sb3_tdac.export.graph import Agreement, Graph, action_parts
+from tdac_envs.stdlib import ignoring_warnings
 
 OLDEST_OPSET, NEWEST_OPSET = 13, 21
 USUAL_OPSET = 18  # It is also the oldest that torch's newer exporter writes.
-# ONNX has no way to raise an error, so bad input makes the last node read out of range. Runtimes print the node's name.
+# The name of the node at which bad input fails. Runtimes print it.
 REFUSAL = "bad input: a NaN, an infinity, a category outside its space, or a mask that allows nothing"
 
 
@@ -31,68 +30,60 @@ def as_onnx(controller: Controller, opset: int | None) -> bytes:
     except ImportError as error:
         raise ImportError(f"Exporting needs {error.name}. Install sb3-tdac's extra 'onnx'.") from error
     graph = Graph(controller)
-    trial = Trial(controller, holds=graph.window is not None)
-    (inputs, outputs), history = _names(graph), [np.zeros((trial.n_runs, sum(graph.history_sizes)))]
-
-    def arrays(observations: list[np.ndarray], masks: np.ndarray | None) -> list[np.ndarray]:
-        return [*observations, *([] if masks is None else [masks]), *(history if graph.window else [])]
-
-    model = _named(_trace(graph, arrays(*trial.draw()), len(outputs), opset), inputs, outputs)
-    for key, value in _metadata(controller, inputs).items():
+    agreement = Agreement(controller, graph)
+    inputs, outputs = _names(controller, graph)
+    model = _named(_trace(graph, agreement.draw()[2], len(outputs), opset), inputs, outputs)
+    metadata = {"action_repeat": controller.hold, "history": graph.n_past, "input_ranges": _ranges(controller, inputs)}
+    for key, value in metadata.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
     content = model.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-
-    def step(observations: list[np.ndarray], masks: np.ndarray | None, done: np.ndarray) -> np.ndarray:
-        if graph.window:
-            history[0][:, : done.shape[1]] = done
-        found = session.run(None, dict(zip(inputs, arrays(observations, masks), strict=True)))
-        history[:] = [found.pop()] if graph.window else []
-        return np.hstack([part.reshape(trial.n_runs, -1) for part in found])
-
-    trial.check(step)
+    agreement.check(lambda arrays: session.run(None, dict(zip(inputs, arrays, strict=True))))
     return content
 
 
-def _names(graph: Graph) -> tuple[list[str], list[str]]:
+def _names(controller: Controller, graph: Graph) -> tuple[list[str], list[str]]:
     """Of the inputs and of the outputs. Where two would be alike, the later gets an underscore."""
-    space, remembers = graph.layout.space, graph.window is not None
-    keys = list(space) if isinstance(space, spaces.Dict) else range(len(graph.layout.parts))
-    inputs = ["observations" if part.key in (None, "") else str(part.key) for part in graph.inputs]
-    inputs += ["action_masks"] * graph.has_masks + ["history"] * remembers
-    outputs = [f"actions.{key}" for key in keys] if graph.layout.is_composite else ["actions"]
+    inputs = ["observations" if part.key in (None, "") else str(part.key) for part in controller.inputs]
+    outputs = ["actions" if key is None else f"actions.{key}" for key in action_parts(controller.parts.action_space)]
+    if controller.has_masks:
+        inputs.append("action_masks")
+    if graph.n_past:
+        inputs.append("history")
+        outputs.append("next_history")
     names: list[str] = []
-    for name in inputs + outputs + ["next_history"] * remembers:
+    for name in inputs + outputs:
         while name in names:
             name += "_"
         names.append(name)
     return names[: len(inputs)], names[len(inputs) :]
 
 
-def _metadata(controller: Controller, names: list[str]) -> dict[str, Any]:
-    window, ranges = controller.parts.window, {}
-    for name, part in zip(names, controller.inputs, strict=False):
-        if part.has_range and (part.is_amount or not isinstance(part.space, spaces.Box)):
-            ranges[name] = {end: part.as_given(getattr(part, end))[0].tolist() for end in ("low", "high")}
-    return {"action_repeat": controller.hold, "history": window.length if window else 0, "input_ranges": ranges}
+def _ranges(controller: Controller, names: list[str]) -> dict[str, Any]:
+    return {
+        name: {end: part.as_given(getattr(part, end))[0].tolist() for end in ("low", "high")}
+        for name, part in zip(names, controller.inputs, strict=False)
+        if part.has_range and (part.is_amount or not isinstance(part.space, spaces.Box))
+    }
 
 
 def _trace(graph: Graph, examples: list[np.ndarray], n_outputs: int, opset: int) -> Any:
     import onnx
 
-    inputs, outputs = [f"input_{i}" for i in range(len(examples))], [f"output_{i}" for i in range(n_outputs)]
+    inputs = [f"input_{i}" for i in range(len(examples))]
+    outputs = [f"output_{i}" for i in range(n_outputs)]
     arguments = graph, (list(map(torch.from_numpy, examples)),)
     options: dict[str, Any] = {"input_names": inputs, "output_names": outputs, "opset_version": opset}
     # It would list torchvision's operators as missing, and no policy has those.
     logging.getLogger("torch.onnx._internal.exporter._registration").addFilter(_is_not_about_torchvision)
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # They are about the exporter's insides. The file itself is checked.
+    with ignoring_warnings(), torch.no_grad():  # They are about the exporter's insides. The file itself is checked.
         if opset >= USUAL_OPSET:
             shapes = ([{0: "batch"} for _ in examples],)
             program = torch.onnx.export(*arguments, dynamic_shapes=shapes, dynamo=True, verbose=False, **options)
             model = program.model_proto  # type: ignore[union-attr]
         else:
-            axes, file = {name: {0: "batch"} for name in inputs + outputs}, io.BytesIO()
+            axes = {name: {0: "batch"} for name in inputs + outputs}
+            file = io.BytesIO()
             torch.onnx.export(*arguments, file, dynamic_axes=axes, dynamo=False, **options)  # type: ignore[arg-type]
             model = onnx.load_from_string(file.getvalue())
     if (found := {one.domain: one.version for one in model.opset_import}.get("")) != opset:
