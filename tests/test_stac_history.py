@@ -1,6 +1,6 @@
 """A model with a history is one without, on a task whose observations hold the past. Everything that runs it agrees."""
 
-import runpy
+import sys
 from functools import partial
 
 import gymnasium as gym
@@ -25,10 +25,11 @@ from test_stac_loops import ENDINGS, both, build, plant
 from test_stac_masks import Guarded
 from test_stac_mixed_actions import SPACES, Mixed, shop
 
-pytestmark = pytest.mark.filterwarnings("error")
+sys.path.append(str(ROOT))
+from scripts.tasks.plants import blind_pendulum as pendulum
+from scripts.tasks.plants import pipe
 
-BENCHMARK = runpy.run_path(str(ROOT / "scripts" / "benchmark_history.py"))
-pipe, pendulum = BENCHMARK["pipe"], BENCHMARK["pendulum"]
+pytestmark = pytest.mark.filterwarnings("error")
 TASKS = {
     "amounts": (partial(Toy, action_space=spaces.Box(1, 3, (2,)), ends=7), {}),
     "labels": (partial(Toy, MIXED, spaces.MultiDiscrete([2, 3], start=[4, 0]), ends=5, terminates=True), {}),

@@ -14,9 +14,8 @@ from tdac_envs import CompiledEnv
 from test_stac_health import alarms, plant, start
 
 sys.path.append(str(ROOT))
-from scripts.benchmark_ablation import OFF, build
-from scripts.learner_cases import CASES
-from scripts.tasks.operations import simulated_cost
+from scripts.ablation.benchmark import OFF, build
+from scripts.ablation.cases import CASES, simulated_cost
 
 pytestmark = pytest.mark.filterwarnings("ignore::sb3_tdac.stac.alarms.RunWarning")
 # The most that the mean cost of some seeds may be. It is higher than that without the mechanism.

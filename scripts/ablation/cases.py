@@ -7,17 +7,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.wrappers import TimeLimit
 from numpy import ndarray
 from numpy.random import Generator
+from stable_baselines3.common.logger import KVWriter, Logger
 
-from scripts.benchmark_plant import PIDS, costs, pid
-from scripts.benchmark_tasks import gap
-from scripts.tasks import operations as problems
-from scripts.tasks import plants as outside
-from scripts.tasks.operations import empty, simulated_cost
+from sb3_tdac import evaluate_average_reward
+from scripts.tasks import plants, stock
+from scripts.tasks.catalog import TASKS
+from scripts.tasks.plants import PIDS, empty, pid
+from scripts.tasks.scoring import play
 from tdac_envs import CompiledEnv
 
+WINDOW = 2000
 Build = Callable[..., Any]  # from an environment and arguments to an untrained model
 
 
@@ -52,44 +53,38 @@ def fined_battery() -> CompiledEnv:
     return CompiledEnv(empty, _trade, spaces.Box(0, 60, (3,)), spaces.Discrete(7))
 
 
-def _roll_into_valley(state: ndarray, params: ndarray, rng: Generator) -> None:
-    state[0] = rng.uniform(-0.6, -0.4)
+class RewardCurve(KVWriter):
+    def __init__(self) -> None:
+        self.rewards: list[float] = []
+
+    def write(self, key_values: dict, key_excluded: dict, step: int = 0) -> None:
+        self.rewards.append(key_values["rollout/reward_per_step"])
 
 
-def _drive(state: ndarray, action: ndarray, params: ndarray, rng: Generator) -> tuple:
-    """Moore's mountain car."""
-    speed = min(max(state[1] + 0.001 * (action[0] - 1) - 0.0025 * np.cos(3 * state[0]), -0.07), 0.07)
-    state[0], state[1] = max(state[0] + speed, -1.2), speed * (state[0] + speed > -1.2)
-    return -1.0, state[0] >= 0.5
+def costs(model: Any, n_windows: int) -> np.ndarray:
+    """Learn on, and return the cost per step in each window."""
+    curve = RewardCurve()
+    model.set_logger(Logger(None, [curve]))
+    model.learn(n_windows * WINDOW, log_interval=WINDOW, reset_num_timesteps=False)
+    return -np.array(curve.rewards)
 
 
-def mountain_car() -> gym.Env:
-    return TimeLimit(CompiledEnv(_roll_into_valley, _drive, spaces.Box(-2, 2, (2,)), spaces.Discrete(3)), 200)
+def simulated_cost(policy: Any, env: gym.Env, n_steps: int) -> float:
+    return -evaluate_average_reward(policy, env, n_steps, seed=999_999).mean
 
 
-def _episode_cost(model: Any, env: gym.Env, n_episodes: int = 20) -> float:
-    envs, total = [gym.make(env.spec) if env.spec else mountain_car() for _ in range(n_episodes)], 0.0
-    seen = np.array([one.reset(seed=999_000 + index)[0] for index, one in enumerate(envs)])
-    while envs:
-        results = [
-            one.step(action) for one, action in zip(envs, model.predict(seen, deterministic=True)[0], strict=True)
-        ]
-        going = [(one, result[0]) for one, result in zip(envs, results, strict=True) if not (result[2] or result[3])]
-        total, envs, seen = (
-            total + sum(result[1] for result in results),
-            [one for one, _ in going],
-            np.array([x for _, x in going]),
-        )
-    return -total / n_episodes
+def episodic(task: str, n_steps: int, build: Build) -> float:
+    """Minus the return, on a task of the scoreboard."""
+    make = TASKS[task].make
+    model = build(make()).learn(n_steps, log_interval=None)
+    return -play(model, [make() for _ in range(20)], episodes=1, per="episode", seed=999_000).value
 
 
-def episodic(name: str, n_steps: int, build: Build, **arguments: Any) -> float:
-    make = mountain_car if name == "car" else partial(gym.make, name)
-    return _episode_cost(build(make(), **arguments).learn(n_steps, log_interval=None), make())
-
-
-def exact(name: str, n_steps: int, build: Build, **options: Any) -> float:
-    return gap(build(gym.make(name, **options)).learn(n_steps, log_interval=None), gym.make(name, **options))
+def gap(task: str, n_steps: int, build: Build) -> float:
+    """The percentage above the least cost, on a task of the scoreboard that has a solver."""
+    solver = TASKS[task].solver()
+    model = build(TASKS[task].make()).learn(n_steps, log_interval=None)
+    return 100 * (solver.evaluate(model).value / solver.optimum() - 1)
 
 
 def continuing(make: Callable[[], gym.Env], n_steps: int, build: Build, n_scored: int = 4000) -> float:
@@ -109,37 +104,33 @@ def changed(place: int, value: float, before: int, lasts: int, after: int, build
 
 def taught(teacher: str, build: Build) -> float:
     """The mean cost of the first 100,000 steps after imitating a PID on the oven, in hundredths."""
-    return 100 * costs(build(outside.oven()).imitate(pid(*PIDS[teacher]), 4000), 50).mean()
+    return 100 * costs(build(plants.oven()).imitate(pid(*PIDS[teacher]), 4000), 50).mean()
 
 
 def taught_together(build: Build) -> float:
     """The cost of the first 20,000 steps after imitating the rule for ten items that share a truck, with no gate."""
-    model = build(problems.joint_replenishment(as_box=False), policy_kwargs={"gate": False})
-    return costs(model.imitate(problems.truck_rule(), 6000), 10).mean()
-
-
-def scored(make: Callable[[], gym.Env], scorer: Callable, n_steps: int, build: Build, **arguments: Any) -> float:
-    return scorer(build(make(), **arguments).learn(n_steps, log_interval=None))
+    model = build(stock.joint_replenishment(as_box=False), policy_kwargs={"gate": False})
+    return costs(model.imitate(stock.truck_rule, 6000), 10).mean()
 
 
 CASES: dict[str, Callable[[Build], float]] = {
-    "Pendulum": partial(episodic, "tdac/Pendulum-v0", 100_000),
-    "CartPole": partial(episodic, "tdac/CartPole-v0", 100_000),
-    "CartPole, for longer": partial(episodic, "tdac/CartPole-v0", 500_000),
-    "lost sales": partial(exact, "tdac/LostSales-v0", 250_000),
-    "lost sales, for longer": partial(exact, "tdac/LostSales-v0", 4_000_000),
+    "Pendulum": partial(episodic, "pendulum", 100_000),
+    "CartPole": partial(episodic, "cartpole", 100_000),
+    "CartPole, for longer": partial(episodic, "cartpole", 500_000),
+    "lost sales": partial(gap, "lost-sales", 250_000),
+    "lost sales, for longer": partial(gap, "lost-sales", 4_000_000),
     "mountain car": partial(episodic, "car", 100_000),
-    "a tank that can trip": partial(continuing, outside.tank, 50_000),
-    "a busy queue": partial(exact, "tdac/CrissCross-v0", 500_000, load="IH"),
-    "300 items": partial(scored, partial(problems.many_skus, False), problems.many_skus_gap, 400_000),
+    "a tank that can trip": partial(continuing, plants.tank, 50_000),
+    "a busy queue": partial(gap, "criss-cross-IH", 500_000),
+    "300 items": partial(gap, "300-items", 400_000),
     "a new charge of 1": partial(changed, 1, 1, 100_000, 10_000, 0),
     "a new charge of 10,000": partial(changed, 1, 1e4, 40_000, 20_000, 0),
     "a wild first reward": partial(changed, 2, 1e9, 0, 1, 40_000),
     "a wild later reward": partial(changed, 2, 1e9, 40_000, 1, 20_000),
     "a flipped actuator": partial(changed, 0, -1, 300_000, 60_000, 0),
     "a large fine": partial(continuing, fined_battery, 500_000, n_scored=960),
-    "orders up to 5,000": partial(scored, partial(problems.wide_orders, 5000), problems.wide_orders_gap, 200_000),
+    "orders up to 5,000": partial(gap, "orders-to-5000", 200_000),
     "after a good PID": partial(taught, "good"),
     "after a rule for ten items": taught_together,
-    "a fixed charge": partial(scored, problems.fixed_charge, problems.fixed_charge_gap, 100_000),
+    "a fixed charge": partial(gap, "fixed-charge", 100_000),
 }

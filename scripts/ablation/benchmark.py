@@ -20,7 +20,7 @@ import numpy as np
 from sb3_tdac import STAC
 from sb3_tdac.comparison.runner import Job, run_jobs
 from sb3_tdac.stac.tuning import Tuning
-from scripts.learner_cases import CASES
+from scripts.ablation.cases import CASES
 
 GENERAL = ("Pendulum", "CartPole", "lost sales")
 # For each mechanism: its own case, and the fields of `Tuning` or the arguments that switch it off.

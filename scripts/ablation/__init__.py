@@ -1,0 +1,1 @@
+"""What each of STAC's mechanisms buys."""
