@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import oracles
 from helpers import SMALL, Toy, random_mdp, random_policy, weights
 from sb3_tdac import TD, TDRC, Transitions
+from sb3_tdac.logs.transitions import columns_of
 
 COLUMNS = {
     "observations": [[0.0, 1], [1, 2], [2, 3]],
@@ -149,7 +150,7 @@ def test_save_and_load_keep_everything_without_pickle(tmp_path):
     log = Transitions.collect(Toy(spaces.Dict(parts), spaces.MultiDiscrete([2, 3]), ends=3), None, 10, seed=0)
     log.save(tmp_path / "log")
     loaded = Transitions.load(tmp_path / "log")
-    np.testing.assert_equal(loaded._arrays(), log._arrays())
+    np.testing.assert_equal(columns_of(loaded), columns_of(log))
     assert list(loaded.observation_space.items()) == parts and loaded.action_space == log.action_space
     members = dict(np.load(tmp_path / "log.npz", allow_pickle=False))
     np.savez(tmp_path / "new.npz", **members | {"header": json.dumps({"format_version": 99})})

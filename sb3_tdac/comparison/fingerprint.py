@@ -124,7 +124,8 @@ class Fingerprint:
         if name not in self.source:
             self.source[name] = ""
             # Afresh, so that a hash does not depend on which value led to this one.
-            outer, self._open = self._open, []
+            outer = self._open
+            self._open = []
             self.source[name] = _digest(self.describe(value))
             self._open = outer
 
@@ -148,7 +149,8 @@ def environment_digests(env: gym.Env) -> dict[str, str]:
 def list_changes(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """Source counts only where both have a hash of it, since an import may not have run yet."""
     if "source" not in stored:  # Releases up to 0.3.0 hashed functions in another way.
-        stored, current = _without_hashes(stored), _without_hashes(current)
+        stored = _without_hashes(stored)
+        current = _without_hashes(current)
     keys = sorted((stored.keys() | current.keys()) - {"source", "code"})
     values = [(key, stored.get(key), current.get(key)) for key in keys]
     changes = [f"{key} was {was!r} and is now {now!r}" for key, was, now in values if was != now]

@@ -116,7 +116,8 @@ def run_jobs(
             try:
                 record, files = future.result()
             except Exception as error:
-                record, files = {"status": "lost", "error": f"The worker was lost: {error!r}"}, {}
+                record = {"status": "lost", "error": f"The worker was lost: {error!r}"}
+                files = {}
             took_turns |= record.pop("waited", False)
             header = {"name": by_path[path].name, "seed": by_path[path].seed, "settings": settings[path]}
             _write(path, header | record, files)

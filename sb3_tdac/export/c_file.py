@@ -101,9 +101,11 @@ def _listing(array: str, parts: list[tuple[Any, spaces.Space, Any]]) -> Iterator
     for key, space, shape in parts:
         low, high = bounds(space)
         what = "amount" if isinstance(space, spaces.Box) else "label"
-        places, words = f"{array}[{at}]", [f"one {what}"]
+        places = f"{array}[{at}]"
+        words = [f"one {what}"]
         if len(low) > 1:
-            places, words = f"{places} to [{at + len(low) - 1}]", [f"{what}s of shape {shape}"]
+            places = f"{places} to [{at + len(low) - 1}]"
+            words = [f"{what}s of shape {shape}"]
         if key is not None:
             words.insert(0, repr(key))
         if array == "action" or what == "label":

@@ -47,7 +47,8 @@ class Cells:
     """
 
     def __init__(self, name: str | int, series: pd.Series) -> None:
-        self.name, self.series = name, series
+        self.name = name
+        self.series = series
         self.is_numeric = pd.api.types.is_numeric_dtype(series.dtype)
         self.is_categorical = isinstance(series.dtype, pd.CategoricalDtype)
         try:
@@ -57,8 +58,10 @@ class Cells:
             self.refuse(nested, "which is more than one value. Give each of them a column.")
         if not self.is_numeric:
             filled = np.array([bool(str(value).strip()) for value in self.values], bool)
-            codes, self.values = np.append(np.where(filled, filled.cumsum() - 1, -1), -1)[codes], self.values[filled]
-        self.codes, self.missing = codes, codes < 0
+            codes = np.append(np.where(filled, filled.cumsum() - 1, -1), -1)[codes]
+            self.values = self.values[filled]
+        self.codes = codes
+        self.missing = codes < 0
 
     @cached_property
     def keys(self) -> list[str]:
@@ -73,10 +76,11 @@ class Cells:
 
     def refuse(self, rows: np.ndarray, problem: str) -> NoReturn:
         """:param rows: Marks the rows that are wrong. The first is named by its label in the table's index."""
-        first, n_more = int(rows.argmax()), int(rows.sum()) - 1
+        first = int(rows.argmax())
+        n_more = int(rows.sum()) - 1
         cell = self.series.iloc[first]
         shown = "empty" if pd.isna(cell) is True or not str(cell).strip() else repr(plain(cell))
-        more = f" (and is like that in {n_more:,} more)" * bool(n_more)
+        more = f" (and is like that in {n_more:,} more)" if n_more else ""
         raise ValueError(f"Column {self.name!r} is {shown} at row {self.series.index[first]}{more}, {problem}")
 
     def require(self, rows: np.ndarray | bool = True) -> None:
@@ -128,7 +132,8 @@ class Cells:
 
     def groups(self, keys: list[Any], order: list[Any]) -> tuple[np.ndarray, list[list[Label]]]:
         """Each row's place in ``order`` by its value's key, and the spellings of each key, commonest first."""
-        places, counts = {key: place for place, key in enumerate(order)}, np.bincount(self.codes + 1)[1:]
+        places = {key: place for place, key in enumerate(order)}
+        counts = np.bincount(self.codes + 1)[1:]
         ways: list[Counter] = [Counter() for _ in order]
         for value, key, count in zip(self.values, keys, counts, strict=True):
             ways[places[key]][plain(value)] += count

@@ -102,14 +102,12 @@ def flag_column(name: str, values: Any) -> np.ndarray:
     return array.astype(bool, copy=False)
 
 
-def label_column(values: Any) -> np.ndarray | None:
-    labels = None if values is None else np.asarray(values).reshape(-1)
-    return np.array(labels.tolist(), dtype=str) if labels is not None and labels.dtype == object else labels
+def label_column(name: str, values: Any) -> np.ndarray:
+    labels = np.ravel(values)
+    return labels.astype(str) if labels.dtype == object else labels
 
 
-def mask_column(name: str, values: Any) -> np.ndarray | None:
-    if values is None:
-        return None
+def mask_column(name: str, values: Any) -> np.ndarray:
     array = as_column(name, values)
     refuse_rows(name, array, lambda rows: (rows != 0) & (rows != 1), "which is not a mask. Use True and False.")
     return array.astype(bool, copy=False).reshape(len(array), -1)

@@ -1,4 +1,9 @@
-"""From a table's columns to the numbers of an observation, and back."""
+"""From a table's columns to the numbers of an observation, and back; and their types, as a file keeps them."""
+
+import datetime
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,6 +13,15 @@ from sb3_tdac.logs.cells import FLAGS, Cells, key_of
 from sb3_tdac.logs.layout import Column, Layout
 
 MOST_CODES = 10_000  # different numbers in a column of text, for the text to be kept too
+# For each type, the arguments that make a cell again, and what to call with them. A Timestamp is also a date.
+_TYPES: dict[str, tuple[type, Callable[[Any], list], Callable[..., Any]]] = {
+    "interval": (pd.Interval, lambda cell: [cell.left, cell.right, cell.closed], pd.Interval),
+    "timestamp": (pd.Timestamp, lambda cell: [cell.isoformat()], pd.Timestamp),
+    "timedelta": (pd.Timedelta, lambda cell: [cell.isoformat()], pd.Timedelta),
+    "period": (pd.Period, lambda cell: [str(cell), cell.freqstr], pd.Period),
+    "date": (datetime.date, lambda cell: [cell.year, cell.month, cell.day], datetime.date),
+    "decimal": (Decimal, lambda cell: [str(cell)], Decimal),
+}
 
 
 def read_column(cells: Cells) -> tuple[Column, np.ndarray]:
@@ -140,3 +154,47 @@ def find_series(table: pd.DataFrame, name: str | int) -> pd.Series:
 
 def loose_name(title: object) -> str:
     return key_of(str(title).replace("_", " "))
+
+
+def describe_layout(layout: Layout) -> dict[str, Any]:
+    """As JSON, with the types of the table's own cells."""
+    return layout._asdict() | {"observations": [_describe_column(column) for column in layout.observations]}
+
+
+def _describe_column(column: Column) -> dict[str, Any]:
+    def describe(cell: Any) -> Any:
+        if isinstance(cell, np.generic):
+            cell = cell.item()
+        if type(cell) in (bool, int, float, str):
+            return cell
+        for tag, (kind, arguments, _) in _TYPES.items():
+            if isinstance(cell, kind):
+                return {tag: list(map(describe, arguments(cell)))}
+        unknown.add(type(cell).__name__)
+        return str(cell)
+
+    unknown: set[str] = set()
+    described = _map_cells(describe, column._asdict())
+    if unknown:
+        warn(
+            f"Column {column.name!r} holds {', '.join(sorted(unknown))} objects, which are saved as text, so a policy "
+            "will get text from the loaded log. Convert the column to text or numbers first.",
+            "cell_type",
+        )
+    return described
+
+
+def rebuild_layout(description: dict[str, Any]) -> Layout:
+    columns = [Column(**_map_cells(_rebuild_cell, column)) for column in description["observations"]]
+    return Layout(**description | {"observations": columns})
+
+
+def _rebuild_cell(cell: Any) -> Any:
+    if not isinstance(cell, dict):
+        return cell
+    ((tag, arguments),) = cell.items()
+    return _TYPES[tag][2](*map(_rebuild_cell, arguments))
+
+
+def _map_cells(change: Callable[[Any], Any], column: dict[str, Any]) -> dict[str, Any]:
+    return column | {field: list(map(change, column[field])) for field in ("cells", "categories") if column.get(field)}

@@ -9,8 +9,7 @@ from sb3_tdac.core.errors import check_choice
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import take
 from sb3_tdac.logs.columns import check_column
-from sb3_tdac.logs.episodes import link, parts_of
-from sb3_tdac.logs.resets import MODES, reset_rows
+from sb3_tdac.logs.episodes import MODES, link, parts_of
 from sb3_tdac.logs.transitions import Transitions, columns_of, provenance_of, subset
 
 N_WINDOWS = 64
@@ -58,32 +57,41 @@ class History(NamedTuple):
 
 def arrange(log: Transitions) -> Arrangement:
     check_choice("autoreset", log.autoreset, MODES)
-    links = link(log.observations, log.next_observations, log.terminations | log.truncations, log.episode_ids)
-    dropped, labelled, known = reset_rows(log, links, log.autoreset), log.episode_ids is not None, log.episode_starts
+    links = link(columns_of(log))
+    dropped = links.resets(log.autoreset)
+    known = log.episode_starts
     continues = links.joins & ~links.ends & ~dropped & ~np.roll(dropped, -1)
     if known is not None:
         continues &= ~np.roll(starts := known[links.order], -1)
-    elif labelled:
+    elif links.is_labelled:
         starts = np.append(True, (links.ends | dropped)[:-1])
     else:
         starts = np.append(True, ~continues[:-1]) | (not links.are_chained)
-    # Rows that form no episodes may still depend on their neighbours, so they count as one history.
-    groups = links.streams if labelled else starts.cumsum() * (links.are_chained or known is not None)
-    episodes, kept = np.unique(groups[~dropped], return_inverse=True)[1], ~dropped
-    in_order = links.are_chained or known is not None or not labelled
+    form_episodes = links.are_chained or known is not None
+    if links.is_labelled:
+        groups = links.streams
+    elif form_episodes:
+        groups = starts.cumsum()
+    else:  # The rows may still depend on their neighbours, so they count as one history.
+        groups = np.zeros_like(starts)
+    kept = ~dropped
+    episodes = np.unique(groups[kept], return_inverse=True)[1]
+    in_order = form_episodes or not links.is_labelled
     return Arrangement(links.order[kept], episodes, starts[kept], continues[kept], in_order)
 
 
 def history_of(log: Transitions, observation_space: spaces.Space, action_space: spaces.Space) -> History:
     """The log's steps as elements of these spaces, without the rows that only cross an automatic reset."""
     order, episodes, starts, continues, in_order = arrange(log)
-    actions, log = actions_in(log, action_space)[order], subset(log, order)
+    actions = actions_in(log, action_space)[order]
+    log = subset(log, order)
     now, following = (
         check_column(name, getattr(log, name), observation_space, finite=False)
         for name in ("observations", "next_observations")
     )
     endings = np.where(log.terminations, TERMINATED, np.where(continues, CONTINUED, TRUNCATED))
-    masks, weights = log.action_masks, provenance_of(log).weights
+    masks = log.action_masks
+    weights = provenance_of(log).weights
     steps = Steps(now, actions, log.rewards, following, endings, episodes, starts, masks, log.infos or None)
     next_masks = log.next_action_masks
     if masks is not None and next_masks is None:
@@ -95,7 +103,8 @@ def history_of(log: Transitions, observation_space: spaces.Space, action_space: 
 
 def actions_in(log: Transitions, space: spaces.Space) -> np.ndarray:
     """A table's numeric actions are stored as codes, but a model with a space of its own acts in the numbers."""
-    layout, actions = provenance_of(log).layout, log.actions
+    layout = provenance_of(log).layout
+    actions = log.actions
     if layout is not None and (numbers := layout.numbers_in(space)) is not None:
         if log.action_masks is not None:
             raise ValueError(

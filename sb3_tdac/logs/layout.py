@@ -1,7 +1,7 @@
 """What the numbers of a log stood for in the table that it came from."""
 
 from itertools import accumulate
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -71,25 +71,3 @@ class Layout(NamedTuple):
         if not self.lists_numbers or space == spaces.Discrete(len(numbers)):
             return None
         return numbers
-
-    def describe(self) -> dict[str, Any]:
-        from sb3_tdac.logs.cell_format import describe_cells  # pandas is slow to import.
-
-        columns = [
-            column._asdict() | {field: describe_cells(column.name, getattr(column, field)) for field in _OWN_CELLS}
-            for column in self.observations
-        ]
-        return self._asdict() | {"observations": columns}
-
-    @classmethod
-    def rebuild(cls, description: dict[str, Any]) -> Self:
-        from sb3_tdac.logs.cell_format import rebuild_cells
-
-        columns = [
-            Column(**column | {field: rebuild_cells(column.get(field)) for field in _OWN_CELLS})
-            for column in description["observations"]
-        ]
-        return cls(**description)._replace(observations=columns)
-
-
-_OWN_CELLS = ("cells", "categories")

@@ -1,6 +1,5 @@
 """Other libraries' logs, as the arguments of ``Transitions``."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,8 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_tdac.core.errors import check_flag, warn
 from sb3_tdac.core.spaces import SIMPLE_SPACES, Batch, bounds, concatenate, map_batch, take
-from sb3_tdac.logs.columns import CHUNK_NUMBERS, as_column, flag_column
+from sb3_tdac.logs.columns import as_column, flag_column
+from sb3_tdac.logs.episodes import fingerprints
 
 WARM_UP = 100  # uniformly random actions with which SB3's off-policy algorithms start, by default
 
@@ -24,9 +24,8 @@ def from_minari(dataset: Any) -> dict[str, Any]:
     space = dataset.observation_space
     if not isinstance(dataset.action_space, SIMPLE_SPACES):
         raise _unreadable("actions", dataset.action_space)
-    nested = not all(
-        isinstance(part, SIMPLE_SPACES) for part in (space.values() if isinstance(space, spaces.Dict) else [space])
-    )
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    nested = not all(isinstance(part, SIMPLE_SPACES) for part in parts)
     episodes = [
         _episode_columns(episode, _flattened(episode.observations, space) if nested else episode.observations)
         for episode in dataset.iterate_episodes()
@@ -79,25 +78,10 @@ def _episodes(observations: Batch, following: Batch, terminations: np.ndarray, c
 
     :param cuts: Ends that are known to be no terminations.
     """
-    gaps = np.zeros(len(cuts), bool)
-    keys = observations if isinstance(observations, dict) else ()
-    for starts, reached in [(observations[key], following[key]) for key in keys] or [(observations, following)]:
-        gaps[:-1] |= _differ(starts[1:], reached[:-1])
+    gaps = np.append(fingerprints(observations)[1:] != fingerprints(following)[:-1], False)
     ends = terminations | cuts | gaps
     truncations = cuts | (gaps & ~terminations)
     return {"terminations": terminations, "truncations": truncations, "episode_ids": ends.cumsum() - ends}
-
-
-def _differ(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """For each row. Sides of two dtypes are compared in float32; chunks keep the memory small."""
-    size = max(CHUNK_NUMBERS // math.prod(left.shape[1:]), 1)
-    differ = np.zeros(len(left), bool)
-    for first in range(0, len(left), size):
-        a, b = (side[first : first + size] for side in (left, right))
-        if a.dtype != b.dtype:
-            a, b = a.astype(np.float32), b.astype(np.float32)
-        differ[first : first + size] = (a.reshape(len(a), -1) != b.reshape(len(b), -1)).any(axis=1)
-    return differ
 
 
 def from_replay_buffer(buffer: ReplayBuffer, scaled_actions: bool | None = None) -> dict[str, Any]:
@@ -113,19 +97,23 @@ def from_replay_buffer(buffer: ReplayBuffer, scaled_actions: bool | None = None)
     def column(array: Any, at: np.ndarray = slots) -> Any:
         return map_batch(lambda part: part[at].swapaxes(0, 1).reshape(-1, *part.shape[2:]), array)
 
-    dones, timeouts = column(buffer.dones) > 0, column(buffer.timeouts) > 0
+    dones = column(buffer.dones) > 0
+    timeouts = column(buffer.timeouts) > 0
     if dones.any() and not buffer.handle_timeout_termination:
         warn("This buffer does not mark time limits, so every episode's end counts as a termination.", "time_limits")
-    actions, space = column(buffer.actions), buffer.action_space
-    scaled = None if scaled_actions is None else check_flag("scaled_actions", scaled_actions)
+    actions = column(buffer.actions)
+    space = buffer.action_space
     if isinstance(space, spaces.Box):
-        scaled = _look_scaled(actions, space) if scaled is None else scaled
+        if scaled_actions is None:
+            scaled_actions = _look_scaled(actions, space)
         actions = actions.reshape(-1, *space.shape)
-        actions = space.low + (actions + 1) / 2 * (space.high - space.low) if scaled else actions
+        if check_flag("scaled_actions", scaled_actions):
+            actions = space.low + (actions + 1) / 2 * (space.high - space.low)
     observations = column(buffer.observations)
-    following = (
-        column(buffer.observations, (slots + 1) % buffer.buffer_size) if shared else column(buffer.next_observations)
-    )
+    if shared:
+        following = column(buffer.observations, (slots + 1) % buffer.buffer_size)
+    else:
+        following = column(buffer.next_observations)
     # Each environment's rows stop in the middle of an episode, which the next environment's do not continue.
     last_of_env = np.arange(len(dones)) % len(slots) == len(slots) - 1
     episodes = _episodes(observations, following, dones & ~timeouts, (dones & timeouts) | last_of_env)
@@ -143,7 +131,9 @@ def from_replay_buffer(buffer: ReplayBuffer, scaled_actions: bool | None = None)
 
 def _look_scaled(actions: np.ndarray, space: spaces.Box) -> bool:
     """Whether they are in [-1, 1], as SB3's algorithms store them, or in the environment's units, as a script may."""
-    (low, high), least, most = bounds(space), actions.min(axis=0), actions.max(axis=0)
+    low, high = bounds(space)
+    least = actions.min(axis=0)
+    most = actions.max(axis=0)
     if (low == -1).all() and (high == 1).all():
         return False
     fits_unit, fits_space = (((least >= a - 1e-5) & (most <= b + 1e-5)).all() for a, b in ((-1, 1), (low, high)))
@@ -178,12 +168,13 @@ def from_d4rl(dataset: Any) -> dict[str, Any]:
     timeouts = flag_column("timeouts", data.get("timeouts", np.zeros(n_rows, bool)))
     ends = terminals | timeouts
     columns = {
-        **{key: data[key] for key in ("observations", "actions", "rewards")},
+        **{key: data[key] for key in required[:3]},
         "terminations": terminals,
         "truncations": timeouts,
         "episode_ids": ends.cumsum() - ends,
-        **({"behavior_log_probs": data["infos/action_log_probs"]} if "infos/action_log_probs" in data else {}),
     }
+    if "infos/action_log_probs" in data:
+        columns["behavior_log_probs"] = data["infos/action_log_probs"]
     if "next_observations" in data:
         following = data["next_observations"]
         if following[0].size != data["observations"][0].size:

@@ -69,7 +69,8 @@ def read_chances(propensity: Cells, action_space: spaces.Space) -> np.ndarray:
 
 def read_masks(allowed: dict[Any, Cells], codes: np.ndarray, labels: list[Label], decided: np.ndarray) -> np.ndarray:
     """``[row, action]``. A row that only ends an episode may leave its flags empty, and then its mask is not seen."""
-    masks, unseen = np.ones((len(codes), len(labels)), bool), np.zeros(len(codes), bool)
+    masks = np.ones((len(codes), len(labels)), bool)
+    unseen = np.zeros(len(codes), bool)
     for label, cells in allowed.items():
         if (place := known_places(labels).get(key_of(label))) is None:
             raise ValueError(
@@ -77,7 +78,8 @@ def read_masks(allowed: dict[Any, Cells], codes: np.ndarray, labels: list[Label]
                 "of those. Amounts cannot be masked."
             )
         cells.require(decided)
-        masks[:, place], unseen = cells.flags(), unseen | cells.missing
+        masks[:, place] = cells.flags()
+        unseen = unseen | cells.missing
         if (wrong := decided & (codes == place) & ~masks[:, place]).any():
             cells.refuse(wrong, f"but that row's action is {label!r}. The column must say where it was allowed.")
     return masks & ~unseen[:, None]

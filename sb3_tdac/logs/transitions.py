@@ -2,8 +2,7 @@
 
 import copy
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,10 +11,10 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_tdac.core.errors import check_choice, warn
+from sb3_tdac.core.errors import check_choice, quiet
 from sb3_tdac.core.spaces import DISCRETE_SPACES, Batch, take
 from sb3_tdac.logs import loaders, sampling
-from sb3_tdac.logs.archive import named_arrays, read_archive, write_archive
+from sb3_tdac.logs.archive import describe_space, named_arrays, read_archive, rebuild_space, write_archive
 from sb3_tdac.logs.columns import (
     as_column,
     check_column,
@@ -28,9 +27,8 @@ from sb3_tdac.logs.columns import (
     refuse_rows,
     scalar_column,
 )
+from sb3_tdac.logs.episodes import MODES, guess_resets
 from sb3_tdac.logs.layout import Layout
-from sb3_tdac.logs.resets import MODES, guess_resets
-from sb3_tdac.logs.space_format import describe_space, rebuild_space
 from tdac_envs import FiniteMDP
 
 _COLUMNS = (
@@ -92,40 +90,33 @@ class Transitions:
         infos: Mapping[str, ArrayLike] | None = None,
         autoreset: str | None = None,
     ) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
         self.rewards = scalar_column("rewards", rewards)
         self.observations = as_column("observations", observations)
         self.next_observations = as_column("next_observations", next_observations)
         self.actions = as_column("actions", actions)
         self.terminations = flag_column("terminations", terminations)
         self.truncations = flag_column("truncations", truncations)
-        logged = behavior_log_probs is not None
-        self.behavior_log_probs = scalar_column("behavior_log_probs", behavior_log_probs) if logged else None
-        self.episode_ids, self.cluster_ids = label_column(episode_ids), label_column(cluster_ids)
-        self.episode_starts = None if episode_starts is None else flag_column("episode_starts", episode_starts)
-        self.action_masks = mask_column("action_masks", action_masks)
-        self.next_action_masks = mask_column("next_action_masks", next_action_masks)
+        self.behavior_log_probs = _optional(scalar_column, "behavior_log_probs", behavior_log_probs)
+        self.episode_ids = _optional(label_column, "episode_ids", episode_ids)
+        self.cluster_ids = _optional(label_column, "cluster_ids", cluster_ids)
+        self.episode_starts = _optional(flag_column, "episode_starts", episode_starts)
+        self.action_masks = _optional(mask_column, "action_masks", action_masks)
+        self.next_action_masks = _optional(mask_column, "next_action_masks", next_action_masks)
         named = {} if infos is None else dict(infos)
         self.infos = {str(name): scalar_column(f"infos[{name!r}]", column) for name, column in named.items()}
         self._check()
         if autoreset is None and episode_starts is None:
-            autoreset, problem = guess_resets(self)
-            if problem:
-                warn(problem, "autoreset")
+            autoreset = guess_resets(columns_of(self))
         self.autoreset = "disabled" if autoreset is None else autoreset
         check_choice("autoreset", self.autoreset, MODES)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from an earlier release lacks the later columns."""
-        marks = state.get("_marks", {})
-        earlier = {"infos": {}, "autoreset": "disabled", "episode_starts": marks.get("starts")}
-        vars(self).update(dict.fromkeys(_COLUMNS) | earlier | {"_weights": marks.get("weights")} | state)
 
     def __len__(self) -> int:
         return len(self.rewards)
 
     def _check(self) -> None:
-        for name, array in self._arrays().items():
+        for name, array in named_arrays(columns_of(self)).items():
             if len(array) != len(self):
                 raise ValueError(
                     f"{name} has {len(array)} rows but rewards has {len(self)}, so the rows do not line up. "
@@ -140,16 +131,13 @@ class Transitions:
             check_finite("actions", self.actions)
         else:
             self.actions = check_column("actions", self.actions, self.action_space)
-            self._check_probabilities(self.action_space)
         check_masks(self.action_masks, self.next_action_masks, self.actions, self.action_space)
+        self._check_probabilities(self.action_space)
 
-    def _check_probabilities(self, action_space: spaces.Space) -> None:
+    def _check_probabilities(self, action_space: spaces.Space | None) -> None:
         if self.behavior_log_probs is not None and isinstance(action_space, DISCRETE_SPACES):
             problem = "but the log of a probability is at most 0. Pass np.log(probabilities)."
             refuse_rows("behavior_log_probs", self.behavior_log_probs, lambda rows: rows > 1e-6, problem)
-
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return named_arrays(columns_of(self))
 
     @classmethod
     def from_mdp(cls, mdp: FiniteMDP, policy: Any, n: int, iid: bool = False, seed: int | None = None) -> Self:
@@ -170,7 +158,8 @@ class Transitions:
     @classmethod
     def _with_tables(cls, columns: dict[str, Any], mdp: FiniteMDP | None, behavior: np.ndarray | None) -> Self:
         log = cls(**columns)
-        log._mdp, log._behavior_table = mdp, behavior
+        log._mdp = mdp
+        log._behavior_table = behavior
         return log
 
     @classmethod
@@ -217,7 +206,8 @@ class Transitions:
         roles = Roles(observation, action, infos, action_masks, reward, episode, time, terminated, propensity, cluster)
         arguments, layout, weights = read_table(table, roles, gaps, action_type)
         log = cls(**arguments)
-        log._layout, log._weights = layout, weights
+        log._layout = layout
+        log._weights = weights
         return log
 
     @classmethod
@@ -249,8 +239,11 @@ class Transitions:
             columns["behavior_table"] = self._behavior_table
             columns["mdp"] = {name: getattr(self._mdp, name) for name in _MDP_TABLES}
         header = {name: describe_space(getattr(self, name)) for name in ("observation_space", "action_space")}
-        layout = self._layout and self._layout.describe()
-        write_archive(path, header | {"layout": layout, "autoreset": self.autoreset}, columns)
+        if self._layout:
+            from sb3_tdac.logs.frames import describe_layout
+
+            header["layout"] = describe_layout(self._layout)
+        write_archive(path, header | {"autoreset": self.autoreset}, columns)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Self:
@@ -260,8 +253,16 @@ class Transitions:
         columns |= {name: rebuild_space(header[name]) for name in ("observation_space", "action_space")}
         columns["autoreset"] = header.get("autoreset", "disabled" if tables else None)
         log = cls._with_tables(columns, FiniteMDP(**tables) if tables else None, behavior)
-        log._layout, log._weights = header.get("layout") and Layout.rebuild(header["layout"]), weights
+        log._weights = weights
+        if header.get("layout"):
+            from sb3_tdac.logs.frames import rebuild_layout
+
+            log._layout = rebuild_layout(header["layout"])
         return log
+
+
+def _optional(read: Callable[[str, Any], np.ndarray], name: str, values: Any) -> np.ndarray | None:
+    return None if values is None else read(name, values)
 
 
 class Provenance(NamedTuple):
@@ -285,9 +286,10 @@ def columns_of(log: Transitions) -> dict[str, Any]:
 def from_columns(columns: dict[str, Any]) -> Transitions:
     """The inverse of :func:`columns_of`, which also takes the rows that release 0.2.0 saved with a model."""
     columns = dict(columns)
-    weights, starts = columns.pop("weights", None), columns.pop("starts", None)
+    weights = columns.pop("weights", None)
+    starts = columns.pop("starts", None)
     masks = [columns.pop(name, None) for name in ("action_masks", "next_action_masks")]  # Their check needs a space.
-    with warnings.catch_warnings(action="ignore"):  # The log gave them when it was made.
+    with quiet():  # The log gave them when it was made.
         log = Transitions(**{"episode_starts": starts} | columns)
     log.action_masks, log.next_action_masks = masks
     log._weights = weights
