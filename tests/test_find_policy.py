@@ -15,13 +15,13 @@ from gymnasium.wrappers import TimeLimit
 from helpers import weights
 from sb3_tdac import STAC, find_policy
 from sb3_tdac.core.goal import Goal
-from sb3_tdac.evaluation.world import World
-from sb3_tdac.kernels.futures import Futures
+from sb3_tdac.evaluation.runners import EnvRunner
+from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.search import recipes
-from sb3_tdac.search.constants import ConstantSearch
-from sb3_tdac.search.lanes import Lanes
-from sb3_tdac.search.recipes import Leg
-from sb3_tdac.search.worker import Job, Task, Worker
+from sb3_tdac.search.baselines import ConstantSearch
+from sb3_tdac.search.workers import Cores
+from sb3_tdac.search.recipes import Phase
+from sb3_tdac.search.workers import Assignment, SearchTask, Worker
 from tdac_envs import CompiledEnv
 
 
@@ -60,18 +60,18 @@ def test_a_perfect_baseline_is_not_beaten_and_a_limit_is_not_broken_for_a_gain()
     assert found.result.verdict != "better" and (heads == 0 or found.result.warnings[0].kind == "limit")
 
 
-def test_a_run_of_several_legs_on_several_workers_can_be_repeated():
-    task, futures = Task("tdac/LostSales-v0", Goal(), None), Futures(1, 2, 10, False)
+def test_a_run_of_several_phases_on_several_workers_can_be_repeated():
+    task, scenarios = SearchTask("tdac/LostSales-v0", Goal(), None), Scenarios(1, 2, 10, False)
     one, other = Worker(task), Worker(task)
     last, first = None, recipes.from_constant(task.default(), one.untrained, np.array([4.0]))
-    for worker, leg in (
+    for worker, phase in (
         (one, first),
-        (one, Leg("", 1)),
-        (other, Leg("", 2)),
-        (other, Leg("", 3, factors={"learning_rate": 0.3})),
+        (one, Phase("", 1)),
+        (other, Phase("", 2)),
+        (other, Phase("", 3, factors={"learning_rate": 0.3})),
     ):
-        last = worker.train(Job(last, leg, 0.4, futures))
-    assert [leg.seed for leg in last.recipe] == [0, 2, 3]
+        last = worker.train(Assignment(last, phase, 0.4, scenarios))
+    assert [phase.seed for phase in last.recipe] == [0, 2, 3]
     code = recipes.as_code(last.recipe, "MlpPolicy", "gym.make('tdac/LostSales-v0')")
     exec(code, names := {"STAC": STAC, "gym": gym, "torch": torch})
     assert (weights(names["model"]) == weights(last.load())).all()
@@ -82,8 +82,8 @@ def test_the_best_constant_is_found_inside_a_generous_bound():
         return -abs(action[0] - 37) - abs(action[1] - 3), False
 
     chosen = spaces.Tuple([spaces.Box(0, 5000, (1,), np.int64), spaces.Discrete(9)])
-    world = World(CompiledEnv(toss, aim, spaces.Box(0, 1, (1,)), chosen), Goal())
-    assert ConstantSearch(world, Futures(1, 2, 5, True), 60).best.tolist() == [37, 3]
+    runner = EnvRunner(CompiledEnv(toss, aim, spaces.Box(0, 1, (1,)), chosen), Goal())
+    assert ConstantSearch(runner, Scenarios(1, 2, 5, True), 60).best.tolist() == [37, 3]
 
 
 class Fragile(gym.Wrapper):
@@ -118,12 +118,12 @@ def test_ctrl_c_returns_the_best_so_far(request):
 
 def test_another_process_trains_from_a_lambda_and_a_task_that_cannot_travel_stays_here(monkeypatch):
     monkeypatch.setitem(gym.registry, "Coin-v0", gym.envs.registration.EnvSpec("Coin-v0", lambda: coin()))
-    lanes = Lanes(Task(lambda: gym.make("Coin-v0"), Goal(), None), 2)
+    cores = Cores(SearchTask(lambda: gym.make("Coin-v0"), Goal(), None), 2)
     try:
-        lanes.far[0].started.result()
-        assert lanes.far[0].call("train", Job(None, Leg(""), 0.2, Futures(1, 2, 10, True))).n_new > 0
+        cores.remote[0].started.result()
+        assert cores.remote[0].call("train", Assignment(None, Phase(""), 0.2, Scenarios(1, 2, 10, True))).n_new > 0
     finally:
-        lanes.close()
+        cores.close()
     lock = threading.Lock()
     assert "Not every core was used" in str(find_policy(lambda: lock and coin(), seconds=0.5, workers=2))
 

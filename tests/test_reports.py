@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from sb3_tdac import Transitions, evaluate_policies
-from sb3_tdac.evaluation.progress import progress
+from sb3_tdac.evaluation.report import progress
 
 ARMS = {"all": lambda rows: 1, "none": lambda rows: 0}
 

@@ -1,6 +1,6 @@
 """`per`, `limits` and composite actions in the evaluation callback and in `compare`."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.scenarios import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -15,7 +15,7 @@ from sb3_tdac.cli import main
 from tdac_envs import CompiledEnv
 
 ONE = spaces.Box(0, 1, (1,))
-pytestmark = pytest.mark.filterwarnings("ignore::sb3_tdac.stac.alarms.RunWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::sb3_tdac.RunWarning")
 
 
 def nothing(state, params, rng):

@@ -13,9 +13,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_tdac import STAC, FixedPolicy, simulate_policies
 from sb3_tdac.core.goal import Goal
-from sb3_tdac.evaluation.players import Constant, as_player
-from sb3_tdac.evaluation.world import World
-from sb3_tdac.kernels.futures import Futures
+from sb3_tdac.policies.players import Constant
+from sb3_tdac.evaluation.runners import EnvRunner
+from sb3_tdac.kernels.scenarios import Scenarios
 from tdac_envs import CompiledEnv
 
 ONE = spaces.Box(-np.inf, np.inf, (1,))
@@ -120,13 +120,13 @@ def test_a_model_brings_its_own_goal():
     ],
 )
 def test_both_loops_give_the_same_totals(name, settings, rule):
-    world = World(gym.make(name), Goal())
+    runner = EnvRunner(gym.make(name), Goal())
     model = STAC("MlpPolicy", name, seed=0, **settings).learn(3000)
-    for player in as_player(model, world), as_player(rule, world), Constant(world, np.zeros(1)):
+    for player in map(runner.player, (model, rule, Constant(np.zeros(1)))):
         assert player.chooser is not None
-        for futures in Futures(5, 3, 250, True), Futures(5, 3, 70, False):
-            compiled, chooser, player.chooser = world.run(player, futures), player.chooser, None
-            assert world.run(player, futures) == pytest.approx(compiled, rel=1e-3)
+        for scenarios in Scenarios(5, 3, 250, True, 50), Scenarios(5, 3, 70, False):
+            compiled, chooser, player.chooser = runner.run(player, scenarios).totals, player.chooser, None
+            assert runner.run(player, scenarios).totals == pytest.approx(compiled, rel=1e-3)
             player.chooser = chooser
 
 
@@ -134,9 +134,9 @@ def test_a_rule_that_means_something_else_in_double_precision_stays_in_python():
     def tenth(state, params, rng):
         state[0] = 0.1
 
-    world = World(CompiledEnv(tenth, serve, ONE, spaces.Discrete(2), info=["hours", "mishaps"]), Goal())
-    assert as_player(lambda seen: int(seen[0] > 0.1), world).chooser is None
-    assert as_player(lambda seen: int(seen[0] > 0.2), world).chooser is not None
+    runner = EnvRunner(CompiledEnv(tenth, serve, ONE, spaces.Discrete(2), info=["hours", "mishaps"]), Goal())
+    assert runner.player(lambda seen: int(seen[0] > 0.1)).chooser is None
+    assert runner.player(lambda seen: int(seen[0] > 0.2)).chooser is not None
 
 
 def test_an_episodes_return_and_the_warning_about_terminations():

@@ -6,24 +6,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
-from stable_baselines3.common.evaluation import evaluate_policy
+from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_tdac.comparison.user_code import environment_digests
-from sb3_tdac.core.actions.rows import COMPOSITE
-from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_choice, check_count, warn
 from sb3_tdac.core.goal import EPISODE, STEP, Goal
-from sb3_tdac.evaluation.players import Uniform
-from sb3_tdac.evaluation.vectors import Tally
-from sb3_tdac.evaluation.world import World
-from sb3_tdac.evaluation.world import make as make_one
-from sb3_tdac.kernels.futures import CUT, Futures
-from sb3_tdac.policies.policy import BoundPolicy
-from sb3_tdac.sb3.scoring import evaluate_average_reward, score, takes_masks
+from sb3_tdac.evaluation.runners import EnvRunner, VectorRunner
+from sb3_tdac.evaluation.runners import make as make_one
+from sb3_tdac.kernels.scenarios import CUT, Scenarios
+from sb3_tdac.policies.players import RandomPlayer
+from sb3_tdac.sb3.wrapping import NO_LIMIT
 
 METRICS = ("auto", "return", "reward_per_step")
 LONGEST_EPISODE = 10_000  # steps, where the environment has no time limit of its own
@@ -63,32 +57,16 @@ class Task:
 
     def score(self, model: Any, env: VecEnv, seed: int, normalizer: VecNormalize | None = None) -> Measured:
         """Deterministic, allowed actions and raw rewards, on starts that depend only on the run's seed."""
-        masking = env if self.masked and takes_masks(model) else None
-        actor = _AsTrained(model, normalizer, masking) if normalizer or masking else model
-        seed = EVALUATION_SEED + SEED_SPACING * seed
-        if self.goal is not None and self.goal.names:
-            tally = Tally(self.goal, -(-self.eval_episodes // env.num_envs))
-            score(actor, env, 1 if self.metric == "return" else self.eval_steps, True, Idling(), seed, tally)
-            return Measured(tally.score().reward.value, tally.score().numbers())
-        if self.metric == "reward_per_step":
-            return Measured(evaluate_average_reward(actor, env, self.eval_steps, seed=seed).mean, {})
-        env.seed(seed)
-        return Measured(float(evaluate_policy(actor, env, self.eval_episodes, warn=False)[0]), {})  # type: ignore[arg-type]
-
-
-@dataclass
-class _AsTrained:
-    """Gives a model what it had in training: normalised observations, and the masks of ``masking``."""
-
-    model: Any
-    normalizer: VecNormalize | None
-    masking: VecEnv | None
-
-    def predict(self, observation: Any, action_masks: np.ndarray | None = None, **options: Any) -> Any:
-        if self.masking is not None:
-            options["action_masks"] = get_action_masks(self.masking) if action_masks is None else action_masks
-        seen = self.normalizer.normalize_obs(observation) if self.normalizer else observation
-        return self.model.predict(seen, **options)
+        runner = VectorRunner(
+            env, Goal(EPISODE if self.metric == "return" else STEP) if self.goal is None else self.goal
+        )
+        player = runner.player(model, holds_to_masks=False)
+        key = EVALUATION_SEED + SEED_SPACING * seed
+        if self.metric == "return":
+            score = runner.run(player, Scenarios(key, self.eval_episodes, NO_LIMIT, False))
+        else:
+            score = runner.run_on(player, self.eval_steps, 1, key)
+        return Measured(score.reward.value, score.numbers() if runner.goal.names else {})
 
 
 def make_task(
@@ -102,17 +80,23 @@ def make_task(
     check_choice("metric", metric, METRICS)
     goal = _goal(metric, per, limits)
     with make_one(env) as probe:
-        code, masked, solver = environment_digests(probe), is_masking_supported(probe), _solver(probe.unwrapped)
+        code = environment_digests(probe)
+        masked = is_masking_supported(probe)
+        solver = _solver(probe.unwrapped)
+        has_limit = probe.spec is not None and probe.spec.max_episode_steps is not None
         if goal is not None:
             metric = _metric(goal.per)
-            _check_goal(probe, goal)
+            _try_out(probe, goal, 1)  # One step shows a name that ``info`` lacks, before any run has started.
         elif metric == "auto":
-            metric = "return" if solver is None and _ends(probe) else "reward_per_step"
+            metric = (
+                "return"
+                if solver is None and (has_limit or _try_out(probe, Goal(), LONGEST_EPISODE))
+                else "reward_per_step"
+            )
         is_solved = solver is not None and metric == "reward_per_step" and not limits
         optimum = _optimum(solver) if is_solved else None
         # The spec travels to the workers, where the id may not be registered.
-        spec: EnvSpec | None = probe.spec if isinstance(env, str) else None
-        has_limit = probe.spec is not None and probe.spec.max_episode_steps is not None
+        spec: EnvSpec | None = gym.spec(probe.spec.id) if isinstance(env, str) and probe.spec else None
     make: Any = partial(gym.make, spec) if spec else env
     scored = make
     if metric == "return" and not has_limit:
@@ -136,10 +120,10 @@ def _goal(metric: str, per: str | None, limits: Any) -> Goal | None:
     return goal
 
 
-def _check_goal(env: gym.Env, goal: Goal) -> None:
-    """One step shows a name that ``info`` lacks, before any run has started."""
-    world = World(env, goal)
-    world.run(Uniform(world), Futures(0, 1, 1, False))
+def _try_out(env: gym.Env, goal: Goal, n_steps: int) -> bool:
+    """Whether an episode of random actions ends within these steps."""
+    runner = EnvRunner(env, goal, shows_info=False)
+    return not runner.run(RandomPlayer(env.action_space), Scenarios(0, 1, n_steps, False)).count(CUT)
 
 
 def _limited(make: Callable[[], gym.Env]) -> gym.Env:
@@ -158,20 +142,3 @@ def _optimum(solver: Any) -> float | None:
     except ValueError as error:
         warn(f"The gap to the optimum is left out. {error}", "optimum")
         return None
-
-
-def _ends(env: gym.Env) -> bool:
-    if env.spec is not None and env.spec.max_episode_steps is not None:
-        return True
-    if isinstance(env.action_space, COMPOSITE):
-        world = World(env, Goal())
-        return not world.run(Uniform(world), Futures(0, 1, LONGEST_EPISODE, False))[0, CUT]
-    env.reset(seed=0)
-    env.action_space.seed(0)
-    draw = _allowed_actions(env) if is_masking_supported(env) else env.action_space.sample
-    return any(any(env.step(draw())[2:4]) for _ in range(LONGEST_EPISODE))
-
-
-def _allowed_actions(env: gym.Env) -> Callable[[], Any]:
-    uniform, generator = BoundPolicy(None, env.observation_space, env.action_space, None), np.random.default_rng(0)
-    return lambda: uniform.act(np.zeros(1), generator, np.reshape(get_action_masks(env), (1, -1)))[0]

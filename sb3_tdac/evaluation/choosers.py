@@ -1,4 +1,4 @@
-"""Policies as kernels: STAC's actor, a user's rule, and a constant action."""
+"""Policies as kernels: a learner's actor, a user's rule, and a constant action."""
 
 import inspect
 from collections.abc import Callable
@@ -12,13 +12,12 @@ from numpy import ndarray
 
 from sb3_tdac.core.window import begin, push
 from sb3_tdac.kernels.actions import choose
-from sb3_tdac.kernels.futures import AGE, Chooser
 from sb3_tdac.kernels.layout import OUTPUT
 from sb3_tdac.kernels.network import forward
 from sb3_tdac.kernels.normalization import normalize
-from sb3_tdac.stac.policies import MlpPolicy
-from sb3_tdac.stac.predictor import Predictor
-from sb3_tdac.stac.stac import STAC
+from sb3_tdac.kernels.scenarios import AGE, Chooser
+from sb3_tdac.policies.players import ConstantPlayer, ModelPlayer, Player, RulePlayer
+from sb3_tdac.policies.rules import UserRule
 from tdac_envs.compiler.internals import types
 from tdac_envs.compiler.jit import Kernel, helper
 from tdac_envs.compiler.pointers import Pointer, PointerType, call, code, pin
@@ -28,21 +27,9 @@ from tdac_envs.compiler.roles import Role, holds_numbers
 from tdac_envs.compiler.translation import translate
 
 
-class Source(NamedTuple):
-    """
-    :param policy: A pinned ``Actor``, the code of a rule, or an action.
-    :param seen: Room for the observation, which a rule may change.
-    """
-
-    stage: Any
-    policy: Any
-    seen: ndarray
-
-
-class Remembering(NamedTuple):
+class ActorMemory(NamedTuple):
     """An actor with a history. It sees every step, so it holds its actions itself. The last two are a ``Layout``."""
 
-    stage: Any
     actor: Any
     window: ndarray
     hold: int
@@ -50,42 +37,55 @@ class Remembering(NamedTuple):
     slots: ndarray
 
 
-def of_model(stage: Any, model: STAC) -> Chooser | None:
-    """``None`` unless the kernels do just what its ``predict`` does."""
-    policy, parts = model.policy, model.policy.parts()
-    is_plain = type(model).predict is STAC.predict and "predict" not in {*vars(model), *vars(policy)}
-    is_plain &= (type(policy).predict, type(policy)._predict) == (MlpPolicy.predict, MlpPolicy._predict)
-    fits = np.array_equal(parts.reader.columns(), stage.group.columns)
-    if not (is_plain and fits and policy.uses_kernels) or (model.action_repeat > 1 and len(stage.group.mask)):
-        return None
-    predictor = Predictor(parts)
-    if not predictor.most_rows:
-        return None
-    if window := parts.window:
-        source = Remembering(stage, predictor.actor, np.zeros(window.size), int(model.action_repeat), *window.layout)
-        return _chooser(_by_history, pin(source), 1, predictor)
-    return _chooser(_by_actor, pin(Source(stage, predictor.actor, np.zeros(0))), model.action_repeat, predictor)
+class CompiledRule(NamedTuple):
+    """:param seen: Room for the observation, which a rule may change."""
+
+    code: Any
+    seen: ndarray
 
 
-def of_constant(stage: Any, row: ndarray) -> Chooser:
-    return _chooser(_by_constant, pin(Source(stage, np.array(row, np.float64), np.zeros(0))))
+class Action(NamedTuple):
+    row: ndarray
 
 
-def of_rule(stage: Any, rule: Any, env: gym.Env, takes_masks: bool) -> tuple[Chooser, Callable[..., ndarray]]:
-    """Also a way to ask the compiled rule from Python. Raises ``NotCompilable``."""
-    seen, chosen = env.observation_space, env.action_space
-    if not inspect.isfunction(rule) or isinstance(chosen, spaces.Dict | spaces.Tuple) or len(chosen.shape or ()) > 1:
+def of_player(player: Player, stage: Any, env: gym.Env) -> Chooser:
+    """The same policy, for any stage of this type. Raises ``NotCompilable``."""
+    if isinstance(player, ConstantPlayer):
+        return of_constant(player.row, stage)
+    if isinstance(player, RulePlayer):
+        return _of_rule(player.rule, stage, env)
+    if isinstance(player, ModelPlayer) and player.deterministic and not player.normalizer:
+        return _of_model(player.model, stage)
+    raise NotCompilable("this kind of policy")
+
+
+def of_constant(row: ndarray, stage: Any) -> Chooser:
+    return _chooser(_by_constant, pin(Action(np.array(row, np.float64))), stage)
+
+
+def _of_model(model: Any, stage: Any) -> Chooser:
+    predictor = model.compiled_actor() if hasattr(model, "compiled_actor") else None
+    if not (
+        predictor and predictor.most_rows and np.array_equal(predictor.parts.reader.columns(), stage.group.columns)
+    ):
+        raise NotCompilable("this model")
+    hold = int(model.action_repeat)
+    if hold > 1 and len(stage.group.mask):
+        raise NotCompilable("held actions under masks")
+    if window := predictor.parts.window:
+        memory = ActorMemory(predictor.actor, np.zeros(window.size), hold, *window.layout)
+        return _chooser(_by_history, pin(memory), stage, 1, predictor)
+    return _chooser(_by_actor, predictor.actor, stage, hold, predictor)
+
+
+def _of_rule(rule: UserRule, stage: Any, env: gym.Env) -> Chooser:
+    is_plain = inspect.isfunction(rule.function) and not (rule.takes_env or rule.resets)
+    if not is_plain or env.action_space.shape is None or len(env.action_space.shape) > 1:
         raise NotCompilable("anything but a plain function that returns a number or a vector")
     group = stage.group
-    pointer = translate(_role(len(group.action)), Version(_adapted(rule, seen, takes_masks)))
-    source = pin(Source(stage, pointer, np.zeros(len(group.columns))))
-
-    def ask(observation: ndarray, mask: ndarray | None) -> ndarray:
-        group.simulator.group.observation[:], group.mask[:] = observation, 0 if mask is None else mask
-        _by_rule(source)
-        return group.action
-
-    return _chooser(_by_rule, source), ask
+    adapted = _adapted(rule.function, env.observation_space, rule.takes_masks and len(group.mask) > 0)
+    pointer = translate(_role(len(group.action)), Version(adapted))
+    return _chooser(_by_rule, pin(CompiledRule(pointer, np.zeros(len(group.columns)))), stage)
 
 
 def _adapted(rule: Callable[..., Any], space: spaces.Space, takes_masks: bool) -> Any:
@@ -128,26 +128,25 @@ def _flat(size: int, action: Any) -> list[float]:
         return [np.nan] * size
 
 
-def _chooser(kernel: Kernel, source: Any, hold: int = 1, *owners: Any) -> Chooser:
-    """The source's type is erased, so that one compiled loop serves all."""
-    compiled = code(kernel.compiled((source.numba_type,)))
-    choose = Pointer.to(compiled, types.boolean(PointerType(types.none)), compiled)
-    return Chooser(choose, Pointer.to(source, types.none, source, *owners), int(hold))
+def _chooser(kernel: Kernel, policy: Any, stage: Any, hold: int = 1, *owners: Any) -> Chooser:
+    """The policy's type is erased, so that one compiled loop serves all."""
+    compiled = code(kernel.compiled((policy.numba_type, stage.numba_type)))
+    choose = Pointer.to(compiled, types.boolean(PointerType(types.none), stage.numba_type), compiled)
+    return Chooser(choose, Pointer.to(policy, types.none, policy, *owners), hold)
 
 
 @Kernel
-def _by_actor(source: Source) -> bool:
-    return _decide(source.stage, source.policy, source.stage.encoded)
+def _by_actor(actor: Any, stage: Any) -> bool:
+    return _decide(stage, actor, stage.encoded)
 
 
 @Kernel
-def _by_history(source: Remembering) -> bool:
-    stage, window = source.stage, source.window
+def _by_history(memory: ActorMemory, stage: Any) -> bool:
     if stage.position[AGE] == 0:
-        begin(source, stage.encoded, window)
+        begin(memory, stage.encoded, memory.window)
     else:
-        push(source, window, stage.action, stage.encoded, window)
-    return stage.position[AGE] % source.hold > 0 or _decide(stage, source.actor, window)
+        push(memory, memory.window, stage.action, stage.encoded, memory.window)
+    return stage.position[AGE] % memory.hold > 0 or _decide(stage, memory.actor, memory.window)
 
 
 @helper
@@ -158,22 +157,23 @@ def _decide(stage: Any, actor: Any, seen: ndarray) -> bool:
 
 
 @Kernel
-def _by_rule(source: Source) -> bool:
-    stage = source.stage
-    for i in range(len(source.seen)):
+def _by_rule(rule: CompiledRule, stage: Any) -> bool:
+    for i in range(len(rule.seen)):
         value = stage.simulator.observation[i]
-        source.seen[i] = np.float32(value) if stage.columns[i].is_single else value
-    call(source.policy, source.seen, stage.mask, stage.action)
+        rule.seen[i] = np.float32(value) if stage.columns[i].is_single else value
+    call(rule.code, rule.seen, stage.mask, stage.action)
     return True
 
 
 @Kernel
-def _by_constant(source: Source) -> bool:
-    stage = source.stage
+def _by_constant(action: Action, stage: Any) -> bool:
     for i in range(len(stage.head)):
-        part, wanted, distance = stage.head[i], source.policy[i], np.inf
+        part = stage.head[i]
+        wanted = action.row[i]
+        distance = np.inf
         stage.action[i] = wanted
         for index in range(part.n_values if len(stage.mask) else 0):
             if stage.mask[part.mask_at + index] and abs(part.low + index - wanted) < distance:
-                stage.action[i], distance = part.low + index, abs(part.low + index - wanted)
+                stage.action[i] = part.low + index
+                distance = abs(part.low + index - wanted)
     return True

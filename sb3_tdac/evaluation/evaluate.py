@@ -1,25 +1,24 @@
 """``evaluate_policies``."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from sb3_tdac.core.errors import Doubt, check_choice, check_flag, check_range
-from sb3_tdac.evaluation.candidates import Candidates
-from sb3_tdac.evaluation.groups import split
+from sb3_tdac.evaluation.candidates import Candidates, LogRows
 from sb3_tdac.evaluation.intervals.sample import LEAST_ROWS, Names, PolicyAt, Problem
-from sb3_tdac.evaluation.progress import progress
-from sb3_tdac.evaluation.report import Heading, Report
-from sb3_tdac.evaluation.rows import LogRows
-from sb3_tdac.evaluation.verdicts import MISS, Result, Row, as_baseline, compared, judge
+from sb3_tdac.evaluation.report import Heading, Report, counted, progress
+from sb3_tdac.evaluation.verdicts import ALPHA, Finding, Row, blaming, check_policies, judge, unknown
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.policies.policy import as_fixed
 
 _GRADED = "Its action rises or falls steadily with the state, so it is taken for an amount, and neighbours for alike."
 _UNGRADE = " If the numbers only name things, pass action_type='label' to from_dataframe."
+
+MOST_GROUPS = 64
 
 
 def evaluate_policies(
@@ -51,13 +50,19 @@ def evaluate_policies(
         ``effective_rows`` and ``warnings``. It prints as a table, and has ``plot`` and ``to_frame`` methods. Its
         ``logged`` is the result of whatever made the log, and ``groups`` has a report for each group.
     """
-    _check_arguments(log, policies, baseline)
-    discount, shown, fixed = _discount(gamma, metric, log), check_flag("progress_bar", progress_bar), {}
+    if not isinstance(log, Transitions):
+        raise TypeError(
+            f"The log is a {type(log).__name__}. Make a Transitions of it, with Transitions.from_dataframe."
+        )
+    check_policies(policies, baseline)
+    discount = _discount(gamma, metric, log)
+    shown = check_flag("progress_bar", progress_bar)
+    fixed = {}
     for name, policy in policies.items():
         with blaming(name):
             fixed[name] = as_fixed(policy)
     candidates = Candidates(rows := LogRows(log, list(fixed.values())))
-    members = {} if by is None else split(rows, by)
+    members = {} if by is None else _split(rows, by)
     for name, policy in fixed.items():
         with blaming(name):
             candidates.add(name, policy)
@@ -65,28 +70,12 @@ def evaluate_policies(
     number = int(np.random.default_rng(seed).integers(2**63))
     problem = Problem(rows.sample(), candidates.action_space, discount, number, names, rows.may_be_amounts)
     with progress(shown, (len(fixed) + 1) * (len(members) + 1), "Evaluating", " policies") as bar:
-        judged, logged = _judge(problem, candidates, candidates.policies, baseline, 1, bar.update)
+        judged = _judge(problem, candidates, candidates.policies, baseline, 1, bar.update)
         groups = {
             label: _group(problem, some, candidates, baseline, len(members), bar.update)
             for label, some in members.items()
         }
-    judged = {name: row._replace(notes=[*row.notes, *candidates.notes[name]]) for name, row in judged.items()}
-    return Report(judged, baseline, _heading(problem, len(log)), logged, by, groups)
-
-
-def _check_arguments(log: Transitions, policies: Mapping[str, Any], baseline: str | None) -> None:
-    if not isinstance(log, Transitions):
-        raise TypeError(
-            f"The log is a {type(log).__name__}. Make a Transitions of it, with Transitions.from_dataframe."
-        )
-    if not isinstance(policies, Mapping):
-        raise TypeError(f"policies is a {type(policies).__name__}. Name them in a dict, such as {{'thrifty': rule}}.")
-    if not policies:
-        raise ValueError("policies is empty, so there is nothing to evaluate. Give at least one.")
-    if baseline is not None and baseline not in list(policies):
-        raise ValueError(
-            f"baseline is {baseline!r}, which names no policy. Use one of {list(policies)}, or leave it out."
-        )
+    return Report(judged, baseline, _heading(problem, len(log)), by, groups)
 
 
 def _discount(gamma: float | None, metric: str, log: Transitions) -> float | None:
@@ -101,44 +90,34 @@ def _discount(gamma: float | None, metric: str, log: Transitions) -> float | Non
     return gamma
 
 
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"This concerns the policy {name!r}.")
-        raise
-
-
 def _judge(
     problem: Problem,
     candidates: Candidates,
-    distributions: dict[str, PolicyAt],
+    policies: dict[str, PolicyAt],
     baseline: str | None,
     n_reports: int,
     tick: Callable[[], object],
-) -> tuple[dict[str, Row], Result]:
-    """The candidates' rows, and the logged policy's result."""
+) -> dict[Any, Row]:
+    """:param n_reports: How many share the chance of a wrong verdict. Only the whole log's has the notes."""
     from sb3_tdac.evaluation.intervals.assess import Assessor  # scikit-learn is slow to import.
 
-    assess, found, n_rows = Assessor(problem), {}, problem.sample.n_rows
-    for name, policy_at in distributions.items():
+    assess = Assessor(problem)
+    findings: dict[Any, Finding] = {}
+    for name, policy_at in policies.items():
         with blaming(name):
-            one = assess(policy_at)
-        found[name] = one._replace(warnings=[*candidates.warnings[name], *one.warnings])
+            found = assess(policy_at)
+        notes = list(candidates.notes[name]) if policies is candidates.policies else []
+        if found.graded:
+            notes.insert(0, _GRADED + _UNGRADE if candidates.rows.layout else _GRADED)
+        findings[name] = Finding(found, [*candidates.warnings[name], *found.warnings], notes)
         tick()
     logged = assess.logged()
     tick()
     # The logged policy has every row, so a candidate that has too few says so itself.
     shared = [*candidates.rows.warnings(), *(doubt for doubt in logged.warnings if doubt.kind != "few_rows")]
-    rows = judge(found, logged if baseline is None else found[baseline], shared, n_rows, n_reports)
-    graded = [_GRADED + _UNGRADE * bool(candidates.rows.layout)]
-    rows = {name: row._replace(notes=[*row.notes, *graded * found[name].graded]) for name, row in rows.items()}
-    own = [*candidates.rows.warnings(), *logged.warnings]
-    if baseline is None:
-        return rows, as_baseline(logged, own)
-    inherited = [doubt.about(baseline, f"Of the baseline {baseline!r}: ") for doubt in found[baseline].warnings]
-    return rows, compared(logged, found[baseline], own + inherited, MISS / n_reports / len(found), n_rows).result
+    findings[None] = Finding(logged, [doubt for doubt in logged.warnings if doubt.kind == "few_rows"])
+    n_candidates = max(len(policies.keys() - {baseline}), 1)
+    return judge(findings, baseline, shared, problem.sample.n_rows, ALPHA / n_reports / n_candidates)
 
 
 def _group(
@@ -152,33 +131,70 @@ def _group(
     """The policies are asked as for the whole log, so one that ranks the rows still ranks them all."""
     sample, places = whole.sample.take(rows)
     if sample.n_rows < LEAST_ROWS or not sample.weights[sample.starts].any():
-        doubt = Doubt(f"The group has {_count(sample.n_rows, 'transition')}, too few for any interval.", "few_rows")
-        unknown = Result(np.nan, (-np.inf, np.inf), np.nan, (-np.inf, np.inf), "unclear", 0.0, [doubt])
-        return Report(dict.fromkeys(candidates.policies, Row(unknown)), baseline, Heading("No value", ""), unknown)
+        doubt = Doubt(f"The group has {counted(sample.n_rows, 'transition')}, too few for any interval.", "few_rows")
+        return Report(dict.fromkeys([*candidates.policies, None], unknown(doubt)), baseline, Heading("No value", ""))
     problem = replace(whole, sample=sample)
-    distributions: dict[str, Any] = {
+    policies: dict[str, Any] = {
         name: lambda some, own=own: own(places[some]) for name, own in candidates.policies.items()
     }
-    judged, logged = _judge(problem, candidates, distributions, baseline, n_groups, tick)
-    return Report(judged, baseline, _heading(problem, sample.n_rows), logged)
+    judged = _judge(problem, candidates, policies, baseline, n_groups, tick)
+    return Report(judged, baseline, _heading(problem, sample.n_rows))
 
 
 def _heading(problem: Problem, n_logged: int) -> Heading:
     """What the values are, and what they rest on."""
-    n_rows, n_starts, units = problem.sample.n_rows, len(problem.sample.starts), problem.units
+    n_rows = problem.sample.n_rows
+    n_starts = len(problem.sample.starts)
+    units = problem.units
     kind = "episode" if units.count == n_starts else "cluster"
-    independent = _count(units.count, kind) if units.are_clusters else f"{units.count} stretches"
+    independent = counted(units.count, kind) if units.are_clusters else f"{units.count} stretches"
     if problem.sample.terminations.all():
-        clusters = f", in {independent} that count as independent" * (units.count < n_rows)
+        clusters = f", in {independent} that count as independent" if units.count < n_rows else ""
         return Heading("Reward per decision", f"over {n_rows:,} one-off decisions{clusters}.")
     starts = (
-        "every logged observation" if n_starts == n_rows else f"the first observation of {_count(n_starts, 'episode')}"
+        "every logged observation" if n_starts == n_rows else f"the first observation of {counted(n_starts, 'episode')}"
     )
     metric = "Reward per step" if problem.gamma is None else f"Discounted value (gamma {problem.gamma:g})"
     basis = "in the long run" if problem.gamma is None else f"from {starts}"
-    left_out = f" {n_logged - n_rows:,} rows that only cross an automatic reset are left out." * (n_rows < n_logged)
+    left_out = (
+        f" {n_logged - n_rows:,} rows that only cross an automatic reset are left out." if n_rows < n_logged else ""
+    )
     return Heading(metric, f"{basis}.\n{n_rows:,} transitions, in {independent} that count as independent.{left_out}")
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def _split(rows: LogRows, by: str | int) -> dict[Any, np.ndarray]:
+    """The rows of each group. An episode stays whole, in the group of its first row."""
+    import pandas as pd  # It is slow to import.
+
+    starts = rows.history.steps.starts | (np.diff(rows.history.steps.streams, prepend=-1) != 0)
+    codes, labels = pd.factorize(_column(rows, by)[starts], sort=True)
+    if len(labels) > MOST_GROUPS:
+        raise ValueError(
+            f"Column {by!r} has {len(labels):,} different values, but by= reports at most {MOST_GROUPS} groups. Add a "
+            "column of bands to the observation, such as pd.qcut(column, 4), and name that."
+        )
+    if starts.sum() == 1:
+        raise ValueError("The log is one history, which by= cannot split. Name its episodes, or leave out by.")
+    of_row = codes[starts.cumsum() - 1]
+    return {label: np.flatnonzero(of_row == code) for code, label in enumerate(labels.tolist())}
+
+
+def _column(rows: LogRows, by: str | int) -> Any:
+    from sb3_tdac.logs.frames import to_frame
+
+    steps = rows.history.steps
+    space = rows.observation_space
+    if rows.layout is not None:
+        columns = dict(to_frame(rows.layout, steps.observations).items())
+    else:
+        named = steps.observations if isinstance(space, spaces.Dict) else {}
+        columns = {name: part.ravel() for name, part in named.items() if part.size == len(rows)}
+        if not named:
+            columns = dict(enumerate(steps.observations.reshape(len(rows), -1).T))
+    columns |= {name: column for name, column in (steps.infos or {}).items() if name not in columns}
+    if not isinstance(by, str | int) or by not in columns:
+        raise ValueError(
+            f"by is {by!r}, but the log has only the columns {list(columns)[:40]}. Use one of those, or add the column "
+            "to the observation when you make the log."
+        )
+    return columns[by]

@@ -2,9 +2,12 @@
 
 import math
 import os
+import sys
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tqdm.auto import tqdm
 
 from sb3_tdac.core.files import save_figure
 from sb3_tdac.evaluation.verdicts import Result, Row
@@ -13,6 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 LOGGED = "(logged)"
+_NUMBERS = "value", "low", "high", "gain", "gain_low", "gain_high"
 _LOOKS = {"better": ("#009E73", "^"), "worse": ("#D55E00", "v"), "unclear": ("#666666", "o")}
 
 
@@ -38,15 +42,18 @@ class Report(Mapping[str, Result]):
 
     def __init__(
         self,
-        rows: Mapping[str, Row],
+        rows: Mapping[Any, Row],
         baseline: str | None,
         heading: Heading,
-        logged: Result | None = None,
         by: str | int | None = None,
         groups: Mapping[Any, "Report"] | None = None,
     ) -> None:
-        self._rows, self._baseline, self._heading, self._by = dict(rows), baseline, heading, by
-        self.logged, self.groups = logged, dict(groups or {})
+        self._rows = {name: row for name, row in rows.items() if name is not None}
+        self._baseline = baseline
+        self._heading = heading
+        self._by = by
+        self.logged = rows[None].result if None in rows else None
+        self.groups = dict(groups or {})
 
     def __getitem__(self, name: str) -> Result:
         return self._rows[name].result
@@ -75,14 +82,15 @@ class Report(Mapping[str, Result]):
         return "\n\n".join(filter(None, parts))
 
     def _table(self) -> str:
-        more = list(dict.fromkeys(name for row in self._rows.values() for name in row.more))
+        more = list(dict.fromkeys(name for row in self._rows.values() for name in row.numbers))
         rows = [["policy", "value", "interval", "gain", "interval", "verdict", self._heading.size, *more]]
         for name, (result, _, numbers), is_baseline in self._lines():
-            verdict = result.verdict + " (!)" * bool(result.warnings)
+            verdict = f"{result.verdict} (!)" if result.warnings else result.verdict
             gain = ["", "", "baseline"] if is_baseline else [*_cells(result.gain, result.gain_interval, "+"), verdict]
             others = [f"{result.effective_rows:,.0f}", *(f"{numbers[k]:.4g}" if k in numbers else "" for k in more)]
             rows.append([str(name), *_cells(result.value, result.interval), *gain, *others])
-        widths, sides = [max(map(len, column)) for column in zip(*rows, strict=True)], "<>>>><>" + ">" * len(more)
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        sides = "<>>>><>" + ">" * len(more)
         lines = ["  ".join(map("{:{}{}}".format, row, sides, widths)) for row in rows]
         return "\n".join(line.rstrip() for line in lines)
 
@@ -138,7 +146,7 @@ class Report(Mapping[str, Result]):
             colour, marker = _LOOKS[result.verdict]
             axes.plot(result.gain_interval, [place, place], color=colour, linestyle=":" if result.warnings else "-")
             axes.plot(result.gain, place, color=colour, marker=marker)
-            verdict = result.verdict + ", with a warning" * bool(result.warnings)
+            verdict = f"{result.verdict}, with a warning" if result.warnings else result.verdict
             axes.text(1.02, place, verdict, color=colour, va="center", transform=axes.get_yaxis_transform())
         axes.set_yticks(range(len(shown)), [name for name, _ in shown], parse_math=False)
         axes.set_ylim(len(shown) - 0.4, -0.6)
@@ -150,13 +158,12 @@ class Report(Mapping[str, Result]):
 def _record(row: Row, is_baseline: bool) -> dict[str, Any]:
     result = row.result
     own = {
-        **dict(zip(("value", "low", "high"), (result.value, *result.interval), strict=True)),
-        **dict(zip(("gain", "gain_low", "gain_high"), (result.gain, *result.gain_interval), strict=True)),
+        **dict(zip(_NUMBERS, (result.value, *result.interval, result.gain, *result.gain_interval), strict=True)),
         "verdict": "baseline" if is_baseline else result.verdict,
         "effective_rows": result.effective_rows,
         "warnings": " ".join(result.warnings),
     }
-    return own | {f"mean {name}" if name in own else name: number for name, number in row.more.items()}
+    return own | {f"mean {name}" if name in own else name: number for name, number in row.numbers.items()}
 
 
 def _cells(value: float, interval: tuple[float, float], sign: str = "") -> tuple[str, str]:
@@ -165,3 +172,13 @@ def _cells(value: float, interval: tuple[float, float], sign: str = "") -> tuple
     decimals = max(1 - math.floor(math.log10(width / 2)), 0) if 0 < width < math.inf else 2
     middle, low, high = (f"{number:{sign},.{decimals}f}" for number in (value, *interval))
     return middle, f"{low} to {high}"
+
+
+def progress(shown: bool, total: float, description: str, unit: str) -> tqdm:
+    """It appears after a second and leaves nothing behind. Outside a terminal or a notebook it never appears."""
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(desc=description, total=total, unit=unit, leave=False, delay=1, disable=not (shown and watched))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

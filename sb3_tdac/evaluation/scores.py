@@ -1,33 +1,30 @@
-"""From the totals of futures to values and their intervals."""
+"""From the totals of scenarios to values and their intervals."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from sb3_tdac.core.errors import Doubt
+from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.goal import EPISODE, STEP, Goal
 from sb3_tdac.evaluation.intervals.units import Noise, noise_of
-from sb3_tdac.evaluation.verdicts import MISS
-from sb3_tdac.kernels.futures import CUT, EPISODES, NUMBERS, REWARD, STEPS
-
-ROUNDING = 1e-10  # of a value; a difference below it may come from the order of a sum
+from sb3_tdac.evaluation.verdicts import ALPHA, ROUNDING, is_over
+from sb3_tdac.kernels.scenarios import CUT, EPISODES, FINED, NUMBERS, PRIZED, REWARD, STEPS, TERMINATIONS
 
 
 @dataclass(frozen=True)
 class Mean:
     """
-    A total over a total, or the difference of two such on the same futures.
+    A total over a total, or the difference of two such on the same scenarios.
 
-    :param pulls: Each row's share of the error, to first order. The rows are independent.
+    :param influences: Each row's share of the error, to first order. The rows are independent.
     :param sizes: Each row's steps.
     """
 
     value: float
-    pulls: np.ndarray
+    influences: np.ndarray
     sizes: np.ndarray
     rounding: float
-    warnings: list[Doubt] = field(default_factory=list)
 
     @classmethod
     def of(cls, amounts: np.ndarray, spans: np.ndarray, sizes: np.ndarray) -> Self:
@@ -35,8 +32,10 @@ class Mean:
         return cls._rounded(value, (amounts - value * spans) / spans.sum(), sizes, ROUNDING * abs(value))
 
     @classmethod
-    def _rounded(cls, value: float, pulls: np.ndarray, sizes: np.ndarray, rounding: float) -> Self:
-        return cls(value if abs(value) > rounding else 0.0, pulls * (np.abs(pulls).sum() > rounding), sizes, rounding)
+    def _rounded(cls, value: float, influences: np.ndarray, sizes: np.ndarray, rounding: float) -> Self:
+        if np.abs(influences).sum() <= rounding:
+            influences = np.zeros_like(influences)
+        return cls(value if abs(value) > rounding else 0.0, influences, sizes, rounding)
 
     @property
     def effective_rows(self) -> float:
@@ -44,23 +43,25 @@ class Mean:
 
     @property
     def noise(self) -> Noise:
-        return noise_of(self.pulls, self.sizes)
+        return noise_of(self.influences, self.sizes)
 
-    def interval(self, miss: float = MISS) -> tuple[float, float]:
+    def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
         """
-        Where a few futures lie far out on one side, the sample may have too few of their kind, and then has too small
+        Where a few scenarios lie far out on one side, the sample may have too few of their kind, and then has too small
         a spread as well. Room for two more of them gives about the exact bound for a Poisson count.
         """
-        reach, lopsided = self.noise.reach(miss), 2 * float(self.pulls.max() + self.pulls.min())
-        return self.value - reach + min(lopsided, 0), self.value + reach + max(lopsided, 0)
+        half_width = self.noise.half_width(alpha)
+        lopsided = 2 * float(self.influences.max() + self.influences.min())
+        return self.value - half_width + min(lopsided, 0), self.value + half_width + max(lopsided, 0)
 
     def minus(self, other: Self) -> Self:
-        sizes, rounding = (self.sizes + other.sizes) / 2, max(self.rounding, other.rounding)
-        return self._rounded(self.value - other.value, self.pulls - other.pulls, sizes, rounding)
+        sizes = (self.sizes + other.sizes) / 2
+        rounding = max(self.rounding, other.rounding)
+        return self._rounded(self.value - other.value, self.influences - other.influences, sizes, rounding)
 
-    def differs_from(self, other: Self, miss: float) -> bool:
-        """For means of different futures."""
-        return abs(self.value - other.value) > self.noise.plus(other.noise).reach(miss) + self.rounding
+    def differs_from(self, other: Self, alpha: float) -> bool:
+        """For means of different scenarios."""
+        return abs(self.value - other.value) > self.noise.plus(other.noise).half_width(alpha) + self.rounding
 
 
 class Score(NamedTuple):
@@ -70,6 +71,10 @@ class Score(NamedTuple):
     names: tuple[str, ...]
     goal: Goal
 
+    @classmethod
+    def joined(cls, scores: list[Self]) -> Self:
+        return scores[0]._replace(totals=np.vstack([score.totals for score in scores]))
+
     def count(self, column: int) -> int:  # type: ignore[override]
         return int(self.totals[:, column].sum())
 
@@ -77,48 +82,52 @@ class Score(NamedTuple):
     def reward(self) -> Mean:
         return self._mean(REWARD)
 
+    @property
+    def episode_length(self) -> float:
+        return self.count(STEPS) / max(self.count(EPISODES), 1)
+
+    def per_step(self, idling: Idling) -> Mean:
+        """The reward per step, with idle steps after terminations. The scenarios must have had ``idling``'s bounds."""
+        rewards, steps, terminations = self.totals[:, [REWARD, STEPS, TERMINATIONS]].T
+        if rewards.sum():  # Idle steps that would work against an ending's own reward are left out.
+            terminations = terminations - self.totals[:, FINED if rewards.sum() < 0 else PRIZED]
+        idle = idling.delay * terminations
+        return Mean.of(rewards + idling.pay * idle, steps + idle, steps)
+
     def number(self, name: str) -> Mean:
         return self._mean(NUMBERS + self.names.index(name))
 
-    def numbers(self, keep_unknown: bool = False) -> dict[str, float]:
+    def numbers(self) -> dict[str, float]:
         """The mean of each named number that every step had."""
-        spans, sums = self._spans().sum(), self.totals[:, NUMBERS:].sum(0)
-        pairs = zip(self.names, (sums / spans).tolist(), strict=True)
-        return {
-            name: mean for name, mean in pairs if (keep_unknown or np.isfinite(mean)) and name != self.goal.duration
-        }
+        means = (self.totals[:, NUMBERS:].sum(0) / self._spans().sum()).tolist()
+        pairs = zip(self.names, means, strict=True)
+        return {name: mean for name, mean in pairs if np.isfinite(mean) and name != self.goal.duration}
 
-    def excess(self, miss: float = MISS) -> float:
+    def excess(self, alpha: float = ALPHA) -> float:
         """How far the limited numbers may lie above their limits, each as a share of its size. At 1, their means."""
-        means = [(self.number(name), limit) for name, limit in self.goal.limits.items()]
-        tops = [(mean.interval(miss)[1] if miss < 1 else mean.value, limit) for mean, limit in means]
-        return sum((top - limit) / (abs(top) + abs(limit) + 1) for top, limit in tops if is_over(top, limit))
+        total = 0.0
+        for name, limit in self.goal.limits.items():
+            top = self.number(name).interval(alpha)[1] if alpha < 1 else self.number(name).value
+            if is_over(top, limit):
+                total += (top - limit) / (abs(top) + abs(limit) + 1)
+        return total
 
-    def standing(self) -> tuple[float, bool]:
-        """Larger is better: meeting the limits, and then doing so surely."""
-        return -self.excess(1), not self.excess()
-
-    def rank(self, miss: float = MISS) -> tuple[float, ...]:
+    def rank(self, alpha: float = ALPHA) -> tuple[float, ...]:
         """Larger is better: ending its episodes, then meeting the limits, then the value, and last the return."""
         n_episodes = max(self.count(EPISODES), 1)
-        unfinished = self.count(CUT) / n_episodes * (self.goal.per == EPISODE)
+        unfinished = self.count(CUT) / n_episodes if self.goal.per == EPISODE else 0
         value = float(f"{self.reward.value:.9g}")
-        return -unfinished, -self.excess(miss), value, float(self.totals[:, REWARD].sum()) / n_episodes
+        return -unfinished, -self.excess(alpha), value, float(self.totals[:, REWARD].sum()) / n_episodes
 
     def _mean(self, column: int) -> Mean:
         return Mean.of(self.totals[:, column], self._spans(), self.totals[:, STEPS])
 
     def _spans(self) -> np.ndarray:
         per = self.goal.per
-        spans = self.totals[
-            :, STEPS if per == STEP else EPISODES if per == EPISODE else NUMBERS + self.names.index(per)
-        ]
+        columns = {name: NUMBERS + place for place, name in enumerate(self.names)} | {STEP: STEPS, EPISODE: EPISODES}
+        spans = self.totals[:, columns[per]]
         if not spans.sum() > 0:
             raise ValueError(
                 f"info[{per!r}] was 0 at every step, so there is no reward per {per}. Make time pass under this policy."
             )
         return spans
-
-
-def is_over(mean: float, limit: float) -> bool:
-    return mean > limit + 100 * ROUNDING * abs(limit)

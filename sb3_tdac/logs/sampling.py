@@ -10,13 +10,13 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
 
 from sb3_tdac.core.errors import check_count
 from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import check_spaces
 from sb3_tdac.kernels.walk import walk
-from sb3_tdac.logs.raw_env import without_normalization
 from sb3_tdac.policies.frozen_model import memory_of
 from sb3_tdac.policies.players import FixedPlayer, ModelPlayer, Player, as_player
 from sb3_tdac.policies.policy import BoundPolicy, as_fixed, as_rows
@@ -37,7 +37,8 @@ Sample = tuple[dict[str, Any], FiniteMDP | None, np.ndarray | None]
 
 
 def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -> Sample:
-    n, env = check_count("n", n), FiniteMDPEnv(mdp)
+    n = check_count("n", n)
+    env = FiniteMDPEnv(mdp)
     _check_size(n, env.observation_space, env.action_space)
     if isinstance(policy, np.ndarray | list | tuple):  # States are known here, so equal features are no obstacle.
         table = probability_table("policy", policy, (mdp.n_states, mdp.n_actions), unused=mdp.terminal)
@@ -66,7 +67,8 @@ def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -
 
 
 def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
-    n, venv = check_count("n", n), without_normalization(as_vec_env(env))
+    n = check_count("n", n)
+    venv = without_normalization(as_vec_env(env))
     both_spaces = venv.observation_space, venv.action_space
     check_spaces(*both_spaces)
     _check_size(n, *both_spaces)
@@ -100,10 +102,13 @@ def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:
 
 
 def _run(boundary: Boundary, player: Player, length: int) -> tuple[Steps, np.ndarray | None]:
-    chunks, log_probs, numbers = [], [], []
+    chunks = []
+    log_probs = []
+    numbers = []
     boundary.reset()
     for first in range(0, length, CHUNK_STEPS):
-        steps, logged = [], []
+        steps = []
+        logged = []
         infos: list[dict[str, float]] = []
         for _ in range(min(CHUNK_STEPS, length - first)):
             actions = player.act(boundary.observations, boundary.masks(), boundary.starts)
@@ -157,3 +162,20 @@ def _check_size(n: int, observation_space: spaces.Space, action_space: spaces.Sp
             f"A log of {n:,} transitions would take {size / 1e9:,.0f} GB, and the limit is {MOST_BYTES / 1e9:.0f} GB. "
             "Lower n, or learn from the environment itself, with learn."
         )
+
+
+def without_normalization(env: VecEnv) -> VecEnv:
+    """The same environments. Frames that were stacked after normalising are stacked raw."""
+    if unwrap_vec_normalize(env) is None:
+        return env
+    if isinstance(env, VecNormalize):
+        return without_normalization(env.venv)
+    if type(env) is not VecFrameStack:
+        raise ValueError(
+            f"A log holds raw data, but {type(env).__name__} hides VecNormalize. Make that the outermost wrapper, or "
+            "leave it out: a trained model brings its own statistics."
+        )
+    stack = env.stacked_obs
+    parts = getattr(stack, "sub_stacked_observations", {None: stack})
+    orders = {key: "first" if part.channels_first else "last" for key, part in parts.items()}
+    return VecFrameStack(without_normalization(env.venv), stack.n_stack, orders.get(None, orders))  # type: ignore[arg-type]

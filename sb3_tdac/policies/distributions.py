@@ -40,7 +40,8 @@ class Choices(Distribution):
     """Independent discrete components, each with ``[row, value]`` probabilities."""
 
     def __init__(self, probabilities: list[np.ndarray], starts: np.ndarray) -> None:
-        self.probabilities, self.starts = probabilities, starts
+        self.probabilities = probabilities
+        self.starts = starts
 
     def sample(self, uniform: np.ndarray) -> np.ndarray:
         actions = np.empty((len(uniform), len(self.starts)), dtype=np.int64)
@@ -53,7 +54,8 @@ class Choices(Distribution):
         return np.stack([probabilities.argmax(axis=1) for probabilities in self.probabilities], axis=1) + self.starts
 
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
-        rows, columns = np.arange(len(actions)), (actions.astype(np.int64) - self.starts).T
+        rows = np.arange(len(actions))
+        columns = (actions.astype(np.int64) - self.starts).T
         with np.errstate(divide="ignore"):
             return np.add.reduce([np.log(p[rows, a]) for p, a in zip(self.probabilities, columns, strict=True)])
 
@@ -152,7 +154,9 @@ class Mixture(Distribution):
     """``main``, except that with probability ``epsilon`` the whole action comes from ``other``."""
 
     def __init__(self, main: Distribution, other: Distribution, epsilon: float) -> None:
-        self.main, self.other, self.epsilon = main, other, epsilon
+        self.main = main
+        self.other = other
+        self.epsilon = epsilon
         self.has_density = main.has_density or epsilon == 1
         self.reaches_bounds = main.reaches_bounds and epsilon < 1
 
@@ -179,7 +183,10 @@ class Gated(Distribution):
     """The action ``rest`` with each row's ``chance``, and otherwise ``main``'s. Floats then have no density."""
 
     def __init__(self, main: Distribution, rest: np.ndarray, chance: np.ndarray, is_countable: bool) -> None:
-        self.main, self.rest, self.chance, self.has_density = main, rest, chance, is_countable
+        self.main = main
+        self.rest = rest
+        self.chance = chance
+        self.has_density = is_countable
 
     def sample(self, uniform: np.ndarray) -> np.ndarray:
         return np.where(uniform[:, -1:] < self.chance[:, None], self.rest, self.main.sample(uniform))

@@ -20,9 +20,12 @@ class Gaussian(Clipped):
 
     def __init__(self, space: spaces.Space, normal: td.Normal, squashed: bool = False) -> None:
         super().__init__(space)
-        self.mean, self.std, self.squashed = _array(normal.loc), _array(normal.scale), squashed
+        self.mean = _array(normal.loc)
+        self.std = _array(normal.scale)
+        self.squashed = squashed
         self.reaches_bounds = True
-        self.centre, self.radius = (self.high + self.low) / 2, (self.high - self.low) / 2
+        self.centre = (self.high + self.low) / 2
+        self.radius = (self.high - self.low) / 2
 
     def quantile(self, share: np.ndarray) -> np.ndarray:
         values = self.mean + self.std * scipy.special.ndtri(share)
@@ -32,7 +35,8 @@ class Gaussian(Clipped):
         log_stretch = 0
         if self.squashed:
             unit = (values - self.centre) / self.radius
-            values, log_stretch = np.arctanh(unit), np.log(self.radius * (1 - unit**2))
+            values = np.arctanh(unit)
+            log_stretch = np.log(self.radius * (1 - unit**2))
         return -(((values - self.mean) / self.std) ** 2) / 2 - np.log(self.std * np.sqrt(2 * np.pi)) - log_stretch
 
     def log_tails(self) -> tuple[Any, Any]:
@@ -85,7 +89,8 @@ class FromTorch(Clipped):
         inside = self.distribution.support.check(torch.as_tensor(values)).numpy()  # type: ignore[union-attr]
         base = self.distribution
         while isinstance(base, td.TransformedDistribution):
-            base._validate_args, base = False, base.base_dist
+            base._validate_args = False
+            base = base.base_dist
         base._validate_args = False
         return np.where(inside, _array(function(torch.as_tensor(np.where(inside, values, median)))), np.nan)
 
@@ -94,8 +99,10 @@ class RoundedGaussian(Distribution):
     """A Gaussian, truncated or not, whose draws go to the nearest whole number in an integer Box."""
 
     def __init__(self, space: spaces.Space, normal: td.Normal | TruncatedNormal) -> None:
-        self.normal, (self.low, self.high) = normal, bounds(space)
-        self.mean, self.std = _array(normal.loc), _array(normal.scale)
+        self.normal = normal
+        self.low, self.high = bounds(space)
+        self.mean = _array(normal.loc)
+        self.std = _array(normal.scale)
         truncated = isinstance(normal, TruncatedNormal)
         self.support: Any = (_array(normal.low), _array(normal.high)) if truncated else (-np.inf, np.inf)  # type: ignore[union-attr]
 
@@ -112,7 +119,8 @@ class RoundedGaussian(Distribution):
 
     def _log_mass(self, lower: Any, upper: Any) -> np.ndarray:
         """Of the whole Gaussian. An interval above the mean is mirrored, since only lower tails keep their digits."""
-        a, b = (lower - self.mean) / self.std, (upper - self.mean) / self.std
+        a = (lower - self.mean) / self.std
+        b = (upper - self.mean) / self.std
         outer, inner = scipy.special.log_ndtr(np.where(a > 0, [-b, -a], [a, b]))
         with np.errstate(divide="ignore"):
             return inner + np.log(-np.expm1(outer - inner))
@@ -128,7 +136,8 @@ def as_distribution(result: Any, space: spaces.Space, n_rows: int) -> Distributi
     """
     shape = (n_rows, math.prod(space.shape or ()))
     if isinstance(result, GatedActions):
-        main, chance = as_distribution(result.inner.distribution, space, n_rows), result.logit.detach().sigmoid()
+        main = as_distribution(result.inner.distribution, space, n_rows)
+        chance = result.logit.detach().sigmoid()
         return Gated(main, result.rest.cpu().numpy(), chance.cpu().numpy(), result.is_countable)
     if isinstance(result, np.ndarray | torch.Tensor):
         actions = np.asarray(result)

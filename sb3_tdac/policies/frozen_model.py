@@ -118,7 +118,8 @@ class FrozenModel:
             self.policy: BasePolicy = policy_class(*leading, **arguments)
         self.policy.load_state_dict({name: torch.as_tensor(array) for name, array in frozen["weights"].items()})
         self.policy.set_training_mode(False)
-        self.statistics, self.exploration_rate = frozen["statistics"], frozen["exploration_rate"]
+        self.statistics = frozen["statistics"]
+        self.exploration_rate = frozen["exploration_rate"]
         self.learnt_under_masks = frozen.get("masks", False)
 
     def check_spaces(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
@@ -135,7 +136,9 @@ class FrozenModel:
 
     @torch.no_grad()
     def __call__(self, observations: Batch, deterministic: bool, masks: np.ndarray | None = None) -> Distribution:
-        policy, observed, space = self.policy, self.policy.observation_space, self.policy.action_space
+        policy = self.policy
+        observed = self.policy.observation_space
+        space = self.policy.action_space
         if masks is None and isinstance(policy, MaskableActorCriticPolicy):
             raise ValueError(
                 "MaskablePPO acts through action masks, and there are none here, so it would take forbidden actions. "
@@ -167,7 +170,8 @@ class FrozenModel:
         return policy.quantile_net(observations).mean(1)
 
     def _stochastic(self, observations: Batch, masks: np.ndarray | None) -> Distribution:
-        space, distribution = self.policy.action_space, self._from_torch(as_tensors(observations), masks)
+        space = self.policy.action_space
+        distribution = self._from_torch(as_tensors(observations), masks)
         if self.policy.squash_output:
             return Gaussian(space, distribution, squashed=True)
         return allowed_only(as_distribution(distribution, space, batch_size(observations)), masks)

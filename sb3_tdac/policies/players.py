@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
@@ -29,10 +30,12 @@ class Player(ABC):
 
     :ivar envs: Those being stepped, for a rule that asks; empty if they are in other processes.
     :ivar n_clipped: How many of the last actions were outside a Box, and were clipped to it.
+    :ivar chooser: The same policy for the compiled loop, once a runner has made it.
     """
 
     envs: Sequence[gym.Env] = ()
     n_clipped = 0
+    chooser: Any = None
 
     @abstractmethod
     def act(self, observations: Batch, masks: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
@@ -44,6 +47,13 @@ class Player(ABC):
 
     def seed(self, seed: Any) -> None:  # noqa: B027
         """Seed the draws that the player makes itself, if it makes any."""
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """The policy that always takes these components or, where the mask forbids one, the nearest that is allowed."""
+
+    row: np.ndarray
 
 
 def as_player(policy: Any, env: VecEnv, deterministic: bool = True, holds_to_masks: bool = True) -> Player:
@@ -61,6 +71,8 @@ def as_player(policy: Any, env: VecEnv, deterministic: bool = True, holds_to_mas
         )
     elif is_blind and isinstance(policy, BaseAlgorithm) and not memory_of(policy):
         policy = FixedPolicy(policy, deterministic)  # It chooses among the allowed actions.
+    if isinstance(policy, Constant):
+        return ConstantPlayer(policy.row, env.action_space)
     if is_fixed(policy):
         return FixedPlayer(policy, env)
     if is_model(policy):
@@ -152,6 +164,28 @@ class FixedPlayer(Player):
     def act(self, observations: Batch, masks: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
         self.distribution = self.bound(observations, masks)
         return self.bound.as_actions(self.distribution.sample(self.bound.uniform(len(starts), self._generator)))
+
+
+class ConstantPlayer(Player):
+    def __init__(self, row: np.ndarray, space: spaces.Space) -> None:
+        self.row = row
+        self._check = ActionCheck(space)
+
+    def act(self, observations: Batch, masks: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
+        return self._check.nearest_allowed(np.tile(self.row, (len(starts), 1)), masks)
+
+
+class RandomPlayer(Player):
+    """Unlike ``FixedPolicy(None)``, it also takes the actions of a Dict or a Tuple."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self._check = ActionCheck(space)
+        self._generator = np.random.default_rng(0)
+
+    def act(self, observations: Batch, masks: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
+        check = self._check
+        rows = self._generator.uniform(check.low, check.high + check.is_listed, (len(starts), len(check.low)))
+        return check.nearest_allowed(np.where(check.is_listed, np.floor(rows), rows), masks)
 
 
 def _check_spaces(model: BaseAlgorithm, env: VecEnv) -> None:

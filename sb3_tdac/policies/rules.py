@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import GivenAction, MaskCheck, Misfit
 from sb3_tdac.core.spaces import Batch, as_tensors, batch_size, bounds, map_batch, take
+from sb3_tdac.policies.distributions import split_masks
 from sb3_tdac.policies.from_torch import as_distribution
 from sb3_tdac.sb3.evaluations import parameters_of
 from tdac_envs.vectors import parts_of
@@ -48,8 +49,8 @@ class ActionCheck:
             [np.full(len(bounds(part)[0]), not isinstance(part, spaces.Box)) for part in parts_of(space)]
         )
         self._given = GivenAction(space)
-        sizes = MaskCheck(space).sizes
-        self._flag_offsets = sizes.cumsum() - sizes - self.low[self.is_listed]
+        self._sizes = MaskCheck(space).sizes
+        self._flag_offsets = self._sizes.cumsum() - self._sizes - self.low[self.is_listed]
         self._labels = range(space.start, space.start + space.n) if type(space) is spaces.Discrete else range(0)
 
     def __call__(self, action: Any, mask: np.ndarray | None) -> tuple[Any, bool]:
@@ -65,6 +66,14 @@ class ActionCheck:
             )
         within = row.clip(self.low, self.high)
         return self.layout.actions(within[None])[0], bool((within != row).any())
+
+    def nearest_allowed(self, rows: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """The actions nearest to these rows of components. Of two that are as near, the lower."""
+        if masks is not None:
+            for column, flags in zip(np.flatnonzero(self.is_listed), split_masks(masks, self._sizes), strict=True):
+                values = self.low[column] + np.arange(flags.shape[1])
+                rows[:, column] = values[np.where(flags, np.abs(values - rows[:, column, None]), np.inf).argmin(1)]
+        return self.layout.actions(rows)
 
 
 class UserRule:

@@ -24,9 +24,11 @@ class StateTable:
     ) -> None:
         if not isinstance(action_space, spaces.Discrete):
             raise ValueError(f"A table cannot list the actions in {action_space}. Give the policy as a function.")
-        self._starts, self._first_state = choices(action_space)[1], None
+        self._starts = choices(action_space)[1]
+        self._first_state = None
         if isinstance(observation_space, spaces.Discrete):
-            self._first_state, terminal = int(observation_space.start), np.zeros(int(observation_space.n), bool)
+            self._first_state = int(observation_space.start)
+            terminal = np.zeros(int(observation_space.n), bool)
         elif states is None or states[0].shape[1:] != observation_space.shape:
             raise ValueError(
                 "A table needs Discrete observations, or those of a FiniteMDP, to find each state's row. "
@@ -49,7 +51,8 @@ class StateTable:
         vectors = observations.reshape(len(observations), -1)
         keys = self._hash(vectors)
         places = self._keys[:-1].searchsorted(keys)
-        states, missed = self._states[places], self._keys[places] != keys
+        states = self._states[places]
+        missed = self._keys[places] != keys
         if missed.any():
             states[missed] = [self._nearest(vector) for vector in vectors[missed]]
         return states

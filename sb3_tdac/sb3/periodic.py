@@ -53,13 +53,15 @@ class PeriodicCallback(BaseCallback):
         self._fire()
 
     def _fire(self) -> None:
-        timesteps, measured = self.model.num_timesteps, self._measure()
+        timesteps = self.model.num_timesteps
+        measured = self._measure()
         for key, value in {"timesteps": timesteps, **measured}.items():
             self.history.setdefault(key, []).append(value)
         for key, value in measured.items():
             self.logger.record(key, value)
         self.logger.dump(timesteps)
-        step, freq = timesteps // self._stride, self.eval_freq
+        step = timesteps // self._stride
+        freq = self.eval_freq
         due = (step // freq + 1) * freq if isinstance(freq, int) else next((s for s in freq if s > step), math.inf)
         self._due = due * self._stride
 

@@ -1,1 +1,1 @@
-"""Finding a policy: runs of STAC race for the time, and fresh futures judge the winner."""
+"""Finding a policy: runs of STAC race for the time, and fresh scenarios judge the winner."""

@@ -6,8 +6,8 @@ import loky
 
 from sb3_tdac.core.errors import check_count, check_flag
 from sb3_tdac.core.goal import Goal
+from sb3_tdac.evaluation.runners import Maker
 from sb3_tdac.evaluation.simulate import check_seconds, checked_seed
-from sb3_tdac.evaluation.world import Maker
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.search.found import Found
 from sb3_tdac.search.from_log import from_log
@@ -27,7 +27,7 @@ def find_policy(
     progress_bar: bool = True,
 ) -> Found:
     """
-    Train STAC in several ways, keep the best policy, and judge it against the baseline on fresh random futures.
+    Train STAC in several ways, keep the best policy, and judge it against the baseline on fresh scenarios.
 
     Given a log, it trains on a simulator that it fits to two thirds of the rows, and judges the policy against the
     logged one by the other third.
@@ -40,11 +40,13 @@ def find_policy(
     :param per: What reward is counted per: ``"step"``, ``"episode"``, or the name of a duration in ``info``.
     :param limits: For names in ``info``, the most that each may average, per the same unit.
     :param gamma: For a log, the discount. By default it is 0.99 if episodes terminate, and otherwise there is none.
-    :param seed: Seeds the runs and the futures. How far each run gets still depends on the machine.
+    :param seed: Seeds the runs and the scenarios. How far each run gets still depends on the machine.
     :param workers: The number of cores to use; by default all.
     :param progress_bar: Whether to show one, in a terminal or a notebook.
     """
-    seconds, shown, seed = check_seconds(seconds), check_flag("progress_bar", progress_bar), checked_seed(seed)
+    seconds = check_seconds(seconds)
+    shown = check_flag("progress_bar", progress_bar)
+    seed = checked_seed(seed)
     n_workers = loky.cpu_count() if workers is None else check_count("workers", workers)
     goal = Goal.checked(per, limits)
     if isinstance(make_env, Transitions):

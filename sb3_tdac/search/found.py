@@ -11,9 +11,12 @@ import numpy as np
 from sb3_tdac.core.files import save_figure
 from sb3_tdac.evaluation.report import Report
 from sb3_tdac.evaluation.verdicts import Result
+from sb3_tdac.fitting.tape import Input
+from sb3_tdac.fitting.trees import Tree
+from sb3_tdac.logs.layout import Layout
+from sb3_tdac.policies.players import Constant
 from sb3_tdac.search import picture
-from sb3_tdac.search.table_policy import TablePolicy
-from sb3_tdac.search.worker import Task
+from sb3_tdac.search.workers import SearchTask
 from sb3_tdac.stac import STAC
 
 if TYPE_CHECKING:
@@ -22,7 +25,50 @@ if TYPE_CHECKING:
 BASELINE, FOUND = "baseline", "found"
 
 
-class Source(NamedTuple):
+class TablePolicy:
+    """
+    A model as a function of a table's own columns.
+
+    :param masks: Those of ``observations``, which are some of the table's rows.
+    """
+
+    def __init__(self, model: STAC, layout: Layout, observations: np.ndarray, masks: np.ndarray | None) -> None:
+        self.model = model
+        self.layout = layout
+        self._tree = Tree.stump()
+        self._masks = None
+        if masks is not None:
+            inputs = [Input(place) for place in range(observations.shape[1])]
+            self._tree = Tree.grow(inputs, observations, np.unique(masks, axis=0, return_inverse=True)[1], 1)
+            leaves = self._leaves(observations)
+            shares = np.array([masks[leaves == leaf].mean(0) for leaf in range(self._tree.n_leaves)])
+            self._masks = shares == shares.max(1, keepdims=True)
+
+    def _leaves(self, observations: np.ndarray) -> np.ndarray:
+        return self._tree.leaves(observations[:, [one.slot for one in self._tree.inputs]])
+
+    def __call__(self, rows: "pd.DataFrame", action_masks: Any = None) -> Any:
+        """
+        :param action_masks: ``[row, action]``. By default, the actions that the table always allowed in such rows.
+        :return: An array of labels or amounts, or a DataFrame if an action has several columns.
+        """
+        import pandas as pd  # It is slow to import.
+
+        from sb3_tdac.logs.frames import from_frame
+
+        if not isinstance(rows, pd.DataFrame):
+            raise TypeError(f"The policy got a {type(rows).__name__}. Pass a DataFrame with the observation columns.")
+        layout = self.layout
+        observations = from_frame(self.layout, rows)
+        if action_masks is None and self._masks is not None:
+            action_masks = self._masks[self._leaves(observations)]
+        actions = self.model.predict(observations, deterministic=True, action_masks=action_masks)[0]
+        if layout.action_labels:
+            return np.array(layout.action_labels)[actions]
+        return actions[:, 0] if actions.shape[1] == 1 else pd.DataFrame(actions, rows.index, layout.action_names)
+
+
+class LogSummary(NamedTuple):
     """What is kept of a log that a policy was found from."""
 
     policy: TablePolicy | None
@@ -47,10 +93,10 @@ class Found:
     code: str
     n_steps: int
     _notes: list[str]
-    _task: Task
+    _task: SearchTask
     _curve: np.ndarray
     _seconds: float
-    _source: Source | None = None
+    _source: LogSummary | None = None
 
     @property
     def result(self) -> Result:
@@ -71,16 +117,19 @@ class Found:
         """:meta private:"""
         return replace(self, model=model, _notes=[*self._notes, note])
 
-    def of_log(self, report: Report, notes: list[str], source: Source) -> Self:
+    def of_log(self, report: Report, notes: list[str], source: LogSummary) -> Self:
         """:meta private:"""
-        kept = self._notes[isinstance(self._task.baseline, np.ndarray) :]  # The first is about a constant baseline.
+        kept = (
+            self._notes[1:] if isinstance(self._task.baseline, Constant) else self._notes
+        )  # The first note is about that.
         curve = self._curve + np.array([0, report[FOUND].gain - self._curve[-1, 1]])
         return replace(self, report=report, code="", _notes=notes + kept, _curve=curve, _source=source)
 
     def __repr__(self) -> str:
         notes = "\n".join(textwrap.fill(note, 100) for note in self._notes)
-        code = f"\n\nTo repeat the winning run:\n{textwrap.indent(self.code, '    ')}" * bool(self.code)
-        return f"{self.report}\n\n{notes}{code}"
+        if self.code:
+            notes += f"\n\nTo repeat the winning run:\n{textwrap.indent(self.code, '    ')}"
+        return f"{self.report}\n\n{notes}"
 
     def plot(self, path: str | os.PathLike | None = None, names: Sequence[str] | None = None) -> Any:
         """
@@ -92,7 +141,8 @@ class Found:
         """
         task = self._task
         if self._source is not None:
-            task, names = task._replace(baseline=self._source.visits), self._source.names if names is None else names
+            task = task._replace(baseline=self._source.visits)
+            names = self._source.names if names is None else names
         figure = picture.draw(task, self.model, self.report[FOUND], self._curve, self._seconds, names)
         if path is not None:
             save_figure(figure, path)

@@ -8,27 +8,27 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from sb3_tdac.core.goal import Goal
+from sb3_tdac.core.errors import Doubt
+from sb3_tdac.core.goal import STEP, Goal
 from sb3_tdac.core.spaces import take
+from sb3_tdac.evaluation.evaluate import evaluate_policies
 from sb3_tdac.evaluation.report import Heading, Report
 from sb3_tdac.fitting import checks
 from sb3_tdac.fitting.accuracy import Accuracy
 from sb3_tdac.fitting.blueprint import Blueprint
 from sb3_tdac.fitting.model import Model
 from sb3_tdac.fitting.tape import Tape
+from sb3_tdac.learning.cloning import FEWEST_ROWS
 from sb3_tdac.logs.transitions import Transitions
-from sb3_tdac.search.aim import Aim
-from sb3_tdac.search.found import Found, Source
-from sb3_tdac.search.held_out import verdict
-from sb3_tdac.search.judges import Judges
+from sb3_tdac.policies.policy import FixedPolicy
+from sb3_tdac.search.baselines import Entrant, SimplePolicies, copy_of
+from sb3_tdac.search.found import FOUND, Found, LogSummary, TablePolicy
+from sb3_tdac.search.judges import Aim, Judges
 from sb3_tdac.search.picture import Visits
-from sb3_tdac.search.search import IMITATING, search
-from sb3_tdac.search.standby import Entrant, Standbys, copy_of
-from sb3_tdac.search.table_policy import TablePolicy
-from sb3_tdac.search.worker import Task
+from sb3_tdac.search.recipes import IMITATING
+from sb3_tdac.search.search import search
+from sb3_tdac.search.workers import SearchTask
 from sb3_tdac.stac import STAC
-from sb3_tdac.stac.imitation import FEWEST_ROWS
-from sb3_tdac.stac.ranges import note_only
 from tdac_envs import fitted
 
 N_MEMBERS, N_JUDGES = 4, 12
@@ -36,35 +36,43 @@ N_MEMBERS, N_JUDGES = 4, 12
 FITTING, JUDGING, SEARCHING = 0.12, 0.08, 0.3
 MOST_NAMED = 20  # labels
 
+FEWEST_HELD_OUT, MOST_HELD_OUT = 100, 40_000  # rows
+LONG = 1000  # held-out rows of one history, whose stretches are then long enough for evaluate_policies
+BY_ROWS = "evaluate_policies"
+BY_SIMULATORS = "simulators that were fitted apart, whose disagreement is in the interval"
+ABOUT_SIMULATORS = "poor_fit", "memory"  # doubts that the rows themselves may overcome
+
 
 def from_log(
     log: Transitions, goal: Goal, gamma: float | None, seconds: float, seed: int | None, n_workers: int, shown: bool
 ) -> Found:
-    began, rng = time.perf_counter(), np.random.default_rng(seed)
+    began = time.perf_counter()
+    rng = np.random.default_rng(seed)
     with threadpool_limits(1):
         tape = Tape(log, goal.names)
         aim = Aim.of(tape, goal, gamma)
         own, held = tape.split(np.flatnonzero(tape.usable), 3, rng)
         simulator = Model(tape, own, N_MEMBERS, FITTING * seconds, rng)
         judge = Model(tape, held, N_JUDGES, FITTING * seconds, rng, is_wary=True)
-        doubts, blueprint = list(checks.doubts(simulator)), Blueprint.of(simulator)
+        doubts = list(checks.doubts(simulator))
+        blueprint = Blueprint.of(simulator)
         left = (1 - JUDGING) * seconds - (time.perf_counter() - began)
         doubts += Accuracy.of(simulator, blueprint, held).doubts()
     # The goal may lie among new readings, if they promise more than any logged step earned. The verdict will say so.
     switches = aim.switches() | {fitted.BOLD_ABOVE: tape.values(fitted.REWARD, own).max()}
     make_env = partial(blueprint.switched(switches).make, aim.training_steps(simulator))
-    task = Task(make_env, aim.goal, None, _settings(simulator))
+    task = SearchTask(make_env, aim.goal, None, _settings(simulator))
     run = partial(search, seed=seed, n_workers=n_workers, shown=shown, settings=task.settings)
     found = _best(task, simulator, run, max(left, SEARCHING * seconds), aim, rng)
     if aim.gamma:
         found.model.gamma = aim.gamma
-    note_only(found.model, take(tape.history.steps.observations, tape.usable))
+    found.model.describe_task(take(tape.history.steps.observations, tape.usable), {})
     source = _source(simulator, found.model)
     with threadpool_limits(1):
         # Where the log has no noise, the fine for a copy's slightest error would swamp its value.
-        court = Blueprint.of(judge).switched({} if found.n_steps else {fitted.FINE: 0})
-        judges = Judges(judge, court, found.model, aim, JUDGING * seconds * 0.6)
-        report, how = verdict(judges, held, found.model, source.policy, doubts)
+        judging = Blueprint.of(judge).switched({} if found.n_steps else {fitted.FINE: 0})
+        judges = Judges(judge, judging, found.model, aim, JUDGING * seconds * 0.6)
+        report, how = _verdict(judges, held, found.model, source.policy, doubts)
     note = f"The search used {len(own):,} rows. The verdict comes from {len(held):,} other rows, by {how}."
     return found.of_log(report, [note, *_meanings(tape)], source)
 
@@ -73,43 +81,89 @@ def _meanings(tape: Tape) -> list[str]:
     """The model and its exports work in numbers."""
     if (layout := tape.reading.layout) is None or not layout.action_labels:
         return []
-    labels = ", ".join(map(repr, layout.action_labels[:MOST_NAMED])) + ", ..." * (
-        len(layout.action_labels) > MOST_NAMED
-    )
+    labels = ", ".join(map(repr, layout.action_labels[:MOST_NAMED]))
+    if len(layout.action_labels) > MOST_NAMED:
+        labels += ", ..."
     return [f"The model's own actions count from 0 through {labels}."]
 
 
 def _best(
-    task: Task, simulator: Model, run: Callable[..., Found], seconds: float, aim: Aim, rng: np.random.Generator
+    task: SearchTask, simulator: Model, run: Callable[..., Found], seconds: float, aim: Aim, rng: np.random.Generator
 ) -> Found:
-    """The best standby is the search's baseline, and stays if nothing beats it on the simulator."""
+    """The best fallback is the search's baseline, and stays if nothing beats it on the simulator."""
     if len(simulator.rows) >= FEWEST_ROWS and not any(map(checks.is_explored, simulator.clones)):
         note = "There was nothing to search with, so the model only copies the logged policy."
         copy = copy_of(task, simulator, rng)
         return Found(copy, Report({}, None, Heading("", "")), "", 0, [note], task, np.zeros((1, 2)), IMITATING)
-    began, standbys = time.perf_counter(), Standbys(task, simulator, seconds, rng, may_copy=not aim.gamma)
-    standby, left = standbys.best, max(seconds - (time.perf_counter() - began), SEARCHING * seconds)
-    found = run(task.make_env, task.goal, standby and standby.model, left, hints=aim.hints(simulator))
-    if standby is None or not standbys.winner([standby, Entrant(found.model)]).name:
+    began = time.perf_counter()
+    simple = SimplePolicies(task, simulator, seconds, rng, may_copy=not aim.gamma)
+    fallback = simple.best
+    left = max(seconds - (time.perf_counter() - began), SEARCHING * seconds)
+    found = run(task.make_env, task.goal, fallback and fallback.model, left, hints=aim.hints(simulator))
+    if fallback is None or not simple.winner([fallback, Entrant(found.model)]).name:
         return found
-    return found.with_model(standby.model, f"No run beat {standby.name}. That is the model.")
+    return found.with_model(fallback.model, f"No run beat {fallback.name}. That is the model.")
 
 
 def _settings(simulator: Model) -> dict[str, Any]:
     """A policy for a table of many customers must be a function of one row."""
-    tape, layout = simulator.tape, simulator.tape.reading.layout
+    tape = simulator.tape
+    layout = simulator.tape.reading.layout
     is_chained = tape.continues[simulator.rows].mean() > 0.7
     if simulator.history and is_chained and not (layout and layout.action_labels and tape.has_many_episodes):
         return {"history": simulator.history}
     return {"action_repeat": 1} if layout or tape.ended.all() else {}
 
 
-def _source(simulator: Model, model: STAC) -> Source:
-    tape, rows = simulator.tape, simulator.rows[:: len(simulator.rows) // 8000 + 1]
+def _source(simulator: Model, model: STAC) -> LogSummary:
+    tape = simulator.tape
+    rows = simulator.rows[:: len(simulator.rows) // 8000 + 1]
     reading = tape.reading
-    seen, masks = reading.flat(tape.history.steps.observations), tape.history.steps.masks
+    seen = reading.flat(tape.history.steps.observations)
+    masks = tape.history.steps.masks
     names = [column.name for column in reading.entries + tape.columns[tape.n_seen :]]
     policy = None
     if reading.layout and not model.history and model.action_repeat == 1:
         policy = TablePolicy(model, reading.layout, seen[rows], None if masks is None else masks[rows])
-    return Source(policy, Visits(seen[rows], tape.now[rows, tape.n_seen :]), names)
+    return LogSummary(policy, Visits(seen[rows], tape.now[rows, tape.n_seen :]), names)
+
+
+def _verdict(
+    judges: Judges, held: np.ndarray, model: STAC, table_policy: Any, doubts: list[Doubt]
+) -> tuple[Report, str]:
+    """
+    The rows speak if they have no warning. The simulators do if there is one, or if a single history is too short for
+    a verdict and does not contradict them.
+    """
+    if len(held) < FEWEST_HELD_OUT:
+        text = (
+            f"Only {len(held)} rows could be held out, too few to judge by. Log {10 * FEWEST_HELD_OUT:,} steps or more."
+        )
+        doubts = [Doubt(text, "few_rows"), *(doubt for doubt in doubts if doubt.kind == "no_exploration")]
+    is_long = judges.simulator.tape.has_many_episodes or len(held) >= LONG
+    may_ask = is_long and all(doubt.kind in ABOUT_SIMULATORS for doubt in doubts)
+    direct = _by_rows(judges, held[:MOST_HELD_OUT], model, table_policy) if may_ask else None
+    if direct is None:
+        return judges.report(doubts), BY_SIMULATORS
+    result = direct[FOUND]
+    report = judges.report([*doubts, *(doubt for doubt in result.warnings if doubt.kind == "propensities")])
+    low, high = result.gain_interval
+    is_short = result.verdict == "unclear" and not judges.simulator.tape.has_many_episodes
+    if result.warnings or (is_short and low <= report[FOUND].gain <= high):
+        return report, BY_SIMULATORS
+    if result.verdict == "better" and not judges.beats_steady():
+        return report, BY_SIMULATORS
+    return direct, BY_ROWS
+
+
+def _by_rows(judges: Judges, held: np.ndarray, model: STAC, table_policy: Any) -> Report | None:
+    """``None`` for a task or a policy that :func:`evaluate_policies` does not take."""
+    aim = judges.aim
+    part = judges.simulator.tape.part(held)
+    is_plain = not aim.goal.names and (aim.gamma is not None or aim.goal.per == STEP)
+    if model.history or model.action_repeat > 1 or not is_plain or (aim.gamma == 1 and not part.terminations.any()):
+        return None
+    metric: dict[str, Any] = {"metric": "reward_per_step"} if aim.gamma is None else {"gamma": aim.gamma}
+    policy = table_policy if table_policy and part.action_masks is None else FixedPolicy(model, deterministic=True)
+    seed = int(judges.simulator.rng.integers(2**31))
+    return evaluate_policies(part, {FOUND: policy}, **metric, seed=seed, progress_bar=False)

@@ -2,28 +2,32 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sb3_tdac.core.errors import Doubt
-from sb3_tdac.core.goal import EPISODE, STEP
+from sb3_tdac.core.errors import Doubt, check_range
+from sb3_tdac.core.goal import EPISODE, STEP, Goal
+from sb3_tdac.evaluation.comparing import new_key, seconds_per_step
 from sb3_tdac.evaluation.intervals.units import Noise, noise_of
-from sb3_tdac.evaluation.players import Constant, as_player
 from sb3_tdac.evaluation.report import Heading, Report
-from sb3_tdac.evaluation.schedule import new_key, seconds_per_step
-from sb3_tdac.evaluation.scores import Mean, Score, is_over
-from sb3_tdac.evaluation.verdicts import MISS, Row, as_baseline, compared
-from sb3_tdac.evaluation.world import World
+from sb3_tdac.evaluation.runners import EnvRunner
+from sb3_tdac.evaluation.scores import Mean, Score
+from sb3_tdac.evaluation.verdicts import ALPHA, Finding, broken_limits, judge
 from sb3_tdac.fitting import checks
 from sb3_tdac.fitting.blueprint import THINNESS, UNSUPPORTED, Blueprint
 from sb3_tdac.fitting.model import Model
-from sb3_tdac.kernels.futures import EPISODES, NUMBERS, STEPS, Futures
-from sb3_tdac.search.aim import Aim
+from sb3_tdac.fitting.tape import Tape
+from sb3_tdac.kernels.scenarios import Scenarios
+from sb3_tdac.policies.players import Constant
 from sb3_tdac.search.found import FOUND
 from sb3_tdac.stac import STAC
 from tdac_envs import fitted
+
+GAMMA = 0.99  # as in `evaluate_policies`
+LONG_RUN = 1000  # steps, of a task that never ends
+SHORTEST, LONGEST, ROWS_PER_STEP = 50, 300, 8  # of an episode in training
 
 STEADY = "logged, without noise"
 FEWEST_EFFECTIVE = 20
@@ -37,10 +41,64 @@ NOT_BETTER_THAN_STEADY = (
 )
 
 
+class Aim(NamedTuple):
+    """
+    What a search from a log maximises, and how the simulators' episodes are cut to score that.
+
+    A discount is simulated as a chance of stopping at each step.
+
+    :param goal: As the simulators are scored.
+    :param horizon: The steps after which a simulated episode is cut off.
+    """
+
+    goal: Goal
+    gamma: float | None
+    horizon: int
+    metric: str
+
+    @classmethod
+    def of(cls, tape: Tape, goal: Goal, gamma: float | None) -> Self:
+        steps = tape.history.steps
+        ends = bool(tape.ended.any())
+        longest = int(np.bincount(steps.starts.cumsum()).max())
+        is_cut = ~tape.ended[np.roll(steps.starts, -1)]
+        is_timed = tape.has_many_episodes and longest > 1 and bool(is_cut.sum() > 1)
+        if gamma is not None and goal != Goal():
+            raise ValueError("gamma was given with per or limits, which have no discount. Leave out one or the other.")
+        if gamma is not None and check_range("gamma", gamma, 0, 1) == 1 and not ends:
+            raise ValueError("gamma is 1 and no episode terminates, so returns are endless. Leave out gamma.")
+        if goal.per == EPISODE and not (is_timed or ends):
+            raise ValueError("per is 'episode', but the log has too few episodes to show their end. Use per='step'.")
+        if tape.ended.all() and goal.per in (Goal().per, EPISODE):
+            return cls(Goal(EPISODE, goal.limits), 0.0, 1, "Reward per decision")
+        if goal != Goal() or (gamma is None and not ends):
+            return cls(
+                goal, None, longest if is_timed else max(LONG_RUN, 4 * longest if ends else 0), f"Reward per {goal.per}"
+            )
+        gamma = GAMMA if gamma is None else float(gamma)
+        horizon = round(10 / (1 - gamma)) if gamma < 1 else max(LONG_RUN, 10 * longest)
+        return cls(Goal(EPISODE), gamma, horizon, f"Discounted value (gamma {gamma:g})")
+
+    def switches(self) -> dict[int, float]:
+        return {fitted.STOPPING: 0 if self.gamma is None else 1 - self.gamma, fitted.QUIET_REWARD: 1}
+
+    def training_steps(self, simulator: Model) -> int:
+        """Where episodes start at any logged row, a simulator of few rows is run for a short time, since it drifts."""
+        if simulator.tape.has_many_episodes or self.goal.per == EPISODE:
+            return self.horizon
+        return max(min(len(simulator.rows) // ROWS_PER_STEP, LONGEST), SHORTEST, 15 * simulator.history)
+
+    def hints(self, simulator: Model) -> list[dict[str, Any]]:
+        """A regulator's actions soon have all their effect, and what comes later, such as a new set point, is noise."""
+        if self.goal.per == EPISODE or simulator.tape.ended.any():
+            return []
+        return [{"gamma": round(1 - 1 / (steps + simulator.history * 1.5), 3)} for steps in (4, 20)]
+
+
 @dataclass(frozen=True)
 class Votes:
     """
-    A number as each simulator has it. Apart from the luck of their futures, they differ as fits to other logs would.
+    A number as each simulator has it. Apart from the luck of their scenarios, they differ as fits to other logs would.
 
     :param extra: Widens the interval on both sides.
     """
@@ -48,7 +106,6 @@ class Votes:
     means: list[Mean]
     effective_rows: float
     extra: float = 0.0
-    warnings: list[Doubt] = field(default_factory=list)
 
     @property
     def each(self) -> np.ndarray:
@@ -60,12 +117,13 @@ class Votes:
 
     @property
     def noise(self) -> Noise:
-        spread, luck = self.each.var(ddof=1), np.mean([mean.noise.error**2 for mean in self.means])
+        spread = self.each.var(ddof=1)
+        luck = np.mean([mean.noise.error**2 for mean in self.means])
         return Noise(float(np.sqrt(max(spread - luck, spread / 3) + spread / len(self.means))), len(self.means) - 1)
 
-    def interval(self, miss: float = MISS) -> tuple[float, float]:
-        reach = self.noise.reach(miss) + self.extra
-        return self.value - reach, self.value + reach
+    def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
+        half_width = self.noise.half_width(alpha) + self.extra
+        return self.value - half_width, self.value + half_width
 
     def minus(self, other: Self) -> Self:
         gains = [one.minus(base) for one, base in zip(self.means, other.means, strict=True)]
@@ -76,32 +134,41 @@ class Judges:
     """
     The policy, the logged one and that without its noise, on each member of a simulator of the held-out rows.
 
-    :ivar scores: By the name of the policy, one for each member.
+    :ivar scores: By the name of the policy, which is ``None`` for the logged one: one for each member.
     """
 
     def __init__(self, simulator: Model, blueprint: Blueprint, model: STAC, aim: Aim, seconds: float) -> None:
-        self.simulator, self.aim, self.n_rows = simulator, aim, len(simulator.rows)
-        env = blueprint.switched(aim.switches()).make(aim.horizon)
-        world, params = World(env, aim.goal), env.unwrapped.params
-        own, idle = as_player(model, world), Constant(world, world.head["low"])
-        players = {FOUND: (fitted.GIVEN, own), "": (fitted.LOGGED, idle), STEADY: (fitted.STEADY, idle)}
-        pace = seconds_per_step(world, own) + 2 * seconds_per_step(world, idle)
-        n_steps, length = max(int(seconds / pace / simulator.n_members), FEWEST_STEPS), 1.0
-        for params[fitted.DRIVER], player in players.values():
-            totals = world.run(player, Futures(0, FEWEST_STEPS, aim.horizon, False, FEWEST_STEPS)).sum(0)
-            length = max(length, totals[STEPS] / totals[EPISODES])
-        self.scores: dict[str, list[Score]] = {name: [] for name in players}
-        for params[fitted.ONLY_MEMBER] in range(simulator.n_members):
-            futures = Futures(new_key(simulator.rng), max(round(n_steps / length), 2), aim.horizon, False)
-            for name, (params[fitted.DRIVER], player) in players.items():
-                self.scores[name].append(Score(world.run(player, futures), world.names, aim.goal))
+        self.simulator = simulator
+        self.aim = aim
+        self.n_rows = len(simulator.rows)
+        self._runner = runner = EnvRunner(blueprint.switched(aim.switches()).make(aim.horizon), aim.goal)
+        own = runner.player(model)
+        idle = runner.player(Constant(runner.head["low"]))
+        self._players = {FOUND: (fitted.GIVEN, own), None: (fitted.LOGGED, idle), STEADY: (fitted.STEADY, idle)}
+        pace = seconds_per_step(runner, own) + 2 * seconds_per_step(runner, idle)
+        n_steps = max(int(seconds / pace / simulator.n_members), FEWEST_STEPS)
+        pilot = Scenarios(0, FEWEST_STEPS, aim.horizon, False, enough=FEWEST_STEPS)
+        length = max(self._run(name, pilot).episode_length for name in self._players)
+        self.scores: dict[str | None, list[Score]] = {name: [] for name in self._players}
+        for member in range(simulator.n_members):
+            self._switch(fitted.ONLY_MEMBER, member)
+            scenarios = Scenarios(new_key(simulator.rng), max(round(n_steps / length), 2), aim.horizon, False)
+            for name, scores in self.scores.items():
+                scores.append(self._run(name, scenarios))
         self._misfit = self._hold_to_the_log()
 
-    def _share(self, name: str, number: str) -> float:
-        totals = sum(score.totals.sum(0) for score in self.scores[name])
-        return float(totals[NUMBERS + self.scores[name][0].names.index(number)] / totals[STEPS])  # type: ignore[index]
+    def _switch(self, place: int, value: int) -> None:
+        self._runner.env.unwrapped.params[place] = value  # type: ignore[attr-defined]
 
-    def votes(self, name: str) -> Votes:
+    def _run(self, name: str | None, scenarios: Scenarios) -> Score:
+        driver, player = self._players[name]
+        self._switch(fitted.DRIVER, driver)
+        return self._runner.run(player, scenarios)
+
+    def _share(self, name: str, number: str) -> float:
+        return Score.joined(self.scores[name])._replace(goal=Goal()).numbers()[number]
+
+    def votes(self, name: str | None) -> Votes:
         rows = min(1 / max(self._share(name, THINNESS), 1e-300), self.n_rows) if name else self.n_rows
         return Votes([score.reward for score in self.scores[name]], rows, self._misfit)
 
@@ -110,22 +177,26 @@ class Judges:
         Drop the members on which the logged policy earns what the log rules out, if enough others are left. Returns
         by how much the rest surely miss the log's reward per step.
         """
-        tape, rows, aim = self.simulator.tape, self.simulator.rows, self.aim
+        tape = self.simulator.tape
+        rows = self.simulator.rows
+        aim = self.aim
         if aim.gamma or aim.goal.per != (EPISODE if tape.ended.all() else STEP):
             return 0.0
-        rewards, units = tape.values(fitted.REWARD, rows), np.unique(tape.units[rows], return_inverse=True)[1]
+        rewards = tape.values(fitted.REWARD, rows)
+        units = np.unique(tape.units[rows], return_inverse=True)[1]
         logged = noise_of(np.bincount(units, rewards - rewards.mean()) / len(rows), np.bincount(units))
-        means = [score.reward for score in self.scores[""]]
-        reach = RULED_OUT * np.hypot(logged.error, np.quantile([mean.noise.error for mean in means], 0.25))
-        fits = [abs(mean.value - rewards.mean()) <= reach for mean in means]
+        means = [score.reward for score in self.scores[None]]
+        half_width = RULED_OUT * np.hypot(logged.error, np.quantile([mean.noise.error for mean in means], 0.25))
+        fits = [abs(mean.value - rewards.mean()) <= half_width for mean in means]
         if sum(fits) >= FEWEST_MEMBERS:
             self.scores = {name: list(itertools.compress(scores, fits)) for name, scores in self.scores.items()}
-        simulated = Votes([score.reward for score in self.scores[""]], 0)
-        return max(abs(simulated.value - rewards.mean()) - logged.plus(simulated.noise).reach(), 0)
+        simulated = Votes([score.reward for score in self.scores[None]], 0)
+        return max(abs(simulated.value - rewards.mean()) - logged.plus(simulated.noise).half_width(), 0)
 
     def doubts(self) -> Iterator[Doubt]:
         """About the policy that was found."""
-        rows, clone = self.votes(FOUND).effective_rows, self.simulator.clones[0]
+        rows = self.votes(FOUND).effective_rows
+        clone = self.simulator.clones[0]
         if rows < FEWEST_EFFECTIVE:
             yield Doubt(
                 f"Its actions are so far from the logged ones that, in effect, only {rows:.0f} held-out rows speak for "
@@ -138,35 +209,24 @@ class Judges:
                 "its value there is a guess. Try it under supervision and log that, or log more varied conditions.",
                 "unsupported",
             )
-        for name, limit in self.aim.goal.limits.items():
-            mean = Votes([score.number(name) for score in self.scores[FOUND]], rows)
-            (low, high), per = mean.interval(), self.aim.goal.per
-            fact = (
-                f"{name!r} averages {mean.value:.4g} per {per} ({low:.4g} to {high:.4g}), where the most is {limit:g}."
-            )
-            if is_over(high, limit):
-                is_sure = is_over(low, limit)
-                yield Doubt(
-                    f"It {'breaks' if is_sure else 'may break'} a limit: {fact}", "limit" if is_sure else "near_limit"
-                )
+        yield from broken_limits(self._number, self.aim.goal, ALPHA)
+
+    def _number(self, name: str) -> Votes:
+        return Votes([score.number(name) for score in self.scores[FOUND]], 0)
 
     def report(self, shared: list[Doubt]) -> Report:
-        logged, steady, n_logged = self.votes(""), self.votes(STEADY), len(self.simulator.tape)
-        own = [doubt.about(FOUND) for doubt in self.doubts()] if not shared else []
-        row = compared(self.votes(FOUND), logged, [*own, *shared], MISS, n_logged)
-        if row.result.warnings:
-            row = Row(row.result)
-        elif row.result.verdict == "better" and not self.beats_steady():
-            row = Row(replace(row.result, verdict="unclear"), [NOT_BETTER_THAN_STEADY])
-        numbers = {
-            name: float(np.mean([one.number(name).value for one in self.scores[FOUND]]))
-            for name in self.aim.goal.limits
-        }
-        rows = {STEADY: Row(compared(steady, logged, shared, MISS, n_logged).result), FOUND: row._replace(more=numbers)}
+        numbers = {name: self._number(name).value for name in self.aim.goal.limits}
+        found = Finding(self.votes(FOUND), [] if shared else list(self.doubts()), numbers=numbers)
+        logged = self.votes(None)
+        if not (shared or found.warnings or self.beats_steady()) and self.votes(FOUND).minus(logged).interval()[0] > 0:
+            found = found._replace(notes=[NOT_BETTER_THAN_STEADY], ruled_out=["better"])
+        findings = {None: Finding(logged), STEADY: Finding(self.votes(STEADY)), FOUND: found}
         basis = (
             f"on {len(self.scores[FOUND])} simulators, fitted to {self.n_rows:,} rows that took no part in the search."
         )
-        return Report(rows, None, Heading(self.aim.metric, basis), as_baseline(logged, shared))
+        return Report(
+            judge(findings, None, shared, len(self.simulator.tape), ALPHA), None, Heading(self.aim.metric, basis)
+        )
 
     def beats_steady(self) -> bool:
         """Noise in a plant's controller is there only for the log, so the user's choice is the controller without."""
@@ -174,6 +234,5 @@ class Judges:
         if tape.ended.any() and all(clone.question.column.n_labels for clone in self.simulator.clones):
             return True
         steady = self.votes(STEADY)
-        return self.votes(FOUND).minus(steady).interval(2 * MISS)[0] > LEFT_NOISE * max(
-            steady.value - self.votes("").value, 0
-        )
+        margin = LEFT_NOISE * max(steady.value - self.votes(None).value, 0)
+        return self.votes(FOUND).minus(steady).interval(2 * ALPHA)[0] > margin

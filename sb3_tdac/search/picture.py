@@ -7,13 +7,14 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_tdac.comparison.plots import COLOURS, new_figure
-from sb3_tdac.core.spaces import bounds
-from sb3_tdac.evaluation.players import Constant, Player, as_player
-from sb3_tdac.evaluation.schedule import seconds_per_step
+from sb3_tdac.core.actions.rows import ActionRows
+from sb3_tdac.core.spaces import Batch, bounds
+from sb3_tdac.evaluation.comparing import seconds_per_step
+from sb3_tdac.evaluation.runners import EnvRunner, make
 from sb3_tdac.evaluation.verdicts import Result
-from sb3_tdac.evaluation.world import World, make
-from sb3_tdac.kernels.futures import Futures
-from sb3_tdac.search.worker import Task
+from sb3_tdac.kernels.scenarios import Scenarios
+from sb3_tdac.policies.players import Player
+from sb3_tdac.search.workers import SearchTask
 from tdac_envs.vectors import parts_of
 
 MOST_STEPS, MOST_SECONDS = 8000, 1.0  # for each policy
@@ -29,34 +30,33 @@ class Visits(NamedTuple):
     actions: np.ndarray
 
 
-class _Recorder(Player):
-    def __init__(self, player: Player) -> None:
-        super().__init__(player.world)
-        self.player, self.seen, self.taken = player, list[np.ndarray](), list[Any]()
+class _RecordingPlayer(Player):
+    def __init__(self, player: Player, action_space: spaces.Space) -> None:
+        self.player = player
+        self.layout = ActionRows(action_space)
+        self.seen: list[np.ndarray] = []
+        self.taken: list[np.ndarray] = []
 
-    def act(self, observation: Any, mask: np.ndarray | None, is_start: bool) -> tuple[Any, bool]:
-        parts = observation.values() if isinstance(observation, dict) else [observation]
+    def act(self, observations: Batch, masks: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
+        parts = observations.values() if isinstance(observations, dict) else [observations]
         self.seen.append(np.concatenate(list(map(np.ravel, parts)))[:MOST_NUMBERS].astype(float))
-        answer = self.player.act(observation, mask, is_start)
-        self.taken.append(self.world.rows.rows([answer[0]])[0])
-        return answer
-
-    def visits(self) -> Visits:
-        n_steps = min(MOST_STEPS, max(int(MOST_SECONDS / seconds_per_step(self.world, self)), 20))
-        del self.seen[:], self.taken[:]
-        self.world.run(self, Futures(1, 2, n_steps // 2, True))
-        return Visits(np.array(self.seen), np.array(self.taken))
+        actions = self.player.act(observations, masks, starts)
+        self.taken.append(self.layout.rows(actions)[0])
+        return actions
 
 
-def draw(task: Task, model: Any, result: Result, curve: np.ndarray, seconds: float, names: Sequence[str] | None) -> Any:
+def draw(
+    task: SearchTask, model: Any, result: Result, curve: np.ndarray, seconds: float, names: Sequence[str] | None
+) -> Any:
     with make(task.make_env) as env:
-        world, n_seen = World(env, task.goal), len(bounds(env.observation_space)[0])
+        runner = EnvRunner(env, task.goal)
+        n_seen = len(bounds(env.observation_space)[0])
         labels = _labels(env.observation_space, env.action_space, names)
-        both = [_visits(policy, world) for policy in (task.baseline, model)]
+        both = [_visits(policy, runner) for policy in (task.baseline, model)]
     pairs = _telling_pairs(both[1])
     figure, grid = new_figure(1, len(pairs) + 1, size=(3.9, 3.7))
     for axes, (seen, chosen) in zip(grid[0], pairs, strict=False):
-        _draw_actions(axes, both, seen, chosen, 0 < world.head["n_values"][chosen] <= MOST_LABELS)
+        _draw_actions(axes, both, seen, chosen, 0 < runner.head["n_values"][chosen] <= MOST_LABELS)
         axes.set_xlabel(labels[seen], parse_math=False)
         axes.set_ylabel(labels[n_seen + chosen], parse_math=False)
     grid[0, 0].legend(frameon=False)
@@ -64,17 +64,21 @@ def draw(task: Task, model: Any, result: Result, curve: np.ndarray, seconds: flo
     low, high = result.gain_interval
     figure.suptitle(
         f"The policy found {_TITLES[result.verdict]} the baseline: {result.gain:+.3g} per {task.goal.per} "
-        f"({low:+.3g} to {high:+.3g}){', with a warning' * bool(result.warnings)}",
+        f"({low:+.3g} to {high:+.3g}){', with a warning' if result.warnings else ''}",
         parse_math=False,
     )
     return figure
 
 
-def _visits(policy: Any, world: World) -> Visits:
+def _visits(policy: Any, runner: EnvRunner) -> Visits:
     """A log's are given."""
     if isinstance(policy, Visits):
         return policy
-    return _Recorder(Constant(world, policy) if isinstance(policy, np.ndarray) else as_player(policy, world)).visits()
+    recorder = _RecordingPlayer(runner.player(policy), runner.env.action_space)
+    n_steps = min(MOST_STEPS, max(int(MOST_SECONDS / seconds_per_step(runner, recorder)), 20))
+    del recorder.seen[:], recorder.taken[:]
+    runner.run(recorder, Scenarios(1, 2, n_steps // 2, True))
+    return Visits(np.array(recorder.seen), np.array(recorder.taken))
 
 
 def _labels(seen: spaces.Space, chosen: spaces.Space, names: Sequence[str] | None) -> list[str]:
@@ -102,7 +106,8 @@ def _bins(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _telling_pairs(visits: Visits) -> list[tuple[int, int]]:
     """The two pairs of an observation's number and an action's in which the first explains most of the second."""
-    shares, centred = {}, visits.actions - visits.actions.mean(0)
+    shares = {}
+    centred = visits.actions - visits.actions.mean(0)
     for seen, values in enumerate(visits.observations.T):
         index = _bins(values)[0] + 1
         for chosen, column in enumerate(centred.T):
@@ -113,10 +118,12 @@ def _telling_pairs(visits: Visits) -> list[tuple[int, int]]:
 
 def _draw_actions(axes: Any, both: list[Visits], seen: int, chosen: int, are_labels: bool) -> None:
     for side, (visits, (name, colour)) in enumerate(zip(both, _LOOKS, strict=True)):
-        (index, middles), actions = _bins(visits.observations[:, seen]), visits.actions[:, chosen]
+        index, middles = _bins(visits.observations[:, seen])
+        actions = visits.actions[:, chosen]
         if are_labels:
             cells, counts = np.unique(np.column_stack([index, actions])[index >= 0], axis=0, return_counts=True)
-            sizes, shift = 140 * counts / counts.max(), 0.24 * side - 0.12
+            sizes = 140 * counts / counts.max()
+            shift = 0.24 * side - 0.12
             axes.scatter(middles[cells[:, 0].astype(int)], cells[:, 1] + shift, sizes, colour, label=name, linewidths=0)
         elif places := [i for i in range(len(middles)) if (index == i).sum() >= FEWEST_VISITS]:
             groups = [actions[index == i] for i in places]
@@ -136,7 +143,8 @@ def _draw_gain(axes: Any, result: Result, curve: np.ndarray, seconds: float, per
     axes.errorbar(
         seconds, result.gain, [[result.gain - low], [high - result.gain]], fmt="o", color="black", label="fresh test"
     )
-    bottom, top = min(low, 0, np.quantile(curve[:, 1], 0.25)), max(high, 0, curve[:, 1].max())
+    bottom = min(low, 0, np.quantile(curve[:, 1], 0.25))
+    top = max(high, 0, curve[:, 1].max())
     if top > bottom:  # The first checkpoints may be so poor as to flatten the rest.
         axes.set_ylim(bottom - 0.15 * (top - bottom), top + 0.1 * (top - bottom))
     axes.set_xlim(left=0)

@@ -13,13 +13,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from sb3_tdac.kernels.futures import Futures
+from sb3_tdac.evaluation.comparing import Horizon
+from sb3_tdac.evaluation.scores import Mean, Score
+from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.search import recipes
-from sb3_tdac.search.lanes import GLANCE, Lane, Lanes
-from sb3_tdac.search.recipes import Leg
-from sb3_tdac.search.worker import Checkpoint, Job
+from sb3_tdac.search.cores import GLANCE, Core, Cores
+from sb3_tdac.search.recipes import Phase
+from sb3_tdac.search.workers import Assignment, Checkpoint
 
 # Of the time, and how many runs go on beside the leader.
 STAGES = (0.2, 0), (0.17, 2), (0.19, 1), (0.22, 0), (0.22, 0)
@@ -27,21 +31,24 @@ OPEN_STAGES = 3  # in which trials may begin; one more may finish them
 TRIAL, N_COOLINGS = 240_000, 4  # steps, and the parts of them after which a run's exploring may be cut
 MOST_SLICES = 4  # checkpoints of a run in a stage
 GRACE = 10.0  # seconds past the end, after which another process is taken to hang
-RACE_MISS = 0.5  # A run may lead though it is not yet sure to meet the limits.
+RACE_ALPHA = 0.5  # A run may lead though it is not yet sure to meet the limits.
+
+N_BEST = 4
+CHOICE_ALPHA = 0.01  # The verdict will ask for the limits to be met surely, so leave room.
 
 
 def rank(checkpoint: Checkpoint) -> tuple[float, ...]:
-    return checkpoint.score.rank(RACE_MISS)
+    return checkpoint.score.rank(RACE_ALPHA)
 
 
 @dataclass(eq=False)
-class Run:
-    """:param leg: The next to begin."""
+class Contestant:
+    """:param phase: The next to begin."""
 
-    leg: Leg
+    phase: Phase
     latest: Checkpoint | None = None
     recent: list[Checkpoint] = field(default_factory=list)
-    lane: Lane | None = None
+    core: Core | None = None
     error: Exception | None = None
 
     def rank(self) -> tuple[float, ...]:
@@ -49,11 +56,13 @@ class Run:
 
     @property
     def n_steps(self) -> int:
-        return sum(leg.n_steps for leg in self.latest.recipe) if self.latest else 0
+        return sum(phase.n_steps for phase in self.latest.recipe) if self.latest else 0
 
     @property
     def cooling(self) -> float:
-        return (self.latest.recipe[0] if self.latest else self.leg).cooling if self.n_steps < TRIAL else 1.0
+        if self.n_steps >= TRIAL:
+            return 1.0
+        return (self.latest.recipe[0] if self.latest else self.phase).cooling
 
 
 class Race:
@@ -63,104 +72,165 @@ class Race:
     """
 
     def __init__(
-        self, lanes: Lanes, futures: Futures, slice_cost: float, first_seed: int, tick: Callable[[], None]
+        self, cores: Cores, scenarios: Scenarios, slice_cost: float, first_seed: int, tick: Callable[[], None]
     ) -> None:
-        self.lanes, self.futures, self.slice_cost, self._tick = lanes, futures, slice_cost, tick
-        self.runs: list[Run] = []
+        self.cores = cores
+        self.scenarios = scenarios
+        self.slice_cost = slice_cost
+        self._tick = tick
+        self.runs: list[Contestant] = []
         self.checkpoints: list[tuple[float, Checkpoint]] = []
-        self._seeds, self._lock, self._end = itertools.count(first_seed), threading.Lock(), 0.0
+        self._seeds = itertools.count(first_seed)
+        self._lock = threading.Lock()
+        self._end = 0.0
 
-    def run(self, default: Leg, others: list[Leg], late: Callable[[], list[Leg]], end: float) -> None:
+    def run(self, default: Phase, others: list[Phase], late: Callable[[], list[Phase]], end: float) -> None:
         """:param late: Starts that are worth their time, given how the first two stages went."""
-        self._end, n_spare = end, self.lanes.count(only_ready=False) - 1 - len(others)
+        self._end = end
+        n_spare = self.cores.count(only_ready=False) - 1 - len(others)
         first, *trials = self._enter([default, *others, *[replace(default, label="another seed")] * n_spare])
         for index, (share, n_kept) in enumerate(STAGES):
             seconds = (end - time.perf_counter()) * share / sum(later for later, _ in STAGES[index:])
-            n_lanes, standing = self.lanes.count(only_ready=index > 0), self.standing()
+            n_cores = self.cores.count(only_ready=index > 0)
+            standing = self.standing()
             if not standing:
                 entered = [first]
             elif n_kept:
-                entered = standing[: max(n_kept + 1, n_lanes)]
+                entered = standing[: max(n_kept + 1, n_cores)]
                 trials = self._enter(late() if index == 2 else []) + trials
             else:
-                entered = self._finishers(n_lanes)
+                entered = self._finishers(n_cores)
             is_open = index < OPEN_STAGES or not standing
             trials = [run for run in trials if not run.error and run.n_steps < TRIAL]
             due = [run for run in trials if is_open or (run.recent and index == OPEN_STAGES)]
-            self._stage([*dict.fromkeys([entered[0], *due, *entered])], due, seconds, n_lanes)
+            self._stage([*dict.fromkeys([entered[0], *due, *entered])], due, seconds, n_cores)
 
-    def standing(self) -> list[Run]:
+    def standing(self) -> list[Contestant]:
         """The best first. Of equals, the one that was entered first."""
-        return sorted((run for run in self.runs if run.recent and not run.error), key=Run.rank, reverse=True)
+        return sorted((run for run in self.runs if run.recent and not run.error), key=Contestant.rank, reverse=True)
 
     def best(self, until: float = math.inf) -> list[Checkpoint]:
         """The best first. Of equals, the latest."""
         return sorted((one for when, one in self.checkpoints[::-1] if when <= until), key=rank, reverse=True)
 
-    def _enter(self, legs: Iterable[Leg], parent: Checkpoint | None = None) -> list[Run]:
-        runs = [Run(replace(leg, seed=next(self._seeds)), parent) for leg in legs]
+    def _enter(self, phases: Iterable[Phase], parent: Checkpoint | None = None) -> list[Contestant]:
+        runs = [Contestant(replace(phase, seed=next(self._seeds)), parent) for phase in phases]
         self.runs += runs
         return runs
 
-    def _finishers(self, n_lanes: int) -> list[Run]:
+    def _finishers(self, n_cores: int) -> list[Contestant]:
         best = self.best()[0]
-        legs = itertools.islice(itertools.cycle(recipes.finishes(best.recipe)), max(n_lanes - 1, 1))
-        return [self.standing()[0], *self._enter(legs, best)]
+        phases = itertools.islice(itertools.cycle(recipes.finishes(best.recipe)), max(n_cores - 1, 1))
+        return [self.standing()[0], *self._enter(phases, best)]
 
-    def _stage(self, queue: list[Run], trials: list[Run], seconds: float, n_lanes: int) -> None:
+    def _stage(self, queue: list[Contestant], trials: list[Contestant], seconds: float, n_cores: int) -> None:
         """:param queue: The leader, the ``trials``, and then the runs that share what is left."""
-        leader, end = queue[0], time.perf_counter() + seconds
-        busy: dict[Lane, float] = {}  # until when, by the plan
-        last: dict[Lane, Run] = {}
+        leader = queue[0]
+        end = time.perf_counter() + seconds
+        busy: dict[Core, float] = {}  # until when, by the plan
+        last: dict[Core, Contestant] = {}
 
-        def share_of(run: Run) -> float:
+        def share_of(run: Contestant) -> float:
             if run is leader:
-                return 1.0 if n_lanes > 1 or not queue else 0.6
-            return 1.0 if run in trials else min(max(n_lanes - 1, 1) / (len(queue) + 1), 1.0)
+                return 1.0 if n_cores > 1 or not queue else 0.6
+            return 1.0 if run in trials else min(max(n_cores - 1, 1) / (len(queue) + 1), 1.0)
 
-        def work(lane: Lane) -> bool:
+        def work(core: Core) -> bool:
             with self._lock:
-                busy.pop(lane, None)
-                now, run = time.perf_counter(), None
+                busy.pop(core, None)
+                now = time.perf_counter()
+                run = None
                 if queue and (end - now > 2 * self.slice_cost or leader in queue or not self.checkpoints):
                     # The leader goes on where its model is, which saves loading it.
-                    is_elsewhere = queue[0] is leader and leader.lane not in (lane, None) and leader.lane not in last
+                    is_elsewhere = queue[0] is leader and leader.core not in (core, None) and leader.core not in last
                     run = queue.pop(1 if is_elsewhere and len(queue) > 1 else 0)
-                    busy[lane], last[lane] = now + share_of(run) * (end - now), run
+                    busy[core] = now + share_of(run) * (end - now)
+                    last[core] = run
                 others_end = max(busy.values(), default=None)
             if run is not None:
-                self._train(run, lane, min(busy[lane], self._end), run in trials and run is not leader)
+                self._train(run, core, min(busy[core], self._end), run in trials and run is not leader)
                 return True
-            return others_end is not None and lane in last and self._fill_in(last[lane], lane, others_end)
+            return others_end is not None and core in last and self._fill_in(last[core], core, others_end)
 
-        self.lanes.each(work, lambda: max(self._end + GRACE - time.perf_counter(), 0))
+        self.cores.each(work, lambda: max(self._end + GRACE - time.perf_counter(), 0))
 
-    def _fill_in(self, run: Run, lane: Lane, others_end: float) -> bool:
+    def _fill_in(self, run: Contestant, core: Core, others_end: float) -> bool:
         """A core that is done goes on with its last run while the others are early, or late. False if it may not."""
-        now, least = time.perf_counter(), 3 * self.slice_cost
+        now = time.perf_counter()
+        least = 3 * self.slice_cost
         if run.error or now + least > self._end:
             return False
         if abs(others_end - now) < least:
             time.sleep(GLANCE)
         else:
-            self._train(run, lane, min(others_end if others_end > now else now + 3 * least, self._end))
+            self._train(run, core, min(others_end if others_end > now else now + 3 * least, self._end))
         return True
 
-    def _train(self, run: Run, lane: Lane, end: float, is_trial: bool = False) -> None:
+    def _train(self, run: Contestant, core: Core, end: float, is_trial: bool = False) -> None:
         seconds = end - time.perf_counter()
         longest = seconds / min(max(int(seconds / (6 * self.slice_cost)), 1), MOST_SLICES)
         while not run.error and (seconds > 0 or not self.checkpoints) and not (is_trial and run.n_steps >= TRIAL):
-            cooling, part = run.cooling, TRIAL // N_COOLINGS if run.cooling < 1 else TRIAL if is_trial else sys.maxsize
-            job = Job(run.latest, run.leg, min(longest, seconds), self.futures, part - run.n_steps % part)
+            cooling = run.cooling
+            part = sys.maxsize  # It stops at each multiple of these steps.
+            if cooling < 1:
+                part = TRIAL // N_COOLINGS
+            elif is_trial:
+                part = TRIAL
+            assignment = Assignment(
+                run.latest, run.phase, min(longest, seconds), self.scenarios, part - run.n_steps % part
+            )
             try:
-                run.latest = lane.call("train", job)
+                run.latest = core.call("train", assignment)
             except Exception as error:  # The user's code may raise anything.
-                run.error = None if self.lanes.is_closed else error
+                run.error = None if self.cores.is_closed else error
                 return
             run.recent.append(run.latest)  # type: ignore[arg-type]
             cools = cooling < 1 and run.n_steps % part == 0
-            run.leg, run.lane = Leg("", next(self._seeds), factors={"ent_coef": cooling} if cools else {}), lane
+            run.phase = Phase("", next(self._seeds), factors={"ent_coef": cooling} if cools else {})
+            run.core = core
             self.checkpoints.append((time.perf_counter(), run.recent[-1]))
             self._tick()
             if (seconds := end - time.perf_counter()) < min(2 * self.slice_cost, longest / 2):
                 return
+
+
+class Choice(NamedTuple):
+    """:param late_gain: What the winner has over the best of the first half of the race, if that is known."""
+
+    winner: Checkpoint
+    late_gain: Mean | None = None
+
+
+def choose(race: Race, horizon: Horizon, key: int, n_steps: int, half_time: float) -> Choice:
+    """
+    The last choice among a race's checkpoints, on longer scenarios than the race used.
+
+    :param n_steps: That each core may take.
+    """
+    best = race.best()
+    early = race.best(half_time)[:1]
+    latest = [run.recent[-1] for run in race.standing()[:2]]
+    entrants = list(dict.fromkeys([*latest, *early, *best[:N_BEST]]))
+    length = max(one.score.episode_length for one in entrants)
+    scenarios = horizon.futures(key, n_steps // -(-len(entrants) // race.cores.count()), length)
+    if not horizon.is_endless:
+        scenarios = scenarios._replace(length=race.scenarios.length)
+    queue = entrants[::-1]
+    lock = threading.Lock()
+    scores: dict[Checkpoint, Score] = {}
+
+    def work(core: Core) -> bool:
+        with lock:
+            entrant = queue.pop() if queue else None
+        if entrant is not None:
+            with suppress(Exception):  # One that breaks the simulator is not to be chosen.
+                scores[entrant] = core.call("score", entrant, scenarios)
+        return entrant is not None
+
+    race.cores.each(work, lambda: GRACE)
+    winner = max(
+        (one for one in entrants if one in scores), key=lambda one: scores[one].rank(CHOICE_ALPHA), default=best[0]
+    )
+    if not early or early[0] not in scores:
+        return Choice(winner)
+    return Choice(winner, scores[winner].reward.minus(scores[early[0]].reward))

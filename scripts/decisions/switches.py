@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_tdac.evaluation.intervals import ridge, targets
+from sb3_tdac.evaluation.intervals import fixed_point, targets
 from scripts.decisions.runs import Case
 
 TARGETED, BALANCE = Case("targeted shops", logged=False), Case("balance")
@@ -28,15 +28,15 @@ SWITCHES = {
     "segments": (TARGETED, {"features.LEAST_EVIDENCE": 1e9}),
     "fences": (Case("mistyped shops"), {"features.WILD": 0.0}),
     "products": (Case("regulator", logged=False), {"features.PRODUCT_SIZE": 0.0}),
-    "bumps": (BALANCE, {"rounds.MOST_BUMPS": 1}),
+    "radial basis functions": (BALANCE, {"assess.MOST_RBFS": 1}),
     "columns by action": (Case("regulator", logged=False), {"fixed_point.MOST_CROSSED": 0}),
-    "a chosen ridge": (Case("subscriptions"), {"ridge.RIDGES": np.ones(1)}),
+    "a chosen ridge": (Case("subscriptions"), {"fixed_point.RIDGES": np.ones(1)}),
     "a ridge for the weights": (
         TARGETED,
-        {"fixed_point.choose_ridges": lambda own, _: ridge.choose_ridges(own, False)},
+        {"fixed_point.choose_ridges": lambda own, _, choose=fixed_point.choose_ridges: choose(own, False)},
     ),
     "graded actions": (Case("lost sales"), {"assess.LEAST_LEVELS": 99}),
-    "the second fit": (BALANCE, {"rounds.SMALL_RIDGE": 0.0}),
-    "its traces": (BALANCE, {"rounds.TRACE": 0.0}),
+    "the second fit": (BALANCE, {"assess.SMALL_RIDGE": 0.0}),
+    "its traces": (BALANCE, {"assess.TRACE": 0.0}),
     "ratios of densities": (Case("regulator"), {"targets.ENOUGH_RATIOS": np.inf}),
 }

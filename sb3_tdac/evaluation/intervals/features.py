@@ -2,7 +2,7 @@
 Features of a state, in which values and visits are linear.
 
 There are *terms*, those of a regression that an analyst might write (columns, their products, and segments), and
-*bumps* round logged rows, which take up what the terms miss.
+radial basis functions (RBFs) round logged rows, which take up what the terms miss.
 """
 
 import numpy as np
@@ -14,13 +14,14 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sb3_tdac.evaluation.intervals.sample import Problem, chunks, some
 
 FIT_ROWS = 10_000  # from which the columns' scales and the segments are read
-POOL_ROWS = 2048  # among which the bumps' centres are chosen
-MOST_MULTIPLIED = 12  # columns, for their products to be terms; up to 64 get squares
+POOL_ROWS = 2048  # among which the RBFs' centres are chosen
+MOST_MULTIPLIED = 12  # columns, for their products to be terms
+MOST_SQUARED = 64  # columns, for their squares to be
 MOST_SEGMENTS = 16
 LEAST_EVIDENCE = 15.0  # log-likelihood that a split of a segment must gain, which chance hardly ever does
 WILD = 0.01  # the share of a column's cells, on each side, that may lie anywhere
-BUMP_WIDTH = 1.5  # in distances between neighbouring bumps
-PRODUCT_SIZE, BUMP_SIZE = 0.3, 2.0  # expected of their coefficients, beside a column's
+RBF_WIDTH = 1.5  # in distances between neighbouring centres
+PRODUCT_SIZE, RBF_SIZE = 0.3, 2.0  # expected of their coefficients, beside a column's
 
 
 class Columns:
@@ -44,17 +45,20 @@ class Columns:
         logged = sample.states[rows][:, kept].clip(low, high)
         graded = ((logged > low) & (logged < high)).any(axis=0)
         scale = np.where(graded, np.maximum(logged.std(axis=0), (high - low) / 20), high - low + (high == low))
-        centre, parts = logged.mean(axis=0), chunks(sample.points)
+        centre = logged.mean(axis=0)
+        parts = chunks(sample.points)
         self.x = np.vstack([((part[:, kept].clip(low, high) - centre) / scale).astype(np.float32) for part in parts])
-        self.graded, self.places = np.flatnonzero(graded), 2 * np.arcsinh(self.x / 2)
-        squared = self.graded[: 64 * (len(self.graded) <= 64)]
+        self.graded = np.flatnonzero(graded)
+        self.places = 2 * np.arcsinh(self.x / 2)
+        squared = self.graded if len(self.graded) <= MOST_SQUARED else self.graded[:0]
         self._pairs = np.triu_indices(len(kept)) if len(kept) <= MOST_MULTIPLIED else (squared, squared)
         self._segments, self._of_point = np.unique(_segments(problem, self.x, rows), return_inverse=True)
 
     def terms(self, points: np.ndarray) -> np.ndarray:
-        x, segments = self.x[points], self._of_point[points, None] == np.arange(len(self._segments))
+        x = self.x[points]
+        segments = self._of_point[points, None] == np.arange(len(self._segments))
         products = x[:, self._pairs[0]] * x[:, self._pairs[1]] * PRODUCT_SIZE
-        return np.hstack([np.ones((len(x), 1)), x, products, segments * BUMP_SIZE], dtype=np.float32)
+        return np.hstack([np.ones((len(x), 1)), x, products, segments * RBF_SIZE], dtype=np.float32)
 
 
 def _fences(column: np.ndarray) -> tuple[float, float]:
@@ -62,8 +66,9 @@ def _fences(column: np.ndarray) -> tuple[float, float]:
     middle = np.median(column)
     if not (others := np.sort(column[column != middle])).size:
         return middle, middle
-    cut = int(np.ceil(WILD * len(others))) * (len(others) > 2)
-    low, high = min(others[cut], middle), max(others[-1 - cut], middle)
+    cut = int(np.ceil(WILD * len(others))) if len(others) > 2 else 0
+    low = min(others[cut], middle)
+    high = max(others[-1 - cut], middle)
     return max(low - (high - low) / 2, column.min()), min(high + (high - low) / 2, column.max())
 
 
@@ -85,23 +90,24 @@ class Features:
     """
     The first feature is 1, and the columns come next.
 
-    :param attention: For each row, how much a bump there is wanted.
-    :ivar penalty: The matrix of the ridge. That of the bumps is the kernel's own norm, which favours smooth sums.
+    :param attention: For each row, how much an RBF there is wanted.
+    :ivar penalty: The matrix of the ridge. That of the RBFs is the kernel's own norm, which favours smooth sums.
     """
 
-    def __init__(self, columns: Columns, n_bumps: int, attention: np.ndarray, generator: np.random.Generator) -> None:
-        self._columns, self.n_columns = columns, columns.x.shape[1]
-        pool = generator.choice(len(attention), max(POOL_ROWS, 4 * n_bumps), p=attention / attention.sum())
-        centres = _spread_out(columns.places[pool], max(n_bumps, 1), generator)
-        self._width = BUMP_WIDTH * _spacing(centres)
+    def __init__(self, columns: Columns, n_rbfs: int, attention: np.ndarray, generator: np.random.Generator) -> None:
+        self._columns = columns
+        self.n_columns = columns.x.shape[1]
+        pool = generator.choice(len(attention), max(POOL_ROWS, 4 * n_rbfs), p=attention / attention.sum())
+        centres = _spread_out(columns.places[pool], max(n_rbfs, 1), generator)
+        self._width = RBF_WIDTH * _spacing(centres)
         self._centres = centres / self._width
         near = _matern(self._centres, self._centres).astype(float)
         near += (1e-4 - min(np.linalg.eigvalsh(near)[0], 0)) * np.eye(len(near))  # Rounding can make it indefinite.
-        self.penalty = scipy.linalg.block_diag(np.eye(columns.terms(pool[:1]).shape[1]), near / BUMP_SIZE**2)
+        self.penalty = scipy.linalg.block_diag(np.eye(columns.terms(pool[:1]).shape[1]), near / RBF_SIZE**2)
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        bumps = _matern(self._columns.places[points] / self._width, self._centres)
-        return np.hstack([self._columns.terms(points), bumps])
+        rbfs = _matern(self._columns.places[points] / self._width, self._centres)
+        return np.hstack([self._columns.terms(points), rbfs])
 
 
 def _spread_out(places: np.ndarray, most: int, generator: np.random.Generator) -> np.ndarray:

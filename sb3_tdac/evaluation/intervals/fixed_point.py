@@ -1,5 +1,5 @@
 """
-A policy's value at the TD fixed point of linear features, with each row's pull on it.
+A policy's value at the TD fixed point of linear features, with each row's influence on it.
 
 With ``rho`` a row's ratio, ``z`` its features, ``z'`` their mean under the policy at the next state, and ``c`` their
 mean at the starts, the action values ``z . theta`` and the rows' weights ``w = rho z . beta`` solve::
@@ -21,9 +21,11 @@ import numpy as np
 import scipy
 
 from sb3_tdac.evaluation.intervals.features import Features
-from sb3_tdac.evaluation.intervals.ridge import Equations, choose_ridges, others, solve
 from sb3_tdac.evaluation.intervals.sample import Problem, chunks
 from sb3_tdac.evaluation.intervals.targets import Target
+
+RIDGES = 10.0 ** np.arange(6, -3.1, -0.5)  # in rows
+N_CHOICES = 3  # times that a ridge is chosen, each for the solution that the one before gave
 
 # For reward per step, each step also leads to a start with this probability. Where a trait never changes, there is a
 # long run for each of its values, and this mixes them as the starts do.
@@ -33,16 +35,97 @@ CROSSED_SIZE = 0.5  # expected of their coefficients, beside a column's
 LEAST_CARRY = 0.05  # A trace that keeps less keeps nothing, which is quicker.
 
 
+class Equations(NamedTuple):
+    """For each fold: ``G``, ``A``, ``b`` and its part of ``c``; and the matrix that a ridge multiplies."""
+
+    grams: np.ndarray
+    matrices: np.ndarray
+    rewards: np.ndarray
+    starts: np.ndarray
+    penalty: np.ndarray
+
+    @property
+    def transposed(self) -> "Equations":
+        """Those of ``beta``, in the places of ``theta``'s."""
+        return self._replace(matrices=self.matrices.transpose(0, 2, 1), rewards=self.starts)
+
+
+def others(parts: np.ndarray) -> np.ndarray:
+    """For each fold, the sum over all the others."""
+    return parts.sum(axis=0) - parts
+
+
+def solve(equations: Equations, ridge: float) -> np.ndarray:
+    """``[fold, feature]``: for each fold, the solution on all the others. The constant is free."""
+    penalty = scipy.linalg.block_diag(1e-9, ridge * equations.penalty[1:, 1:])
+    return np.linalg.solve(others(equations.matrices) + penalty, others(equations.rewards)[..., None])[..., 0]
+
+
+def choose_ridges(equations: Equations, apart: bool) -> tuple[float, float]:
+    """
+    The ridges of ``theta`` and ``beta``.
+
+    ``A = G - M`` with ``G = sum rho z z'``, so each equation says that a regression returns what went into it::
+
+        theta = (G + ridge)^-1 (b + M theta),    beta = (G + ridge)^-1 (c + M' beta)
+
+    Each gets the ridge with which its regression best predicts the fold that was left out. A large one leaves only the
+    constant, which is plain importance weighting. So a small or noisy log falls back on that.
+
+    :param apart: Whether ``beta`` has one of its own. Without exact ratios no weights are the true ones, and its
+        regression would favour ever sharper ones.
+    """
+    pairs = zip(others(equations.grams), equations.grams, strict=True)
+    paths = [_Path(gram, held_out, equations.penalty) for gram, held_out in pairs]
+    ridge = _choose(paths, equations)
+    return ridge, _choose(paths, equations.transposed) if apart else ridge
+
+
+class _Path:
+    """A regression for every ridge at once. The constant is free, so the other features are centred."""
+
+    def __init__(self, gram: np.ndarray, held_out: np.ndarray, penalty: np.ndarray) -> None:
+        self._count = gram[0, 0] + 1e-9
+        self._held_out = held_out
+        self._means = gram[0, 1:] / self._count
+        centred = gram[1:, 1:] - np.outer(gram[0, 1:], self._means)
+        self._sizes, self._axes = scipy.linalg.eigh(centred, penalty[1:, 1:], check_finite=False)
+
+    def losses(self, known: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        """Up to a constant, the squared errors on the held-out fold. Both arguments are ``sum rho z y``."""
+        along = self._axes.T @ (known[1:] - self._means * known[0])
+        slopes = self._axes @ (along[:, None] / (self._sizes.clip(0)[:, None] + RIDGES))
+        fits = np.vstack([known[0] / self._count - self._means @ slopes, slopes])
+        return (fits * (self._held_out @ fits - 2 * held_out[:, None])).sum(axis=0)
+
+
+def _choose(paths: list[_Path], equations: Equations) -> float:
+    """The ridge shrinks for as long as that helps. Far beyond that point the losses are noise, and some are low."""
+    ridge = RIDGES[0]
+    sides = equations.rewards
+    moves = equations.grams - equations.matrices
+    for _ in range(N_CHOICES):
+        solutions = solve(equations, ridge)
+        held_out = sides + (moves @ solutions[..., None])[..., 0]
+        known = sides.sum(axis=0) + solutions @ moves.sum(axis=0).T - held_out
+        losses = np.sum(list(map(_Path.losses, paths, known, held_out)), axis=0)
+        earlier = ridge
+        ridge = RIDGES[np.append(np.diff(losses) > 1e-9 * abs(losses[0]), True).argmax()]
+        if ridge == earlier:
+            break
+    return float(ridge)
+
+
 class Fit(NamedTuple):
     """
-    :param pulls: Each unit's share of the value's error.
-    :param start_pulls: That of each start, if the starts are not rows of the log.
+    :param influences: Each unit's share of the value's error.
+    :param start_influences: That of each start, if the starts are not rows of the log.
     :param weights: ``w``, for each row.
     """
 
     value: float
-    pulls: np.ndarray
-    start_pulls: np.ndarray
+    influences: np.ndarray
+    start_influences: np.ndarray
     weights: np.ndarray
     td_errors: np.ndarray
     ridges: tuple[float, float]
@@ -53,7 +136,7 @@ class Pairs:
 
     def __init__(self, features: Features, target: Target) -> None:
         self._features = features
-        self._n_leading = target.n_leading * (features.n_columns * target.n_leading <= MOST_CROSSED)
+        self._n_leading = target.n_leading if features.n_columns * target.n_leading <= MOST_CROSSED else 0
         n_more = target.codes.shape[1] + features.n_columns * self._n_leading
         self.penalty = scipy.linalg.block_diag(features.penalty, np.eye(n_more))
 
@@ -71,8 +154,12 @@ class System:
     """
 
     def __init__(self, problem: Problem, pairs: Pairs, target: Target, emphasis: np.ndarray, carry: np.ndarray) -> None:
-        self.sample, self.units, self.pairs, self.target = problem.sample, problem.units, pairs, target
-        self.per_step, self.emphasis = problem.gamma is None, emphasis * self.sample.weights
+        self.sample = problem.sample
+        self.units = problem.units
+        self.pairs = pairs
+        self.target = target
+        self.per_step = problem.gamma is None
+        self.emphasis = emphasis * self.sample.weights
         self.emphasis *= np.count_nonzero(self.emphasis) / self.emphasis.sum()
         self.discounts = ~self.sample.terminations * (1 - RESTART if problem.gamma is None else problem.gamma)
         self.restarts = (1 - self.discounts) * self.per_step
@@ -83,17 +170,20 @@ class System:
         """:param ridges: By default they are chosen, which needs a system without traces."""
         equations = self._equations(with_grams=ridges is None)
         ridges = ridges or choose_ridges(equations, self.target.exact)
-        thetas, betas = solve(equations, ridges[0]), solve(equations.transposed, ridges[1])
+        thetas = solve(equations, ridges[0])
+        betas = solve(equations.transposed, ridges[1])
         sizes = np.bincount(self.units.fold_of_row, self.sample.weights) / self.sample.weights.sum()
         weights, td_errors = self._judge_rows(thetas, betas * ((1 - sizes) / others(equations.starts)[:, 0])[:, None])
-        plain, start_pulls = self._judge_starts(thetas)
+        plain, start_influences = self._judge_starts(thetas)
         if self.per_step:
-            plain, start_pulls = sizes @ thetas[:, 0], start_pulls * (weights @ self.restarts)
-        value, pulls = float(plain + weights @ td_errors), weights * td_errors
+            plain = sizes @ thetas[:, 0]
+            start_influences = start_influences * (weights @ self.restarts)
+        value = float(plain + weights @ td_errors)
+        influences = weights * td_errors
         if self.sample.starts_are_rows:
-            pulls[self.sample.starts] += start_pulls
-            start_pulls = np.zeros(0)
-        return Fit(value, self.units.add_up(pulls), start_pulls, weights, td_errors, ridges)
+            influences[self.sample.starts] += start_influences
+            start_influences = np.zeros(0)
+        return Fit(value, self.units.add_up(influences), start_influences, weights, td_errors, ridges)
 
     def _rows(self) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         """A fold, some of its rows that count, ``z``, and ``z - gamma z'``."""
@@ -107,7 +197,8 @@ class System:
 
     def _starts(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The features of some starts, and how much of each is in each fold. Unless all have some, they share all."""
-        sample, folds = self.sample, np.arange(self.units.n_folds)
+        sample = self.sample
+        folds = np.arange(self.units.n_folds)
         own = self.units.fold_of_row[sample.starts] if sample.starts_are_rows else None
         apart = own is not None and np.bincount(own, sample.start_shares, len(folds)).all()
         for points in chunks(sample.starts):
@@ -117,14 +208,17 @@ class System:
 
     def _traces(self, z: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """``e = emphasis z + carry e_before``. A trace starts afresh in each chunk."""
-        traces, carry = z * self.emphasis[rows, None], self.carry[rows]
+        traces = z * self.emphasis[rows, None]
+        carry = self.carry[rows]
         for row in np.flatnonzero(carry[1:] > LEAST_CARRY).tolist():
             traces[row + 1] += carry[row + 1] * traces[row]
         return traces
 
     def _equations(self, with_grams: bool) -> Equations:
-        n_folds, size = self.units.n_folds, len(self.pairs.penalty)
-        (grams, matrices), sums = np.zeros((2, n_folds, size, size)), np.zeros((n_folds, 3, size))
+        n_folds = self.units.n_folds
+        size = len(self.pairs.penalty)
+        grams, matrices = np.zeros((2, n_folds, size, size))
+        sums = np.zeros((n_folds, 3, size))
         for fold, rows, z, steps in self._rows():
             traces = self._traces(z, rows)
             matrices[fold] += traces.T @ steps
@@ -137,7 +231,8 @@ class System:
         self._start = starts.sum(axis=0)
         if self.per_step:
             matrices -= sums[:, 2, :, None] * self._start
-            matrices[:, :, 0], starts = sums[:, 1], np.eye(1, size) * starts[:, :1]
+            matrices[:, :, 0] = sums[:, 1]
+            starts = np.eye(1, size) * starts[:, :1]
         return Equations(grams, matrices, sums[:, 0], starts, self.pairs.penalty)
 
     def _judge_rows(self, thetas: np.ndarray, betas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -146,11 +241,13 @@ class System:
         for fold, rows, z, steps in self._rows():
             theta = thetas[fold]
             rewards = self.sample.rewards[rows] + self.restarts[rows] * (self._start @ theta) - self.per_step * theta[0]
-            td_errors[rows], weights[rows] = rewards - steps @ theta, self._traces(z @ betas[fold, :, None], rows)[:, 0]
+            td_errors[rows] = rewards - steps @ theta
+            weights[rows] = self._traces(z @ betas[fold, :, None], rows)[:, 0]
         return weights, td_errors
 
     def _judge_starts(self, thetas: np.ndarray) -> tuple[float, np.ndarray]:
-        """Their mean value, and each one's pull on it. For reward per step, each fold's values have their own zero."""
-        zeros, shares = self.per_step * (thetas @ self._start), self.sample.start_shares
+        """Their mean value, and each one's influence. For reward per step, each fold's values have their own zero."""
+        zeros = self.per_step * (thetas @ self._start)
+        shares = self.sample.start_shares
         values = np.concatenate([((z @ thetas.T - zeros) * parts).sum(axis=1) for z, parts in self._starts()])
         return shares @ values, shares * (values - shares @ values)

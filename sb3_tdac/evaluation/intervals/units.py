@@ -1,8 +1,8 @@
 """
 Standard errors that allow for dependence.
 
-To first order, an estimate's error is a sum of one *pull* from each row. Rows of one cluster, which is an episode
-unless the user names a larger one, may depend on each other in any way. So their pulls are added up first, and the
+To first order, an estimate's error is a sum of one *influence* from each row. Rows of one cluster, which is an episode
+unless the user names a larger one, may depend on each other in any way. So their influences are added up first, and the
 variance is the sum of the squares of those sums. A log with few, long clusters is cut into stretches of time instead.
 """
 
@@ -20,17 +20,17 @@ class Noise(NamedTuple):
     """A standard error, and the degrees of freedom with which it is known."""
 
     error: float
-    freedom: float
+    dof: float
 
-    def reach(self, miss: float = 0.05) -> float:
+    def half_width(self, alpha: float = 0.05) -> float:
         """Half the width of an interval that misses with this probability."""
-        return float(scipy.special.stdtrit(self.freedom, 1 - miss / 2) * self.error)
+        return float(scipy.special.stdtrit(self.dof, 1 - alpha / 2) * self.error)
 
     def plus(self, other: "Noise") -> "Noise":
         """That of a sum of independent errors, with Welch's degrees of freedom."""
         if not (total := self.error**2 + other.error**2) > 0:
             return self
-        return Noise(total**0.5, 1 / sum((part.error**2 / total) ** 2 / part.freedom for part in (self, other)))
+        return Noise(total**0.5, 1 / sum((part.error**2 / total) ** 2 / part.dof for part in (self, other)))
 
 
 class Units:
@@ -44,21 +44,22 @@ class Units:
         _, clusters, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
         self.are_clusters = effective_count(sizes) >= ENOUGH_CLUSTERS if in_time else len(sizes) > 1
         self.of_row = clusters if self.are_clusters else _stretches(clusters, sizes)
-        self._sizes, self._cluster = np.bincount(self.of_row), clusters[np.unique(self.of_row, return_index=True)[1]]
+        self._sizes = np.bincount(self.of_row)
+        self._cluster = clusters[np.unique(self.of_row, return_index=True)[1]]
         self.count = len(self._sizes)
         self.n_folds = min(N_FOLDS, self.count)
         self.fold_of_row = (generator.permutation(self.count) % N_FOLDS)[self.of_row]
 
-    def add_up(self, pulls: np.ndarray) -> np.ndarray:
-        return np.bincount(self.of_row, pulls, self.count)
+    def add_up(self, influences: np.ndarray) -> np.ndarray:
+        return np.bincount(self.of_row, influences, self.count)
 
-    def noise(self, unit_pulls: np.ndarray) -> Noise:
+    def noise(self, unit_influences: np.ndarray) -> Noise:
         """Stretches of one cluster count as independent only while whole clusters differ no more than they imply."""
-        fine = noise_of(unit_pulls, self._sizes)
+        fine = noise_of(unit_influences, self._sizes)
         if self.are_clusters or not self._cluster.any():
             return fine
-        whole = noise_of(np.bincount(self._cluster, unit_pulls), np.bincount(self._cluster, self._sizes))
-        return whole if whole.error**2 > scipy.special.fdtri(whole.freedom, fine.freedom, 0.9) * fine.error**2 else fine
+        whole = noise_of(np.bincount(self._cluster, unit_influences), np.bincount(self._cluster, self._sizes))
+        return whole if whole.error**2 > scipy.special.fdtri(whole.dof, fine.dof, 0.9) * fine.error**2 else fine
 
 
 def _stretches(clusters: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -73,10 +74,11 @@ def effective_count(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
 
 
-def noise_of(pulls: np.ndarray, sizes: np.ndarray) -> Noise:
+def noise_of(influences: np.ndarray, sizes: np.ndarray) -> Noise:
     """Where a few units supply most of the variance, it is poorly known, and the degrees of freedom say so."""
-    count, squares = effective_count(sizes), (pulls - pulls.sum() * sizes / sizes.sum()) ** 2
+    count = effective_count(sizes)
+    squares = (influences - influences.sum() * sizes / sizes.sum()) ** 2
     if not squares.sum() > 0:
         return Noise(0.0, max(count - 1, 1))
-    freedom = min(count - 1, 3 * effective_count(squares / squares.max()))  # Normal pulls give about ``count``.
-    return Noise(float(np.sqrt(squares.sum() * count / max(count - 1, 1e-9))), max(freedom, 1))
+    dof = min(count - 1, 3 * effective_count(squares / squares.max()))  # Normal influences give about ``count``.
+    return Noise(float(np.sqrt(squares.sum() * count / max(count - 1, 1e-9))), max(dof, 1))

@@ -1,5 +1,6 @@
 """Scoring a policy as a kernel, for any policy and any simulator. It reaches both through pointers."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,32 +14,37 @@ from tdac_envs.compiler.simulator import advance, restart
 
 # Why the kernel returned.
 PAUSED, FINISHED, DIVERGED, BAD_MASK, BAD_ACTION, BAD_RESULT = range(6)
-# Columns of the totals. `CUT` counts the episodes that did not end, and the named numbers begin at `NUMBERS`.
-REWARD, STEPS, EPISODES, TERMINATIONS, CUT, CLIPPED, NUMBERS = range(7)
-# Entries of a position: the future, the steps taken in it, its episode, the steps taken in that, and those in all.
-FUTURE, STEP, EPISODE, AGE, TAKEN = range(5)
-WARM_UP = 5  # The first of this many parts of an endless future is not counted.
+# Columns of the totals. `CUT` counts the episodes that did not end, and `FINED` and `PRIZED` the terminations whose
+# reward lay beyond the scenarios' bounds. The named numbers begin at `NUMBERS`.
+REWARD, STEPS, EPISODES, TERMINATIONS, FINED, PRIZED, CUT, CLIPPED, NUMBERS = range(9)
+# Entries of a position: the scenario, the steps taken in it, its episode, the steps in that, and those in all.
+SCENARIO, STEP, EPISODE, AGE, TAKEN = range(5)
 
 
-class Futures(NamedTuple):
+class Scenarios(NamedTuple):
     """
     Independent runs from a reset. The same ``key`` gives the same ones.
 
     :param length: The most steps in one.
-    :param is_endless: Whether one goes on across the ends of episodes, and has a warm-up. If not, it is one episode.
-    :param enough: After this many steps in all, and two futures, no other is begun.
+    :param is_endless: Whether one goes on across the ends of episodes. If not, it is one episode.
+    :param warm_up: The first steps of each, which are not counted.
+    :param enough: After this many steps in all, and two scenarios, no other is begun.
+    :param fine_below: With ``prize_above``, the bounds of an ``Idling``.
     """
 
     key: int
     number: int
     length: int
     is_endless: bool
+    warm_up: int = 0
     enough: int = 2**62
+    fine_below: float = -math.inf
+    prize_above: float = math.inf
 
 
 class Stage(NamedTuple):
     """
-    :param dice: The state of the simulator's generator, which is an SFC64.
+    :param generator_state: The state of the simulator's generator, which is an SFC64.
     :param head: ``ActionHead.components``.
     :param encoded: The observation as a network takes it. A policy reads it, or the simulator's, and ``mask``.
     :param action: What the policy chose last.
@@ -46,7 +52,7 @@ class Stage(NamedTuple):
     """
 
     simulator: Any
-    dice: ndarray
+    generator_state: ndarray
     columns: ndarray
     mask_sizes: ndarray
     head: ndarray
@@ -58,48 +64,49 @@ class Stage(NamedTuple):
 
 
 class Chooser(NamedTuple):
-    """``choose(engine)`` fills the stage's action, or returns False. It is asked every ``hold`` steps of an episode."""
+    """``choose(policy, stage)`` fills the stage's action, or returns False. It is asked every ``hold`` steps."""
 
     choose: Any
-    engine: Any
+    policy: Any
     hold: int
 
 
 @helper
-def length_of(futures: Futures, future: int) -> int:
-    """Endless futures differ a little, so that they do not all stop at one point of a cycle."""
-    return futures.length - (future * 7919 % (futures.length // 8 + 1) if futures.is_endless else 0)
+def is_finished(scenarios: Scenarios, at: Any) -> bool:
+    return at[SCENARIO] == scenarios.number or (at[TAKEN] >= scenarios.enough and at[SCENARIO] > 1)
 
 
 @Kernel
-def run(stage: Stage, chooser: Chooser, futures: Futures, time_limit: int, totals: ndarray, n_steps: int) -> int:
-    """Go on from the stage's position. The futures are added to the rows of ``totals`` in turn."""
-    simulator, at = stage.simulator, stage.position
+def run(stage: Stage, chooser: Chooser, scenarios: Scenarios, time_limit: int, totals: ndarray, n_steps: int) -> int:
+    """Go on from the stage's position. The scenarios are added to the rows of ``totals`` in turn."""
+    simulator = stage.simulator
+    at = stage.position
     for _ in range(n_steps):
-        if at[STEP] == 0 and (at[FUTURE] == futures.number or (at[TAKEN] >= futures.enough and at[FUTURE] > 1)):
+        if at[STEP] == 0 and is_finished(scenarios, at):
             return FINISHED
         if at[AGE] == 0:
-            _roll(stage.dice, futures.key, at[FUTURE], at[EPISODE], at[AGE])
+            _reseed(stage.generator_state, scenarios.key, at[SCENARIO], at[EPISODE], at[AGE])
             restart(simulator)
         if not _encode(stage.columns, simulator.observation, stage.encoded):
             return BAD_RESULT
         if len(stage.mask_sizes) > 0 and not _read_mask(simulator, stage.mask_sizes, stage.mask):
             return BAD_MASK
-        if at[AGE] % chooser.hold == 0 and not call(chooser.choose, chooser.engine):
+        if at[AGE] % chooser.hold == 0 and not call(chooser.choose, chooser.policy, stage):
             return DIVERGED
-        fault = _take_step(stage, futures, time_limit, totals[at[FUTURE] % len(totals)])
+        fault = _take_step(stage, scenarios, time_limit, totals[at[SCENARIO] % len(totals)])
         if fault:
             return fault
     return PAUSED
 
 
 @helper
-def _take_step(stage: Stage, futures: Futures, time_limit: int, row: ndarray) -> int:
-    simulator, at = stage.simulator, stage.position
+def _take_step(stage: Stage, scenarios: Scenarios, time_limit: int, row: ndarray) -> int:
+    simulator = stage.simulator
+    at = stage.position
     n_clipped = _hand_over(stage)
     if n_clipped < 0:
         return BAD_ACTION
-    _roll(stage.dice, futures.key, at[FUTURE], at[EPISODE], at[AGE] + 1)
+    _reseed(stage.generator_state, scenarios.key, at[SCENARIO], at[EPISODE], at[AGE] + 1)
     reward, terminated = advance(simulator)
     stage.encoded[0] = reward  # where a message can find it
     if not abs(reward) <= LARGEST_SINGLE:
@@ -108,32 +115,42 @@ def _take_step(stage: Stage, futures: Futures, time_limit: int, row: ndarray) ->
         if stage.floors[i] == stage.floors[i] and not stage.floors[i] <= simulator.info[i] <= LARGEST_SINGLE:
             return BAD_RESULT
     has_ended = terminated or at[AGE] + 1 >= time_limit
-    enter(futures, at, row, reward, simulator.info, n_clipped > 0, terminated, has_ended)
+    enter(scenarios, at, row, reward, simulator.info, min(n_clipped, 1), terminated, has_ended)
     return PAUSED
 
 
 @helper
 def enter(
-    futures: Futures, at: Any, row: Any, reward: float, numbers: Any, clipped: bool, terminated: bool, has_ended: bool
+    scenarios: Scenarios,
+    at: Any,
+    row: Any,
+    reward: float,
+    numbers: Any,
+    clipped: int,
+    terminated: bool,
+    has_ended: bool,
 ) -> None:
     """Add a step to the totals, and move the position on. The loop in Python calls this too."""
-    length = length_of(futures, at[FUTURE])
-    is_last = at[STEP] + 1 >= length or (has_ended and not futures.is_endless)
-    if not futures.is_endless or at[STEP] >= length // WARM_UP:
+    # Long runs differ a little in length, so that they do not all stop at one point of a cycle.
+    length = scenarios.length - at[SCENARIO] * 7919 % (scenarios.warm_up // 2 + 1)
+    is_last = at[STEP] + 1 >= length or (has_ended and not scenarios.is_endless)
+    if at[STEP] >= scenarios.warm_up:
         row[REWARD] += reward
         row[STEPS] += 1
         row[CLIPPED] += clipped
         for i in range(len(numbers)):
             row[NUMBERS + i] += numbers[i]
-        if has_ended or (is_last and not futures.is_endless):
+        if has_ended or (is_last and not scenarios.is_endless):
             row[EPISODES] += 1
             row[TERMINATIONS] += terminated
+            row[FINED] += terminated and reward < scenarios.fine_below
+            row[PRIZED] += terminated and reward > scenarios.prize_above
             row[CUT] += not has_ended
     at[TAKEN] += 1
     at[STEP] = 0 if is_last else at[STEP] + 1
     at[AGE] = 0 if is_last or has_ended else at[AGE] + 1
     at[EPISODE] = 0 if is_last else at[EPISODE] + has_ended
-    at[FUTURE] += is_last
+    at[SCENARIO] += is_last
 
 
 @helper
@@ -141,7 +158,8 @@ def _hand_over(stage: Stage) -> int:
     """Give the simulator the action. Returns how many components were clipped, or -1 if it may not be taken."""
     n_clipped = 0
     for i in range(len(stage.head)):
-        part, value = stage.head[i], stage.action[i]
+        part = stage.head[i]
+        value = stage.action[i]
         if not abs(value) <= LARGEST_SINGLE or ((part.is_whole or part.n_values) and value != np.floor(value)):
             return -1
         value = np.float64(np.float32(value)) if part.is_single else value
@@ -156,15 +174,16 @@ def _hand_over(stage: Stage) -> int:
 
 
 @helper
-def _roll(dice: ndarray, key: int, future: int, episode: int, age: int) -> None:
+def _reseed(generator_state: ndarray, key: int, scenario: int, episode: int, age: int) -> None:
     """
     Each step has random numbers of its own, so two policies meet the same ones however many each has used. An SFC64's
     state is three words, a counter, and half a word that is left over.
     """
-    word = _mix(_mix(_mix(_mix(np.uint64(key)) + np.uint64(future)) + np.uint64(episode)) + np.uint64(age))
+    word = _mix(_mix(_mix(_mix(np.uint64(key)) + np.uint64(scenario)) + np.uint64(episode)) + np.uint64(age))
     for i in range(3):
-        dice[i] = word = _mix(word)
-    dice[3], dice[4] = 1, 0
+        generator_state[i] = word = _mix(word)
+    generator_state[3] = 1
+    generator_state[4] = 0
 
 
 @helper
@@ -177,6 +196,6 @@ def _mix(word: Any) -> Any:
 
 
 @Kernel
-def roll(dice: ndarray, key: int, future: int, episode: int, age: int) -> None:
+def reseed(generator_state: ndarray, key: int, scenario: int, episode: int, age: int) -> None:
     """For the loop in Python."""
-    _roll(dice, key, future, episode, age)
+    _reseed(generator_state, key, scenario, episode, age)

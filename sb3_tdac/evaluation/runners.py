@@ -1,0 +1,330 @@
+"""The one way to run a policy outside learning: on one environment, compiled if it can be, or on a vector of them."""
+
+import ctypes
+import math
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from numbers import Real
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+
+from sb3_tdac.core.actions.heads import make_head
+from sb3_tdac.core.checks import LARGEST_SINGLE, MaskCheck, Misfit, ObservationCheck, check_reward
+from sb3_tdac.core.encoder import Encoder
+from sb3_tdac.core.goal import Goal
+from sb3_tdac.core.record import TERMINATED
+from sb3_tdac.evaluation import choosers
+from sb3_tdac.evaluation.scores import Score
+from sb3_tdac.kernels import scenarios as kernel
+from sb3_tdac.kernels.scenarios import AGE, EPISODE, NUMBERS, SCENARIO, STEP, Scenarios, Stage
+from sb3_tdac.policies.players import Constant, Player, RulePlayer, as_player
+from sb3_tdac.policies.rules import BadAction
+from sb3_tdac.sb3.boundary import Boundary
+from sb3_tdac.sb3.compiled_loop import loop_obstacle
+from sb3_tdac.sb3.vec_env import LeanVecEnv, _checked_result, frozen_statistics
+from sb3_tdac.sb3.wrapping import NO_LIMIT, Wrapping
+from tdac_envs.compiler.jit import CompileError
+from tdac_envs.compiler.pointers import pin
+from tdac_envs.compiler.refusals import NotCompilable
+from tdac_envs.vectors import as_element
+
+MOST_ROWS = 1024  # of totals; further scenarios share them
+STRETCH = 20_000  # steps; machine code does not see Ctrl-C
+MOST_SHOWN = 6  # numbers of a Python environment's info, besides those that the goal names
+REHEARSAL = Scenarios(0, 4, 100, is_endless=True)  # in which a compiled rule must earn what it does in Python
+_STARTS = np.array([False]), np.array([True])
+
+Maker = str | Callable[[], gym.Env]
+
+
+def make(make_env: Maker) -> gym.Env:
+    if not (isinstance(make_env, str) or callable(make_env)):
+        raise TypeError(
+            f"make_env is a {type(make_env).__name__}, but every run needs an environment of its own. Pass an id, or a "
+            "function that makes one, such as lambda: MyEnv()."
+        )
+    try:
+        env = gym.make(make_env) if isinstance(make_env, str) else make_env()
+    except (gym.error.Error, ImportError) as error:
+        raise ValueError(f"The environment {make_env!r} cannot be made: {error}") from error
+    if not isinstance(env, gym.Env):
+        raise TypeError(f"The environment factory returned a {type(env).__name__}. Make it return one gym.Env.")
+    return env
+
+
+class Runner(ABC):
+    """
+    :ivar names: Of the numbers in ``info`` that the totals hold.
+    :ivar time_limit: The most steps in an episode, as far as the wrappers show.
+    """
+
+    goal: Goal
+    vector: VecEnv
+    names: tuple[str, ...]
+    time_limit = NO_LIMIT
+
+    @property
+    def has_time_limit(self) -> bool:
+        return self.time_limit < NO_LIMIT
+
+    def player(self, policy: Any, deterministic: bool = True, holds_to_masks: bool = True) -> Player:
+        return as_player(policy, self.vector, deterministic, holds_to_masks)
+
+    def run(self, player: Player, scenarios: Scenarios) -> Score:
+        """Its totals have a row for each scenario or, if there are many, for each group of them."""
+        totals = np.zeros((min(scenarios.number, MOST_ROWS), NUMBERS + len(self.names)))
+        n_scenarios = self._fill(totals, player, scenarios)
+        return Score(totals[:n_scenarios], self.names, self.goal)
+
+    @abstractmethod
+    def _fill(self, totals: np.ndarray, player: Player, scenarios: Scenarios) -> int:
+        """Add the scenarios to the rows in turn, and return how many were run."""
+
+    def _numbers(self, info: Any) -> list[float]:
+        """A number that is missing at some step has no mean, and is then not shown."""
+        needed = dict(zip(self.goal.names, self.goal.read(info), strict=True))
+        values = (needed.get(name, info.get(name)) for name in self.names)
+        return [float(value) if isinstance(value, float | int | np.number | np.bool_) else math.nan for value in values]
+
+
+def runner_for(vector: VecEnv, goal: Goal) -> Runner:
+    if isinstance(vector, DummyVecEnv) and type(vector) in (DummyVecEnv, LeanVecEnv) and vector.num_envs == 1:
+        return EnvRunner(vector.envs[0], goal, shows_info=False)
+    return VectorRunner(vector, goal)
+
+
+class EnvRunner(Runner):
+    """
+    Each episode has its own seed, and in a ``CompiledEnv`` each step, so all policies meet the same random numbers.
+
+    :param shows_info: Whether the totals also hold the first numbers of a Python environment's ``info``.
+    :ivar head: ``ActionHead.components`` of the action space.
+    :ivar stage: What the compiled loop works on, if it can run this environment.
+    """
+
+    def __init__(self, env: gym.Env, goal: Goal, shows_info: bool = True) -> None:
+        self.env = env
+        self.goal = goal
+        self.vector = LeanVecEnv(env)
+        self.head = make_head(env.action_space, 1.0, False, math.inf).components(env.action_space)
+        self._check = ObservationCheck(env.observation_space)
+        self._check_masks = MaskCheck(env.action_space)
+        self.has_masks = self._check_masks.size > 0 and env.has_wrapper_attr("action_masks")
+        self._read_masks: Any = env.get_wrapper_attr("action_masks") if self.has_masks else None
+        wrapping = Wrapping(env)
+        self.time_limit = wrapping.clock()[1]
+        self._core = wrapping.core
+        self.stage: Any = None
+        with own_global_generators():
+            self._reset(seed=0)
+            shown = getattr(self._core, "_info_names", ())
+            if shows_info and not shown and loop_obstacle(self.vector):
+                shown = self._names_in_one_step()
+        self.names = tuple(dict.fromkeys((*shown, *goal.names)))
+        if not loop_obstacle(self.vector, goal.names):
+            with suppress(CompileError):
+                self.stage = self._build_stage()
+
+    def player(self, policy: Any, deterministic: bool = True, holds_to_masks: bool = True) -> Player:
+        """It also serves other runners on the same kind of environment."""
+        player = super().player(policy, deterministic, holds_to_masks)
+        if self.stage is None:
+            return player
+        with suppress(NotCompilable, CompileError):
+            chooser = choosers.of_player(player, self.stage, self.env)
+            if not isinstance(player, RulePlayer) or self._agrees(player, chooser):
+                player.chooser = chooser
+        return player
+
+    def _agrees(self, player: Player, chooser: kernel.Chooser) -> bool:
+        """Compiled code computes in float64, where a comparison with a float32 observation can turn out otherwise."""
+        in_python = self.run(player, REHEARSAL).totals
+        player.chooser = chooser
+        try:
+            return np.allclose(self.run(player, REHEARSAL).totals, in_python, rtol=1e-4, equal_nan=True)
+        except ValueError:
+            return False
+        finally:
+            player.chooser = None
+
+    def _names_in_one_step(self) -> list[str]:
+        try:
+            middle = self.player(Constant((self.head["low"] + self.head["high"]) // 2))
+            info = _checked_result(self.env.step(middle.act(None, self._masks(), _STARTS[True])[0]))[4]
+        except Misfit:  # The first run will say so.
+            return []
+        return [name for name in info if isinstance(name, str) and isinstance(info[name], Real | np.bool_)][:MOST_SHOWN]
+
+    def _build_stage(self) -> Any:
+        bits = np.random.SFC64(0)
+        state = np.ctypeslib.as_array((ctypes.c_uint64 * 5).from_address(bits.ctypes.state_address))
+        assert state[:4].tolist() == bits.state["state"]["state"].tolist()
+        self._generator = self._core.np_random = np.random.Generator(bits)
+        self._reseed = kernel.reseed.entry_point(state, 0, 0, 0, 0)
+        encoder = Encoder(self.env.observation_space, False)
+        floors = [0 if name == self.goal.duration else -LARGEST_SINGLE for name in self.names]
+        sizes = self._check_masks.sizes if self.has_masks else np.zeros(0, np.int64)
+        with self._core._simulation() as simulator:
+            stage = Stage(
+                simulator=simulator,
+                generator_state=state,
+                columns=encoder.columns(),
+                mask_sizes=sizes,
+                head=self.head,
+                floors=np.where([name in self.goal.names for name in self.names], floors, np.nan),
+                encoded=np.zeros(encoder.size),
+                mask=np.zeros(sizes.sum(), bool),
+                action=np.zeros(len(self.head)),
+                position=np.zeros(5, np.int64),
+            )
+            pinned = pin(stage)
+        idle = choosers.of_constant(self.head["low"], pinned)
+        self._run = kernel.run.entry_point(pinned, idle, REHEARSAL, 0, np.zeros((1, 1)), 0)
+        return pinned
+
+    def _fill(self, totals: np.ndarray, player: Player, scenarios: Scenarios) -> int:
+        is_compiled = player.chooser is not None and self.stage is not None
+        at = self.stage.group.position if is_compiled else []
+        at[:] = [0] * 5
+        player.envs = self.vector.envs  # type: ignore[attr-defined]
+        try:
+            if is_compiled:
+                self._run_compiled(totals, player, scenarios)
+            else:
+                with own_global_generators():
+                    self._run_in_python(totals, player, scenarios, at)
+        except BadAction:
+            raise
+        except Misfit as misfit:
+            raise ValueError(
+                f"At step {at[AGE] + 1} of an episode the environment returned {misfit.fact}, so nothing was scored. "
+                f"{misfit.fix}"
+            ) from None
+        return at[SCENARIO]
+
+    def _run_compiled(self, totals: np.ndarray, player: Player, scenarios: Scenarios) -> None:
+        outcome = kernel.PAUSED
+        with self._core._simulation():
+            while outcome == kernel.PAUSED:
+                outcome = self._run(self.stage, player.chooser, scenarios, self.time_limit, totals, STRETCH)
+            if outcome != kernel.FINISHED:
+                self._explain(player, outcome)
+
+    def _explain(self, player: Player, outcome: int) -> None:
+        """Put the faulty value through the checks of the loop in Python, so that both give one message."""
+        stage = self.stage.group
+        simulator = stage.simulator.group
+        with np.errstate(over="ignore"):
+            observations = self._check.one(as_element(simulator.observation, self.env.observation_space))
+        if outcome == kernel.BAD_RESULT:
+            check_reward(stage.encoded[0])
+            self.goal.read(dict(zip(self.names, simulator.info.tolist(), strict=True)))
+            raise Misfit(f"the observation {simulator.observation}", "Keep it inside observation_space.")
+        player.act(observations, self._check_masks(simulator.mask, 1) if self.has_masks else None, _STARTS[True])
+        raise BadAction(f"{stage.action}, which cannot be taken", "Keep it in range.", observations)
+
+    def _run_in_python(self, totals: np.ndarray, player: Player, scenarios: Scenarios, at: list[int]) -> None:
+        while not kernel.is_finished(scenarios, at):
+            scenario = at[SCENARIO]
+            row = [0.0] * totals.shape[1]
+            while at[SCENARIO] == scenario:
+                if at[AGE] == 0:
+                    observation = self._restart(player, scenarios.key, at)
+                action = player.act(self._check.one(observation), self._masks(), _STARTS[at[AGE] == 0])[0]
+                if self.stage:
+                    self._reseed(self.stage.group.generator_state, scenarios.key, scenario, at[EPISODE], at[AGE] + 1)
+                observation, reward, terminated, truncated, info = _checked_result(self.env.step(action))
+                numbers = self._numbers(info) if self.names else ()
+                kernel.enter(scenarios, at, row, reward, numbers, player.n_clipped, terminated, terminated or truncated)
+            totals[scenario % len(totals)] += row
+
+    def _restart(self, player: Player, key: int, at: list[int]) -> Any:
+        """Some environments and rules draw from the global generators, so those are seeded too."""
+        seeds = np.random.SeedSequence([key, at[SCENARIO], at[EPISODE]]).generate_state(4).tolist()
+        if at[STEP] == 0:
+            np.random.seed(seeds[1])
+            random.seed(seeds[2])
+            player.seed(seeds[3])
+        if self.stage is None:
+            return self._reset(seeds[0])
+        self._reseed(self.stage.group.generator_state, key, at[SCENARIO], at[EPISODE], 0)
+        return self._reset(None)
+
+    def _reset(self, seed: int | None) -> Any:
+        result = self.env.reset(seed=seed)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise Misfit(f"{result!r:.80} from reset", "Return the observation and an info dict.")
+        return result[0]
+
+    def _masks(self) -> np.ndarray | None:
+        return self._check_masks([self._read_masks()], 1) if self.has_masks else None
+
+
+class VectorRunner(Runner):
+    """Each environment runs one scenario from a seeded reset, and all wait for the last. Rewards are raw."""
+
+    def __init__(self, vector: VecEnv, goal: Goal) -> None:
+        self.vector = vector
+        self.goal = goal
+        self._boundary = Boundary(vector, goal=goal)
+        self._normalizer = unwrap_vec_normalize(vector)
+        self.names = tuple(dict.fromkeys((*self._boundary.own_names, *goal.names)))
+
+    def run_on(self, player: Player, n_steps: int, n_parts: int, seed: int | None) -> Score:
+        """One run of ``n_steps`` in all, across the ends of episodes, with a row of totals for each stretch of time."""
+        length = -(-n_steps // self.vector.num_envs)
+        totals = np.zeros((min(n_parts, length), NUMBERS + len(self.names)))
+        with frozen_statistics(self.vector):
+            self._reset(player, seed)
+            for row, part_length in zip(
+                totals, np.diff(np.arange(len(totals) + 1) * length // len(totals)), strict=True
+            ):
+                row += self._play(player, Scenarios(0, 1, part_length, True), self.vector.num_envs).sum(0)
+        return Score(totals, self.names, self.goal)
+
+    def _fill(self, totals: np.ndarray, player: Player, scenarios: Scenarios) -> int:
+        n_done = 0
+        with frozen_statistics(self.vector):
+            while not kernel.is_finished(scenarios, [n_done, 0, 0, 0, totals[:, kernel.STEPS].sum()]):
+                self._reset(player, (scenarios.key + n_done) % 2**32)
+                for row in self._play(player, scenarios, min(self.vector.num_envs, scenarios.number - n_done)):
+                    totals[n_done % len(totals)] += row
+                    n_done += 1
+        return n_done
+
+    def _reset(self, player: Player, seed: int | None) -> None:
+        if seed is not None:
+            self.vector.seed(seed)
+            player.seed([seed, 1])  # With the environment's own seed, it would repeat that one's draws.
+        self._boundary.reset()
+
+    def _play(self, player: Player, scenarios: Scenarios, n_counted: int) -> np.ndarray:
+        """The totals of one scenario in each of the first environments."""
+        boundary = self._boundary
+        positions = [[0] * 5 for _ in range(n_counted)]
+        rows = [[0.0] * (NUMBERS + len(self.names)) for _ in positions]
+        while live := [index for index, at in enumerate(positions) if at[SCENARIO] == 0]:
+            steps = boundary.step(player.act(boundary.observations, boundary.masks(), boundary.starts))
+            rewards = (self._normalizer.get_original_reward() if self._normalizer else steps.rewards).tolist()
+            endings = steps.endings.tolist()
+            for i in live:
+                numbers = self._numbers(boundary.infos[i]) if self.names else ()
+                terminated = endings[i] == TERMINATED
+                kernel.enter(scenarios, positions[i], rows[i], rewards[i], numbers, 0, terminated, endings[i] > 0)
+        return np.array(rows)
+
+
+@contextmanager
+def own_global_generators() -> Iterator[None]:
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
