@@ -19,9 +19,8 @@ from sb3_tdac.evaluation.runners import EnvRunner
 from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.search import recipes
 from sb3_tdac.search.baselines import ConstantSearch
-from sb3_tdac.search.workers import Cores
 from sb3_tdac.search.recipes import Phase
-from sb3_tdac.search.workers import Assignment, SearchTask, Worker
+from sb3_tdac.search.workers import Assignment, Cores, SearchTask, Worker
 from tdac_envs import CompiledEnv
 
 

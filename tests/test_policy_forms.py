@@ -128,7 +128,8 @@ def test_a_log_serves_every_form_without_a_memory(form):
 
 
 @pytest.mark.parametrize(
-    ("form", "why"), [("env", "asks for env"), ("reset", "has a memory"), ("method", "has a memory"), ("copied", "memory")]
+    ("form", "why"),
+    [("env", "asks for env"), ("reset", "has a memory"), ("method", "has a memory"), ("copied", "memory")],
 )
 def test_a_log_says_why_it_cannot_serve_the_others(form, why):
     with pytest.raises(ValueError, match=why):
@@ -138,7 +139,11 @@ def test_a_log_says_why_it_cannot_serve_the_others(form, why):
 @pytest.mark.parametrize("call", [*CALLS.values(), from_a_log], ids=[*CALLS, "evaluate_policies"])
 @pytest.mark.parametrize(
     "function",
-    [lambda hours: hours.clamp(max=2), lambda hours: np.zeros(len(hours)), lambda _: Categorical(logits=torch.zeros(4))],
+    [
+        lambda hours: hours.clamp(max=2),
+        lambda hours: np.zeros(len(hours)),
+        lambda _: Categorical(logits=torch.zeros(4)),
+    ],
 )
 def test_a_bare_function_of_a_batch_is_told_of_fixed_policy(function, call):
     with pytest.raises(ValueError, match=r"Pass FixedPolicy\(function\)"):

@@ -1,6 +1,6 @@
 """`per`, `limits` and composite actions in the evaluation callback and in `compare`."""
 
-from concurrent.scenarios import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np

@@ -13,9 +13,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_tdac import STAC, FixedPolicy, simulate_policies
 from sb3_tdac.core.goal import Goal
-from sb3_tdac.policies.players import Constant
 from sb3_tdac.evaluation.runners import EnvRunner
 from sb3_tdac.kernels.scenarios import Scenarios
+from sb3_tdac.policies.players import Constant
 from tdac_envs import CompiledEnv
 
 ONE = spaces.Box(-np.inf, np.inf, (1,))

@@ -90,6 +90,7 @@ class UserRule:
         self.n_clipped = 0
         self._check = ActionCheck(action_space)
         self._n_calls = 0
+        self._is_erratic = False
         self._snapshot: _Snapshot | None = None
         defaults = {name: parameter.default for name, parameter in list(parameters_of(function).items())[1:]}
         self._required = {name for name, default in defaults.items() if default is inspect.Parameter.empty}
@@ -159,13 +160,13 @@ class UserRule:
             again = self.act(
                 [self.function] * len(rows), take(observations, rows), masks if masks is None else masks[rows]
             )
-            if not np.allclose(again, actions[rows]):
-                raise ValueError(
-                    "The rule chose differently when it was asked again at the same observation, so it has a memory "
-                    "or draws at random, and its action at a logged observation is not known. Score it with "
-                    "simulate_policies, or if it is random, wrap in FixedPolicy a function that returns its "
-                    "distribution for a batch."
-                )
+            self._is_erratic |= not np.allclose(again, actions[rows])
+        if self._is_erratic:
+            raise ValueError(
+                "The rule chose differently when it was asked again at the same observation, so it has a memory or "
+                "draws at random, and its action at a logged observation is not known. Score it with simulate_policies, "
+                "or if it is random, wrap in FixedPolicy a function that returns its distribution for a batch."
+            )
         return actions
 
     def _explain(self, error: Exception, batch: Batch, named: dict[str, Any]) -> None:

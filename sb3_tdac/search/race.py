@@ -21,9 +21,8 @@ from sb3_tdac.evaluation.comparing import Horizon
 from sb3_tdac.evaluation.scores import Mean, Score
 from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.search import recipes
-from sb3_tdac.search.cores import GLANCE, Core, Cores
 from sb3_tdac.search.recipes import Phase
-from sb3_tdac.search.workers import Assignment, Checkpoint
+from sb3_tdac.search.workers import GLANCE, Assignment, Checkpoint, Core, Cores
 
 # Of the time, and how many runs go on beside the leader.
 STAGES = (0.2, 0), (0.17, 2), (0.19, 1), (0.22, 0), (0.22, 0)
@@ -212,7 +211,7 @@ def choose(race: Race, horizon: Horizon, key: int, n_steps: int, half_time: floa
     latest = [run.recent[-1] for run in race.standing()[:2]]
     entrants = list(dict.fromkeys([*latest, *early, *best[:N_BEST]]))
     length = max(one.score.episode_length for one in entrants)
-    scenarios = horizon.futures(key, n_steps // -(-len(entrants) // race.cores.count()), length)
+    scenarios = horizon.scenarios(key, n_steps // -(-len(entrants) // race.cores.count()), length)
     if not horizon.is_endless:
         scenarios = scenarios._replace(length=race.scenarios.length)
     queue = entrants[::-1]

@@ -17,11 +17,10 @@ from sb3_tdac.kernels.scenarios import TERMINATIONS, Scenarios
 from sb3_tdac.policies.players import Constant, RandomPlayer
 from sb3_tdac.search import recipes
 from sb3_tdac.search.baselines import ConstantSearch
-from sb3_tdac.search.cores import Core, Cores
 from sb3_tdac.search.found import BASELINE, FOUND, Found
 from sb3_tdac.search.race import RACE_ALPHA, Choice, Race, choose, rank
 from sb3_tdac.search.recipes import Phase
-from sb3_tdac.search.workers import Checkpoint, SearchTask, Worker, as_a_guest
+from sb3_tdac.search.workers import Checkpoint, Core, Cores, SearchTask, Worker, as_a_guest
 from sb3_tdac.stac import STAC
 
 # Shares of the time: to score one checkpoint, to find a constant, for the last choice, and for the verdict.

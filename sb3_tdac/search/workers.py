@@ -223,7 +223,7 @@ class RemoteCore(Core):
             raise
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_scenarios=True)
+        self._pool.shutdown(cancel_futures=True)
 
 
 class Cores:
