@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 import torch
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import sync_envs_normalization
@@ -117,7 +116,7 @@ class AverageRewardEvalCallback(PeriodicCallback):
             except (AttributeError, AssertionError) as error:
                 raise ValueError("The model trains under VecNormalize. Give eval_env the same wrappers.") from error
             if wrapper.norm_reward:
-                scale = np.sqrt(wrapper.ret_rms.var + wrapper.epsilon)
+                scale = math.sqrt(wrapper.ret_rms.var + wrapper.epsilon)
         return Idling(delay, *(scale * number for number in in_rewards))
 
     def _save(self) -> None:

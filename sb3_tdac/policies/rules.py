@@ -55,7 +55,9 @@ class ActionCheck:
 
     def __call__(self, action: Any, mask: np.ndarray | None) -> tuple[Any, bool]:
         """An element of the space, and whether it had to be clipped. Raises ``Misfit``."""
-        is_label = isinstance(action, int | float | np.number) and action % 1 == 0 and int(action) in self._labels
+        is_label = (
+            isinstance(action, int | float | np.number) and float(action).is_integer() and int(action) in self._labels
+        )
         if is_label and (mask is None or mask[int(action) - self._labels[0]]):  # the usual case, in a microsecond
             return int(action), False
         row = self.layout.rows([self._given(action)])[0]
@@ -133,7 +135,7 @@ class UserRule:
         self.n_clipped = 0
         for row, function in enumerate(functions):
             mask = None if masks is None else masks[row]
-            named = {"env": envs[row]} if self.takes_env and envs else {}
+            named: dict[str, Any] = {"env": envs[row]} if self.takes_env and envs else {}
             if self.takes_masks and mask is not None:
                 named["action_masks"] = mask.copy()
             elif envs and "action_masks" in self._required:
@@ -164,7 +166,7 @@ class UserRule:
         if self._is_erratic:
             raise ValueError(
                 "The rule chose differently when it was asked again at the same observation, so it has a memory or "
-                "draws at random, and its action at a logged observation is not known. Score it with simulate_policies, "
+                "draws at random, and its action at a logged observation is not known. Use simulate_policies, "
                 "or if it is random, wrap in FixedPolicy a function that returns its distribution for a batch."
             )
         return actions
