@@ -135,7 +135,7 @@ def test_a_run_that_is_too_short_to_know_says_so():
         STAC("MlpPolicy", jobs(), limits={"fuel": 0.01}, seed=0).learn(2500)
 
 
-@pytest.mark.filterwarnings("ignore::sb3_tdac.stac.alarms.RunWarning")
+@pytest.mark.filterwarnings("ignore::sb3_tdac.RunWarning")
 @pytest.mark.parametrize(
     ("make", "goal"),
     [
@@ -165,7 +165,7 @@ def test_every_loop_and_a_save_in_a_trial_give_one_run(make, goal):
     assert np.array_equal(weights(own), weights(compiled))
 
 
-@pytest.mark.filterwarnings("ignore::sb3_tdac.stac.alarms.RunWarning")
+@pytest.mark.filterwarnings("ignore::sb3_tdac.RunWarning")
 @pytest.mark.parametrize("options", [{}, {"optimizer_class": torch.optim.Adam}], ids=["rms", "adam"])
 def test_torch_goes_through_a_trial_as_the_kernels_do(options):
     def build():

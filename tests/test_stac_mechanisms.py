@@ -17,7 +17,7 @@ sys.path.append(str(ROOT))
 from scripts.ablation.benchmark import OFF, build
 from scripts.ablation.cases import CASES, simulated_cost
 
-pytestmark = pytest.mark.filterwarnings("ignore::sb3_tdac.stac.alarms.RunWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::sb3_tdac.RunWarning")
 # The most that the mean cost of some seeds may be. It is higher than that without the mechanism.
 # Those that the update's own arguments control are worked by hand in other files, as are the pace and the average.
 BOUNDS = {
