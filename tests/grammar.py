@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tdac_envs import CompiledEnv
-from tdac_envs.compiler.replay import Replay
+from tdac_envs.compiler.fallback import Fallback
 from tdac_envs.compiler.simulator import start_at_zero
 
 GLOBALS = {
@@ -259,7 +259,7 @@ def judge(step, count=48, **arguments):
     vector = spaces.Box(-np.inf, np.inf, (4,), np.float64)
     env = CompiledEnv(start_at_zero, step, vector, spaces.Box(-9, 9, (2,), np.float64), [2, 0.5, True], **arguments)
     rng, params, replays, finished = np.random.default_rng(0), env.params.copy(), [], []
-    count_replay = mock.patch.object(Replay, "_count", lambda *_: replays.append(1))
+    count_replay = mock.patch.object(Fallback, "_count", lambda *_: replays.append(1))
     with warnings.catch_warnings(record=True, action="always") as caught, np.errstate(all="ignore"), count_replay:
         env.reset(seed=0)
         for state, action in situations(count):

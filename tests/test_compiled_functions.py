@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import math
+import pickle
 import random
 import sys
 import types
@@ -266,7 +267,7 @@ def test_equal_arrays_in_two_closures_change_apart(build):
     assert list(map(first_reward, envs)) == [0, 4]
 
 
-def test_a_replay_reads_its_own_closures_array():
+def test_the_fallback_reads_its_own_closures_array():
     def reading(table):
         return make(lambda state, action, params, rng: (table[1] + 2 ** -int(action[0]), False))
 
@@ -293,3 +294,77 @@ def test_a_reset_may_have_defaults():
 
 def test_a_function_with_no_file_or_module_compiles():
     assert first_reward(make(eval("lambda state, action, params, rng: (4.0, False)", {}))) == 4
+
+
+Scratch = namedtuple("Scratch", "values")
+
+
+def writes_to_an_outside_array(where):
+    """A step whose reward is what it has just added up in an array that lasts from call to call."""
+    array, module = np.zeros(1), types.ModuleType("plant")
+    module.array, named = array, Scratch(array)
+
+    def add(amount, total=array):
+        total[0] += amount
+        return total[0]
+
+    def add_by_keyword(amount, *, total=array):
+        total[0] += amount
+        return total[0]
+
+    def default(state, action, params, rng, total=array):
+        total[0] += action[0]
+        return total[0], False
+
+    def view_of_a_default(state, action, params, rng, total=array):
+        total[:1].fill(total[0] + action[0])
+        return total[0], False
+
+    def default_tuple(state, action, params, rng, totals=(array,)):
+        totals[0][0] += action[0]
+        return totals[0][0], False
+
+    return {
+        "default": default,
+        "view of a default": view_of_a_default,
+        "default tuple": default_tuple,
+        "helper's default": lambda state, action, params, rng: (add(action[0]), False),
+        "keyword default": lambda state, action, params, rng: (add_by_keyword(action[0]), False),
+        "named tuple": lambda state, action, params, rng: (add(action[0], named.values), False),
+        "module": lambda state, action, params, rng: (add(action[0], module.array), False),
+    }[where]
+
+
+@pytest.mark.parametrize(
+    "where",
+    ["default", "view of a default", "default tuple", "helper's default", "keyword default", "named tuple", "module"],
+)
+def test_a_write_to_an_outside_array_is_never_lost(where):
+    env = make(writes_to_an_outside_array(where))
+    with pytest.warns(UserWarning, match="runs as Python"):
+        env.reset(seed=0)
+    assert [env.step(action)[1] for action in (1, 2, 4)] == [1, 3, 7]
+
+
+def test_a_default_array_that_is_only_read_compiles_and_stays_writable():
+    prices = np.array([2.0, 5.0])
+    env = make(lambda state, action, params, rng, prices=prices: (prices[int(action[0])], False))
+    assert first_reward(env) == 5
+    prices[1] = 6
+    assert first_reward(env) == 6
+
+
+ANNOTATED = """
+def gain(x: OnlyForTypeCheckers) -> OnlyForTypeCheckers:
+    return 3 * x
+
+def step(state: OnlyForTypeCheckers, action, params, rng):
+    return gain(action[0]), False
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="An older Python evaluates annotations at once.")
+def test_annotations_are_never_evaluated():
+    exec(ANNOTATED, scope := {"__name__": "__main__"})
+    env = make(scope["step"])
+    assert first_reward(env) == first_reward(pickle.loads(pickle.dumps(env))) == 3

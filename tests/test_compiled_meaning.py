@@ -80,7 +80,7 @@ def test_everyday_calls_draw_what_numpy_draws_without_help_from_python(line):
 
 
 @pytest.mark.parametrize("bits", [np.random.MT19937, np.random.Philox, np.random.SFC64, np.random.PCG64DXSM])
-def test_a_replay_rewinds_every_kind_of_generator_and_a_large_state(bits):
+def test_the_fallback_rewinds_every_kind_of_generator_and_a_large_state(bits):
     def step(state, action, params, rng):
         state[-1] += rng.normal() + rng.integers(9)
         return state[-1] + 2 ** -int(action[0]), False

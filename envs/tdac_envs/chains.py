@@ -1,5 +1,12 @@
-"""Linear algebra of Markov chains."""
+"""
+Linear algebra of Markov chains, and the best reward per step of any finite MDP, periodic or not, connected or not.
 
+In the long run every policy stays in an *end component*: a set of states that some of its actions keep closed and
+connected. Within one, the best reward per step is a single number. What is left is to reach the best of them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,3 +33,117 @@ def stationary(chain: np.ndarray) -> np.ndarray:
     mu = np.zeros(len(chain))
     mu[states] = np.maximum(np.linalg.solve(balance, np.ones(len(states))), 0)
     return mu / mu.sum()
+
+
+ROUNDS = 100
+LONGEST_WAIT = 1e11  # steps. A move that takes longer on average is lost in float64's rounding.
+FINEST, COARSEST = 1e-12, 1e-6  # accuracy aimed at, and settled for, as shares of the largest reward in use
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """``moves`` is sparse ``[s * n_actions + a, s']``. A reward of minus infinity forbids an action."""
+
+    moves: Any
+    rewards: np.ndarray
+    durations: np.ndarray
+
+    def best(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each state's highest rate ``(r + P v - v) / duration``, and the row of ``moves`` that has it."""
+        rates = (self.rewards + (self.moves @ values).reshape(self.rewards.shape) - values[:, None]) / self.durations
+        rows = np.arange(len(values)) * rates.shape[1] + rates.argmax(axis=1)
+        return rates.ravel()[rows], rows
+
+    def sweeps(self) -> range:
+        """As many sweeps of value iteration as cost about one :meth:`leap`."""
+        return range(30 + len(self.rewards) ** 3 // (100 * (self.moves.nnz + 20_000)))
+
+    def leap(self, rates: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The change in the values over ``LONGEST_WAIT`` steps of one policy: policy iteration, never singular."""
+        durations, matrix = self.durations.ravel()[rows], -self.moves[rows].toarray()
+        matrix[np.diag_indices_from(matrix)] += 1 + durations / LONGEST_WAIT
+        return np.linalg.solve(matrix, rates * durations)
+
+
+def optimal_gain(moves: Any, rewards: np.ndarray, durations: np.ndarray, start: np.ndarray) -> float:
+    """
+    :param moves: Sparse ``[s * n_actions + a, s']`` probabilities.
+    :param rewards: ``[s, a]``.
+    :param durations: ``[s, a]``, each at least 1.
+    """
+    gains, n_actions = np.full(len(start), np.nan), rewards.shape[1]
+    for states, stays in _end_components(moves, n_actions, start):
+        rows = (states[:, None] * n_actions + np.arange(n_actions)).ravel()
+        inner = moves if len(states) == len(start) else moves[rows][:, states]
+        gains[states] = _connected_gain(_Problem(inner, np.where(stays, rewards[states], -np.inf), durations[states]))
+    lowest, spread = np.nanmin(gains), np.nanmax(gains) - np.nanmin(gains)
+    if spread == 0:
+        return float(lowest)
+    reaching = _Problem(moves, np.zeros_like(rewards), np.ones_like(rewards))
+    return float(lowest + spread * (start @ _best_prizes(reaching, np.nan_to_num((gains - lowest) / spread))))
+
+
+def _end_components(moves: Any, n_actions: int, start: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each largest one that can be reached from the start: its states, and ``[state, action]`` flags for staying."""
+    graphs, stays = scipy.sparse.csgraph, np.ones((len(start), n_actions), bool)
+    distances = graphs.dijkstra(_graph(moves, stays), indices=np.flatnonzero(start), unweighted=True, min_only=True)
+    stays[np.isinf(distances)] = False
+    while True:
+        labels = graphs.connected_components(_graph(moves, stays), connection="strong")[1]
+        least, most = (f.reduceat(labels[moves.indices], moves.indptr[:-1]) for f in (np.minimum, np.maximum))
+        leaves = ((least != most) | (least != labels.repeat(n_actions))).reshape(stays.shape)
+        if not (stays & leaves).any():
+            break
+        stays &= ~leaves
+    for label in np.unique(labels[stays.any(axis=1)]):
+        yield np.flatnonzero(labels == label), stays[labels == label]
+
+
+def _graph(moves: Any, allowed: np.ndarray) -> Any:
+    """``[s, s']``, positive where an allowed action can lead."""
+    rows = np.flatnonzero(allowed)
+    owners = np.ones(len(rows)), (rows // allowed.shape[1], rows)
+    return scipy.sparse.csr_array(owners, shape=(len(allowed), allowed.size)) @ moves
+
+
+def _connected_gain(problem: _Problem) -> float:
+    """
+    For any values, the optimum is at most the highest rate, and at least the lowest rate in a closed class of the
+    greedy policy. Value iteration closes that gap where the chain mixes quickly, and leaps close it elsewhere.
+    """
+    values = np.zeros(len(problem.rewards))
+    for accuracy in np.geomspace(FINEST, COARSEST, ROUNDS):
+        for _ in problem.sweeps():
+            rates, rows = problem.best(values)
+            tolerance = accuracy * np.abs(problem.rewards.ravel()[rows]).max()
+            if np.ptp(rates) <= tolerance:
+                return float(rates.max() + rates.min()) / 2
+            values += (rates - rates.max()) / 2  # Half a step, so that periodic chains settle too.
+        rates, rows = problem.best(values)
+        lower, upper = max(rates[states].min() for states in closed_classes(problem.moves[rows])), rates.max()
+        rounding = min(4 * np.spacing(np.abs(values).max()), tolerance * COARSEST / accuracy)
+        if upper - lower <= max(tolerance, rounding):
+            return float(lower + upper) / 2
+        values += problem.leap(rates - lower, rows)
+        values -= values.max()
+    raise _unsettled(f"lies between {lower:.8g} and {upper:.8g}")
+
+
+def _best_prizes(problem: _Problem, prizes: np.ndarray) -> np.ndarray:
+    """The highest expected prize, from 0 to 1, of the end component in which a run from each state comes to stay."""
+    for _ in range(ROUNDS):
+        for _ in problem.sweeps():
+            rates = problem.best(prizes)[0]
+            if rates.max() <= 1e-14:
+                return prizes
+            prizes = prizes + rates
+        rates, rows = problem.best(prizes)
+        prizes = prizes + problem.leap(np.where(rates > 1e-15, rates, 0), rows)
+    raise _unsettled("depends on where a run comes to stay")
+
+
+def _unsettled(fact: str) -> ValueError:
+    return ValueError(
+        f"The optimal reward per step {fact}, but some states take so long to reach each other that float64 cannot "
+        f"settle it. Remove moves whose probability is below {1 / LONGEST_WAIT:g}, or connect those states better."
+    )

@@ -12,11 +12,10 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from tdac_envs.compiler.interpreter import interpret
+from tdac_envs.compiler.fallback import can_rewind
 from tdac_envs.compiler.jit import CompileError
 from tdac_envs.compiler.pointers import pin
-from tdac_envs.compiler.program import Program, check_function
-from tdac_envs.compiler.replay import can_rewind
+from tdac_envs.compiler.program import Program, check_function, interpret
 from tdac_envs.compiler.simulator import (
     ADVANCE,
     BUSY,
@@ -198,9 +197,8 @@ class CompiledEnv(RenderedEnv, Simulated):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _program=copy.deepcopy(state["_program"]))
-        for name in ("_state", "_action", "_params", "_observation", "_mask"):
+        for name in ("_state", "_action", "_params", "_observation", "_mask", "_info", "_clock"):
             setattr(self, name, np.array(state[name]))  # Some pickles give read-only arrays.
-        self._info, self._clock = np.zeros(len(self._info_names)), np.array(state.get("_clock", [0, 0, 0]), np.int64)
         if getattr(state.get("action_masks"), "__func__", None) is CompiledEnv._action_masks:
             self.action_masks = self._action_masks  # A shallow copy would ask the original.
 

@@ -1,15 +1,18 @@
-"""The Gymnasium environment of a finite MDP."""
+"""The Gymnasium environment of a finite MDP, and the same as machine code for compiled loops."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.error import ResetNeeded
 
-from tdac_envs.compiler.simulator import Simulated, Twin
-from tdac_envs.finite_twin import finite_twin
+from tdac_envs.compiler.internals import as_dtype, intrinsic, types
+from tdac_envs.compiler.jit import inlined
+from tdac_envs.compiler.pointers import PointerType, pin
+from tdac_envs.compiler.simulator import SIGNATURES, Simulated, Simulator, built_in, no_code, no_mask
 from tdac_envs.mdp import FiniteMDP
 from tdac_envs.rendering import RenderedEnv
 
@@ -28,7 +31,7 @@ class FiniteMDPEnv(RenderedEnv, Simulated):
     :param render_mode: With ``"human"``, ``render()`` prints the observation; with ``"rgb_array"`` it draws bars.
     """
 
-    _twin: Twin | None = None
+    _compiled: "_Compiled | None" = None
 
     def __init__(self, mdp: FiniteMDP, render_mode: str | None = None) -> None:
         super().__init__(render_mode)
@@ -50,7 +53,7 @@ class FiniteMDPEnv(RenderedEnv, Simulated):
         if index != action or not 0 <= index < mdp.n_actions:
             raise ValueError(f"This MDP has no action {action}. Use an integer from 0 to {mdp.n_actions - 1}.")
         if mdp.terminal[self._state]:
-            raise gym.error.ResetNeeded(f"The episode ended in state {self._state}. Call reset() before step().")
+            raise ResetNeeded(f"The episode ended in state {self._state}. Call reset() before step().")
         reward = mdp.rewards[self._state, index]
         self._state = state = self._draw(self._successors[self._state, index])
         reward = reward[state] if mdp.rewards.ndim == 3 else reward
@@ -59,13 +62,14 @@ class FiniteMDPEnv(RenderedEnv, Simulated):
     @contextmanager
     def _simulation(self) -> Iterator[Any]:
         mdp = self.mdp
-        sources = self._starts, self._successors, mdp.rewards, mdp.features, mdp.terminal, self.np_random
-        if self._twin is None or not self._twin.is_of(*sources):
-            self._twin = finite_twin(*sources)
-        simulator = self._twin.pointer.group
-        simulator.state[0], simulator.observation[:] = self._state, mdp.features[self._state].ravel()
+        sources = self.np_random, self._starts, self._successors, mdp.rewards, mdp.features, mdp.terminal
+        if self._compiled is None or not all(map(operator.is_, sources, self._compiled.sources)):
+            self._compiled = _Compiled(sources)
+        simulator = self._compiled.pointer.group
+        simulator.state[0] = self._state
+        simulator.observation[:] = self._shown().ravel()
         try:
-            yield self._twin.pointer
+            yield self._compiled.pointer
         finally:
             self._state = int(simulator.state[0])
 
@@ -74,3 +78,83 @@ class FiniteMDPEnv(RenderedEnv, Simulated):
 
     def _draw(self, sums: np.ndarray) -> int:
         return int(sums.searchsorted(self.np_random.random(), side="right"))
+
+
+class Tables(NamedTuple):
+    """``starts`` and ``successors`` are running sums. The last axis of ``rewards`` is the next state, or has size 1."""
+
+    starts: np.ndarray
+    successors: np.ndarray
+    rewards: np.ndarray
+    features: np.ndarray
+    terminal: np.ndarray
+
+
+_KINDS = [("float64", 1), ("float64", 3), ("float64", 3), ("float32", 2), ("bool", 1)]
+_ARRAYS = [types.Array(getattr(types, dtype), ndim, "C", readonly=True) for dtype, ndim in _KINDS]
+
+
+class _Compiled:
+    """A simulator that reads the tables where they lie. Its state is the index, and its ``params`` their address."""
+
+    def __init__(self, sources: tuple) -> None:
+        self.sources = rng, starts, successors, rewards, features, terminal = sources
+        shaped = starts, successors, np.atleast_3d(rewards), features.reshape(len(features), -1), terminal
+        self.tables = pin(Tables(*map(_read_only, shaped, _ARRAYS)))
+        functions = *map(built_in, SIGNATURES, (_reset, _step, _observe, no_mask)), no_code("step_with_info")
+        params = np.array([self.tables], np.uint64).view(np.float64)
+        arrays = np.zeros(1), np.zeros(1), params, np.zeros(features[0].size), np.zeros(0, bool), np.zeros(0)
+        self.pointer = pin(Simulator(*functions, *arrays, rng, np.zeros(3, np.int64)))  # type: ignore[call-arg]
+
+    def __reduce__(self) -> Any:
+        """A copy of the environment gets None, and makes its own."""
+        return type(None), ()
+
+
+def _read_only(table: np.ndarray, kind: Any) -> np.ndarray:
+    view = np.ascontiguousarray(table, as_dtype(kind.dtype)).view()
+    view.flags.writeable = False
+    return view
+
+
+def _point_at_tables(_: Any, address: Any) -> Any:
+    """The pinned tables whose address has the same bits as a float."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        bits = builder.bitcast(values[0], context.get_value_type(types.uint64))
+        return builder.inttoptr(bits, context.get_value_type(signature.return_type))
+
+    return PointerType(types.NamedTuple(_ARRAYS, Tables))(address), emit
+
+
+_tables_at: Any = intrinsic(_point_at_tables)
+
+
+def _reset(state: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> None:
+    state[0] = _first_above(_tables_at(params[0]).starts, rng.random())
+
+
+def _step(state: np.ndarray, action: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
+    tables, here, index = _tables_at(params[0]), int(state[0]), int(action[0])
+    if index != action[0] or not 0 <= index < tables.successors.shape[1]:
+        raise ValueError("This MDP has no such action. Use an element of its action space.")
+    if tables.terminal[here]:
+        raise ResetNeeded("The episode has ended. Call reset() before step().")
+    state[0] = there = _first_above(tables.successors[here, index], rng.random())
+    return tables.rewards[here, index, min(there, tables.rewards.shape[2] - 1)], tables.terminal[there]
+
+
+def _observe(state: np.ndarray, params: np.ndarray, out: np.ndarray) -> None:
+    row = _tables_at(params[0]).features[int(state[0])]
+    for i in range(len(out)):
+        out[i] = row[i]
+
+
+@inlined
+def _first_above(sums: np.ndarray, draw: float) -> int:
+    """``sums.searchsorted(draw, side="right")``, which takes Numba a second to compile."""
+    low, high = 0, len(sums)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if draw < sums[middle] else (middle + 1, high)
+    return low

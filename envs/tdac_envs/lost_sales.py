@@ -73,8 +73,8 @@ def _check_amounts(**amounts: float) -> None:
 
 
 def _trade(state: np.ndarray, action: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
-    surplus = state[0] - rng.poisson(params[1])
-    left, short = max(surplus, 0.0), max(-surplus, 0.0)
+    net_stock = state[0] - rng.poisson(params[1])
+    left, short = max(net_stock, 0.0), max(-net_stock, 0.0)
     for i in range(len(state) - 1):
         state[i] = state[i + 1]
     state[-1] = action[0]

@@ -7,7 +7,6 @@ import scipy
 from numpy.typing import ArrayLike
 
 from tdac_envs import chains
-from tdac_envs.optimum import optimal_gain
 from tdac_envs.tables import check_size, finite_table, probability_table, shape_of
 
 
@@ -87,13 +86,13 @@ class FiniteMDP:
         table = self._policy_table(policy)
         chain = self._restarting_chain(table)
         gain = self.average_reward(table, reset_delay)
-        surplus = (table * (self._mean_rewards - gain * self._durations(reset_delay))).sum(axis=1)
-        surplus[self.terminal] = -gain * reset_delay
-        return np.linalg.solve(np.eye(self.n_states) - chain + chains.stationary(chain), surplus)
+        centred_rewards = (table * (self._mean_rewards - gain * self._durations(reset_delay))).sum(axis=1)
+        centred_rewards[self.terminal] = -gain * reset_delay
+        return np.linalg.solve(np.eye(self.n_states) - chain + chains.stationary(chain), centred_rewards)
 
     def optimal_average_reward(self, reset_delay: float = 0) -> float:
         """The highest :meth:`average_reward` that any policy reaches from the start distribution."""
-        return optimal_gain(self._restarting(), self._mean_rewards, self._durations(reset_delay), self.start)
+        return chains.optimal_gain(self._restarting(), self._mean_rewards, self._durations(reset_delay), self.start)
 
     def _policy_table(self, policy: ArrayLike) -> np.ndarray:
         return probability_table("policy", policy, (self.n_states, self.n_actions), unused=self.terminal)

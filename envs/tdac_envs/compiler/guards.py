@@ -1,7 +1,7 @@
 """
 Checks at run time, around the operations that give Python's answer only for some values.
 
-A guard that fails raises, and Python then replays the call. So a guard may be too careful, but never too bold.
+A guard that fails raises, and Python then makes the call again. So a guard may be too careful, but never too bold.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tdac_envs.compiler.internals import as_dtype, overload, register_jitable, types
-from tdac_envs.compiler.operations import Operation, family
+from tdac_envs.compiler.vocabulary import Operation, family
 
 RESULT = "the result"
 _LARGEST = 9.2e18  # of 64-bit integers, less a little

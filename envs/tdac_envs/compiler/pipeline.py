@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-from tdac_envs.compiler import escapes
+from tdac_envs.compiler import fallback
 from tdac_envs.compiler.guards import RESULT, Guard, guards_of
 from tdac_envs.compiler.internals import (
     CompilerBase,
@@ -22,9 +22,9 @@ from tdac_envs.compiler.internals import (
     types,
     untyped_passes,
 )
-from tdac_envs.compiler.operations import Operation, family, operation_of
 from tdac_envs.compiler.preparation import drop_inner_functions, prepare, require
 from tdac_envs.compiler.refusals import place
+from tdac_envs.compiler.vocabulary import Operation, family, operation_of
 
 
 class Typed(NamedTuple):
@@ -84,7 +84,7 @@ class _AddGuards(_Pass):
             old, writer = block.body, _Writer(state, block)
             for statement in old:
                 operation = operation_of(statement, state)
-                if operation is None or operation.function not in (escapes.mark, escapes.heed_signals, require):
+                if operation is None or operation.function not in (fallback.mark, fallback.heed_signals, require):
                     record.append((statement, operation))
                 writer.add(statement, operation)
             block.body = writer.body
@@ -143,7 +143,7 @@ class _Writer:
 
     def _run(self, guard: Guard, statement: Any, target: Any) -> Any:
         if guard.advice:
-            self._call(escapes.mark, [self._value(escapes.site(f"{place(statement.loc)}: {guard.advice}"))])
+            self._call(fallback.mark, [self._value(fallback.site(f"{place(statement.loc)}: {guard.advice}"))])
         arguments = [target if argument == RESULT else self._value(argument) for argument in guard.arguments]
         return self._call(guard.check, arguments) if guard.check else None
 

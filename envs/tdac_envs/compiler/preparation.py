@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from tdac_envs.compiler import escapes, vocabulary
+from tdac_envs.compiler import fallback, vocabulary
 from tdac_envs.compiler.internals import ir_utils, is_jitted, register_jitable, statements
 from tdac_envs.compiler.refusals import NotCompilable, place
 
@@ -18,7 +18,7 @@ def prepare(function: Any) -> None:
     _check_unset_variables(function)
     for header in ir_utils.compute_cfg_from_blocks(function.blocks).loops():
         block = function.blocks[header]
-        block.body[:0] = _call(block, block.loc, escapes.heed_signals)
+        block.body[:0] = _call(block, block.loc, fallback.heed_signals)
     function._definitions = ir_utils.build_definitions(function.blocks)
 
 
@@ -63,12 +63,12 @@ def _call(block: Any, location: Any, function: Any, *arguments: Any) -> list[Any
 
 
 def _mark(block: Any, location: Any, advice: str) -> list[Any]:
-    number = _assign(block, location, statements.Const(escapes.site(f"{place(location)}: {advice}"), location))
-    return [number, *_call(block, location, escapes.mark, number.target)]
+    number = _assign(block, location, statements.Const(fallback.site(f"{place(location)}: {advice}"), location))
+    return [number, *_call(block, location, fallback.mark, number.target)]
 
 
 def _leave_to_python(function: Any) -> None:
-    """A block that raises or prints just fails, and so the replay runs it. Its text need not be compiled."""
+    """A block that raises or prints just fails, and so Python runs it. Its text need not be compiled."""
     prints = []
     for block in function.blocks.values():
         own = [s.loc for s in block.find_insts(statements.Assign) if _outside_value(function, s.value) is print]
@@ -112,7 +112,7 @@ def _translate_names(function: Any) -> None:
 
 
 def _translate_name(statement: Any, outside: Any) -> None:
-    if outside is _UNKNOWN or outside is escapes.mark:
+    if outside is _UNKNOWN or outside is fallback.mark:
         return
     if isinstance(outside, enum.IntEnum):
         statement.value = statements.Const(int(outside), statement.loc)

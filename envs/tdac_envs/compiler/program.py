@@ -1,4 +1,4 @@
-"""A ``CompiledEnv``'s four functions, and their machine code."""
+"""A ``CompiledEnv``'s four functions: their machine code, or how they run where they have none."""
 
 import inspect
 from collections.abc import Callable
@@ -6,11 +6,22 @@ from typing import Any
 
 import cloudpickle
 
+from tdac_envs import stdlib
 from tdac_envs.compiler.jit import CompileError, unavailable
 from tdac_envs.compiler.reading import Version, only_rebinds, plain
 from tdac_envs.compiler.refusals import NotCompilable, warn
 from tdac_envs.compiler.roles import PARAMETERS, simulator_role
-from tdac_envs.compiler.simulator import SIGNATURES, built_in, no_code
+from tdac_envs.compiler.simulator import (
+    BUSY,
+    EPISODE_STEPS,
+    FILL_MASK,
+    RESTART,
+    SIGNATURES,
+    STEPS,
+    Simulator,
+    built_in,
+    no_code,
+)
 from tdac_envs.compiler.translation import translate
 
 _MANY_VERSIONS = 10
@@ -67,7 +78,7 @@ class Program:
         return _unpickle, (cloudpickle.dumps(self.functions), self.reason, self.n_info)
 
 
-def _unpickle(functions: bytes, reason: str, n_info: int = 0) -> Program:
+def _unpickle(functions: bytes, reason: str, n_info: int) -> Program:
     return Program(cloudpickle.loads(functions), reason, n_info)
 
 
@@ -91,7 +102,7 @@ def check_function(role: str, function: Any) -> None:
         raise TypeError(f"{role} is a {type(function).__name__}, which cannot be called. Pass a function.")
     if not inspect.isfunction(function) or _is_ours(function):
         return
-    signature = inspect.signature(function, follow_wrapped=False)
+    signature = stdlib.signature(function, follow_wrapped=False)
     try:
         signature.bind(*names)
     except TypeError as error:
@@ -105,3 +116,26 @@ def check_function(role: str, function: Any) -> None:
 
 def _is_ours(function: Any) -> bool:
     return str(function.__module__).startswith("tdac_envs.")
+
+
+def interpret(simulator: Simulator, what: int) -> tuple[float, bool]:
+    """``operate``, in Python."""
+    state, params, clock, reward, terminated = simulator.state, simulator.params, simulator.clock, 0.0, 0.0
+    clock[BUSY] = what
+    if what == FILL_MASK:
+        simulator.mask[:] = False
+        simulator_role("action_mask").run(simulator.action_mask, state, params, simulator.mask)
+    elif what == RESTART:
+        state[:] = 0
+        clock[EPISODE_STEPS] = 0
+        simulator_role("reset").run(simulator.reset, state, params, simulator.rng)
+    else:
+        clock[STEPS] += 1
+        clock[EPISODE_STEPS] += 1
+        role, arguments = simulator_role("step", len(simulator.info)), (state, simulator.action, params, simulator.rng)
+        reward, terminated, *simulator.info[:] = role.run(simulator.step, *arguments)
+    if what != FILL_MASK:
+        simulator.observation[:] = 0
+        simulator_role("observe").run(simulator.observe, state, params, simulator.observation)
+    clock[BUSY] = 0
+    return reward, bool(terminated)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tdac_envs.compiler.internals import types
-from tdac_envs.compiler.operations import family
 from tdac_envs.compiler.simulator import SIGNATURES
+from tdac_envs.compiler.vocabulary import family
 
 PARAMETERS = {
     "reset": ("state", "params", "rng"),

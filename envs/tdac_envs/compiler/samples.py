@@ -7,7 +7,6 @@ those. To learn the sort of a result, we let Python and NumPy do the operation o
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from tdac_envs.compiler.internals import as_dtype, types
+from tdac_envs.compiler.vocabulary import plain_type
+from tdac_envs.stdlib import ignoring_warnings
 
 Sort = Any  # a number's class, or one of the three below
 _MOST_COMBINATIONS = 64
@@ -68,7 +69,7 @@ def sorts_of_type(kind: Any, sources: frozenset[int]) -> set[Sort]:
     """For when we know only Numba's type."""
     if isinstance(kind, types.StringLiteral | types.Omitted):
         return {sort_of(kind.value if isinstance(kind, types.Omitted) else kind.literal_value)}
-    kind = types.unliteral(kind.type if isinstance(kind, types.Optional) else kind)
+    kind = plain_type(kind)
     if isinstance(kind, types.Float | types.Integer | types.Boolean):
         own = {types.float64: float, types.int64: int, types.boolean: bool}
         return {as_dtype(kind).type, own.get(kind, as_dtype(kind).type)}
@@ -132,7 +133,7 @@ def outcome(function: Callable[..., Any], sorts: tuple[Sort, ...], constants: di
     for known, number, length in itertools.product((constants, {}), (1, 0), (2, 1)):
         values = [known.get(i) if i in known else sample(sort, number, length) for i, sort in enumerate(sorts)]
         try:
-            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            with ignoring_warnings(), np.errstate(all="ignore"):
                 return sort_of(function(*values), sources_of(sorts))
         except (ValueError, LookupError, ArithmeticError):
             continue

@@ -1,6 +1,5 @@
 """An environment as machine code and arrays: what a compiled loop needs in order to step it."""
 
-import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
@@ -10,7 +9,7 @@ import numpy as np
 
 from tdac_envs.compiler.internals import GENERATOR, types
 from tdac_envs.compiler.jit import Kernel, helper, unavailable
-from tdac_envs.compiler.pointers import Pointer, call, code, pin
+from tdac_envs.compiler.pointers import Pointer, call, code
 
 _VECTOR = types.float64[::1]
 _OUTCOME = types.Tuple((types.float64, types.boolean))
@@ -82,38 +81,10 @@ class Simulated:
         return name in vars(self) and vars(self)[name] != getattr(self, f"_{name}", None)
 
 
-class Twin:
-    """
-    The simulator of an environment whose own methods are Python. ``pointer`` is the pinned one.
-
-    :param sources: What it was made from, and keeps alive. It serves for as long as the environment has these objects.
-    """
-
-    def __init__(self, simulator: Simulator, *sources: Any) -> None:
-        self.pointer, self._sources = pin(simulator), sources
-
-    def is_of(self, *sources: Any) -> bool:
-        return all(map(operator.is_, sources, self._sources))
-
-    def __reduce__(self) -> Any:
-        """A copy of the environment gets None, and makes its own twin."""
-        return type(None), ()
-
-
 @cache
 def built_in(role: str, function: Callable[..., Any]) -> Any:
     """The code of one of this package's functions, which is cached on disk."""
     return code(Kernel(function, **OPTIONS).compiled(SIGNATURES[role]))
-
-
-def built_in_simulator(
-    functions: tuple[Callable[..., Any], ...], sizes: tuple[int, int, int], params: np.ndarray, rng: np.random.Generator
-) -> Simulator:
-    """From this package's reset, step and observe, and the sizes of the state, the action and the observation."""
-    reset, step, observe, action_mask = map(built_in, SIGNATURES, (*functions, no_mask))
-    state, action, observation = map(np.zeros, sizes)
-    arrays = state, action, params, observation, np.zeros(0, bool), np.zeros(0)
-    return Simulator(reset, step, observe, action_mask, no_code("step_with_info"), *arrays, rng, np.zeros(3, np.int64))
 
 
 def no_code(role: str) -> Any:

@@ -2,32 +2,35 @@
 Compiles a user's function, with its helpers and the constants that it reads, to what it means in Python.
 
 ``preparation`` and ``guards`` make the code fail wherever it might go wrong, ``agreement`` refuses it where the types
-alone would, and ``replay`` hands each failed call to Python.
+alone would, and ``fallback`` hands each failed call to Python.
 """
 
 import inspect
-import warnings
-from collections.abc import Callable, Iterator
+import re
+import traceback
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 from unittest import mock
 
-from tdac_envs.compiler import choices  # noqa: F401  (It adds methods to `rng`.)
+import numpy as np
+
 from tdac_envs.compiler.agreement import check_agreement
 from tdac_envs.compiler.draws import DRAWS
-from tdac_envs.compiler.explanation import explain
+from tdac_envs.compiler.fallback import Fallback
+from tdac_envs.compiler.guards import IN_PLACE
 from tdac_envs.compiler.internals import arrayobj, config, global_compiler_lock, njit, types
 from tdac_envs.compiler.jit import helper, unavailable
 from tdac_envs.compiler.pipeline import Pipeline
 from tdac_envs.compiler.pointers import Pointer, code
 from tdac_envs.compiler.reading import Version, instructions, is_users, lookups, outside_names, own_function
-from tdac_envs.compiler.refusals import NotCompilable
-from tdac_envs.compiler.replay import Replay
+from tdac_envs.compiler.refusals import NotCompilable, place
 from tdac_envs.compiler.roles import Role
 from tdac_envs.compiler.simulator import OPTIONS
 from tdac_envs.compiler.vocabulary import objection
+from tdac_envs.stdlib import ignoring_warnings
 
 _compile: Any = njit(pipeline_class=Pipeline, **OPTIONS | {"no_cfunc_wrapper": True, "no_cpython_wrapper": True})
 _REFUSED = {
@@ -45,7 +48,8 @@ def translate(role: Role, version: Version) -> Any:
     if reason := unavailable():
         raise NotCompilable(f"anything: {reason}")
     try:
-        return _with_replay(role, version, version.array_ids())
+        with global_compiler_lock:
+            return _with_fallback(role, version, version.array_ids())
     except NotCompilable:
         raise
     except Exception as error:
@@ -53,16 +57,16 @@ def translate(role: Role, version: Version) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _with_replay(role: Role, version: Version, _: tuple[int, ...]) -> Any:
+def _with_fallback(role: Role, version: Version, _: tuple[int, ...]) -> Any:
     """Equal versions share machine code, but Python reads each one's own arrays, which may later change apart."""
     if isinstance(found := _translate(role, version), str):
         raise NotCompilable(found)
     inner, written, _ = found
     # In this copy a helper that the user gave to Numba is Python too, and so checks its indices.
-    python = partial(role.run, _with_helpers(version.function, {}, lambda function: function))
-    replay = Replay(python, role.signature, len(role.parameters), written)
-    pointer = code(replay.around(inner))
-    return Pointer.to(pointer, role.signature, pointer, found, replay, version)
+    python = partial(role.run, _Copier(compiles=False).copy(version.function))
+    fallback = Fallback(python, role.signature, len(role.parameters), written)
+    pointer = code(fallback.around(inner))
+    return Pointer.to(pointer, role.signature, pointer, found, fallback, version)
 
 
 @lru_cache(maxsize=256)
@@ -70,7 +74,7 @@ def _translate(role: Role, version: Version) -> Any:
     """Why it is refused; or the code, the arguments that it may change, and the version whose arrays it reads."""
     try:
         with _numba_settings():
-            inner = _in_role(role, _with_helpers(version.function, {}, _checked_and_compiled))
+            inner = _in_role(role, _Copier(compiles=True).copy(version.function))
         return inner, check_agreement(inner), version
     except NotCompilable as error:
         return str(error)
@@ -81,8 +85,7 @@ def _translate(role: Role, version: Version) -> Any:
 @contextmanager
 def _numba_settings() -> Iterator[None]:
     with (
-        global_compiler_lock,
-        warnings.catch_warnings(action="ignore"),  # They are about Numba's ways, which the user did not choose.
+        ignoring_warnings(),  # They are about Numba's ways, which the user did not choose.
         mock.patch.object(config, "BOUNDSCHECK", config.BOUNDSCHECK or None),  # 0 would overrule our option.
         # For `x[:] = array`, Numba takes seconds to compile the text of an error that quotes both shapes.
         mock.patch.object(arrayobj, "raise_with_shape_context", _refuse_shapes, create=True),
@@ -105,36 +108,50 @@ def _in_role(role: Role, inner: Any) -> Any:
     return compiled
 
 
-def _with_helpers(function: FunctionType, done: dict[FunctionType, Any], finish: Callable[..., Any]) -> Any:
-    """
-    A copy, whose own Python helpers are such copies too.
+class _Copier:
+    """Copies a function, and the user's helpers that it calls, either for Numba or as plain Python."""
 
-    :param done: The copy of each function so far; None while it is being made.
-    :param finish: Is applied to each copy.
-    """
-    if function in done:
-        if done[function] is None:
-            raise NotCompilable(f"{_place(function.__code__)}: {function.__name__} calls itself. Write a loop")
-        return done[function]
-    body, scope, done[function] = function.__code__, dict(function.__globals__), None
-    free = {name: cell.cell_contents for name, cell in zip(body.co_freevars, function.__closure__ or (), strict=True)}
-    for name, *attributes in outside_names(body):
-        if name in (place := free if name in free else scope):
-            place[name] = _substitute(place[name], attributes, done, finish)
-    copy = FunctionType(body, scope, function.__name__, function.__defaults__, tuple(map(CellType, free.values())))
-    copy.__kwdefaults__ = function.__kwdefaults__
-    done[function] = done[copy] = finish(copy)
-    return done[function]
+    def __init__(self, compiles: bool) -> None:
+        self.compiles = compiles
+        self.copies: dict[FunctionType, Any] = {}  # None while a copy is being made
 
+    def copy(self, function: FunctionType) -> Any:
+        body = function.__code__
+        if function in self.copies:
+            if self.copies[function] is None:
+                raise NotCompilable(f"{_place(body)}: {function.__name__} calls itself. Write a loop")
+            return self.copies[function]
+        self.copies[function] = None
+        scope = dict(function.__globals__)
+        cells = zip(body.co_freevars, function.__closure__ or (), strict=True)
+        free = {name: cell.cell_contents for name, cell in cells}
+        for name, *attributes in outside_names(body):
+            names = free if name in free else scope
+            if name in names:
+                names[name] = self._substitute(names[name], attributes)
+        defaults = self._data(function.__defaults__)
+        copy = FunctionType(body, scope, function.__name__, defaults, tuple(map(CellType, free.values())))
+        copy.__kwdefaults__ = {name: self._data(value) for name, value in (function.__kwdefaults__ or {}).items()}
+        self.copies[function] = self.copies[copy] = _checked_and_compiled(copy) if self.compiles else copy
+        return self.copies[function]
 
-def _substitute(value: Any, attributes: list[str], done: dict[FunctionType, Any], finish: Callable[..., Any]) -> Any:
-    """A helper's copy; or for ``module.helper``, a stand-in for the module that holds the copy."""
-    if inspect.ismodule(value) and is_users(value.__name__) and attributes and hasattr(value, attributes[0]):
-        module, (name, *rest) = ModuleType(value.__name__), attributes
-        vars(module).update(vars(value), **{name: _substitute(getattr(value, name), rest, done, finish)})
-        return module
-    function = own_function(value)
-    return value if function is None else _with_helpers(function, done, finish)
+    def _substitute(self, value: Any, attributes: list[str]) -> Any:
+        """A helper's copy; or for ``module.name``, a stand-in for the module that holds the substitute."""
+        if inspect.ismodule(value) and is_users(value.__name__) and attributes and hasattr(value, attributes[0]):
+            module, (name, *rest) = ModuleType(value.__name__), attributes
+            vars(module).update(vars(value), **{name: self._substitute(getattr(value, name), rest)})
+            return module
+        function = own_function(value)
+        return self._data(value) if function is None else self.copy(function)
+
+    def _data(self, value: Any) -> Any:
+        """Numba freezes an outside array, and would lose a write to it. So it sees each as read-only, and refuses."""
+        if self.compiles and isinstance(value, np.ndarray):
+            value = value.view()
+            value.flags.writeable = False
+        elif self.compiles and isinstance(value, tuple):
+            return getattr(value, "_make", tuple)(map(self._data, value))
+        return value
 
 
 def _checked_and_compiled(function: FunctionType) -> Any:
@@ -147,7 +164,7 @@ def _checked_and_compiled(function: FunctionType) -> Any:
             raise NotCompilable(f"{_place(body, line)}: it changes {name}, which is outside it. Keep that in state")
         if kind in _REFUSED:
             raise NotCompilable(f"{_place(body, line)}: {_REFUSED[kind]}")
-    for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+    for default in (*(function.__defaults__ or ()), *function.__kwdefaults__.values()):  # type: ignore[union-attr]
         if reason := objection("a default", default):
             raise NotCompilable(f"{_place(body)}: {reason}")
     return _compile(function)
@@ -161,3 +178,40 @@ def _is_global_generator(value: Any) -> bool:
 
 def _place(body: CodeType, line: int | None = None) -> str:
     return f"{body.co_filename}, line {line or body.co_firstlineno}"
+
+
+# By a word in Numba's error
+_FIXES = {
+    "OptionalType": "Start the variable at a number, such as -1, and not at None",
+    "DictType": "Give a dictionary's keys one type and its values one: use int() for keys, and floats for values",
+    "setitem(readonly": "An array from outside the function cannot change. Keep that in state, or copy it",
+    **dict.fromkeys(("is not defined", "null()"), "Give each variable a value before the branch or loop that sets it"),
+    "BLAS": "Convert both arrays with astype(float)",
+    "": "Give each variable and list one type, make indices with int(), and write other calls as loops",
+}
+_IN_PLACE = (
+    "it updates an array that cannot hold the result, or one from outside the function. "
+    "Make it with dtype=float, or keep it in state"
+)
+
+
+def explain(error: Exception, first_line: str) -> str:
+    """An error from inside Numba, as a line of the user's (or else ``first_line``), a reason and a fix."""
+    text = re.sub(r"\x1b\[\d*m", "", str(error))
+    quoted = re.findall(r'File "(.*)", line (\d+)', text) + re.findall(r" at (.*) \((\d+)\)", text)
+    # An error that Numba did not expect quotes no line, but the part of it that was at work knows its own.
+    at_work = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
+    at_work = [part for part in at_work if hasattr(getattr(part, "loc", None), "line")]
+    places = [*(f"{file}, line {line}" for file, line in quoted), *(place(part.loc) for part in at_work)]  # type: ignore[union-attr]
+    where = next((one for one in places if not re.search(r"[/\\](numba|tdac_envs)[/\\]|<string>", one)), first_line)
+    if at_work and any(getattr(at_work[0], "func", None) is function for function in IN_PLACE):
+        return f"{where}: {_IN_PLACE}"
+    return f"{where}: {_reason(text) or type(error).__name__}. {next(_FIXES[sign] for sign in _FIXES if sign in text)}"
+
+
+def _reason(text: str) -> str:
+    lines = [
+        line.strip(" >") for line in text.splitlines() if line.strip() and not line.startswith(("Failed in", "- "))
+    ]
+    reason = " ".join(lines[: 2 if lines and lines[0].endswith(":") else 1])
+    return f"it has no version of {lines[1]}" if reason.startswith("No implementation") else reason.rstrip(".")

@@ -1,1 +1,0 @@
-from tdac_envs.compiler.program import _unpickle  # noqa: F401
