@@ -10,16 +10,16 @@ import pandas as pd
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
+from sb3_tdac.fitting.model import Model
+from sb3_tdac.fitting.tape import Tape
 from stable_baselines3 import PPO
 
 from plants import VALVE, follower, lag, lag_log, log_of, place
 from sb3_tdac import STAC, Transitions, fit_simulator, simulate_policies
-from sb3_tdac.fitting.accuracy import Accuracy
 from sb3_tdac.fitting.blueprint import Blueprint
+from sb3_tdac.fitting.accuracy import Accuracy
 from sb3_tdac.fitting.curves import Curve
-from sb3_tdac.fitting.model import Model
 from sb3_tdac.fitting.selection import select
-from sb3_tdac.fitting.tape import Tape
 from tdac_envs import CompiledEnv, fitted
 
 pytestmark = pytest.mark.filterwarnings("error::sb3_tdac.RunWarning")

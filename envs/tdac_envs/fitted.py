@@ -1,9 +1,12 @@
 """
 The functions of a simulator that was fitted to a log. They are the same for every log, and ``params`` is the model.
 
-A step runs a list of *heads*. Each draws one number of the state from others: a curve gives its mean, and a tree finds
-the logged rows whose leftovers serve as its noise. The first heads stand for the logged policy. The last part of the
-state is a row of *frames*, each with an observation, its mask and its action: the next, the present, and the past.
+A step runs a list of *equations*. Each draws one number of the state from others: a curve gives its mean, and a tree
+finds the logged rows whose residuals serve as its noise. The first equations stand for the logged policy. The last part
+of the state is a row of *frames*, each with a mask, an observation and an action: the next, the present, and the past.
+
+The model is one vector with named places, and not records, since :func:`advance` is also compiled together with a
+user's formula for the reward, and so keeps to what a ``CompiledEnv``'s functions may do.
 """
 
 import math
@@ -14,14 +17,14 @@ from numpy import ndarray
 from tdac_envs.compiler.jit import helper
 
 # The start of `params`. The first six are switches, and a name that ends in _AT is a place.
-ONLY_MEMBER, DRIVER, STOPPING, QUIET_REWARD, FINE, BOLD_ABOVE, N_MEMBERS, N_HEADS, N_CLONES, HEADS_AT = range(10)
-WIDTH, N_INFOS, MEANS_AT, FRAMES_AT, SHOWN_AT, STARTS_AT, N_STARTS, MASKS_AT, N_FLAGS, ANGLES_AT = range(10, 20)
-N_ANGLES, HEADER = 20, 21
+ONLY_MEMBER, DRIVER, STOPPING, QUIET_REWARD, PENALTY, BOLD_ABOVE = range(6)
+N_MEMBERS, N_EQUATIONS, N_CLONES, EQUATIONS_AT, WIDTH, N_INFOS, MEANS_AT, FRAMES_AT = range(6, 14)
+SHOWN_AT, STARTS_AT, N_STARTS, MASKS_AT, N_FLAGS, ANGLES_AT, N_ANGLES, HEADER = range(14, 22)
 GIVEN, LOGGED, STEADY = range(3)  # drivers: the given action, the logged policy, and that policy without its noise
-# A head. It runs if the slot WHEN holds WHEN_VALUE, and adds its draw to the slot BASE.
+# An equation's record. It runs if the slot WHEN holds WHEN_VALUE, and adds its draw to the slot BASE.
 SLOT, KIND, WHEN, WHEN_VALUE, BASE, CENTRE, SCALE, LOW, HIGH, SEEN_LOW, SEEN_HIGH, MARGIN, EVIDENCE = range(13)
-N_INPUTS, N_BENT, N_UNITS, INPUTS_AT, WEIGHTS_AT, NODES_AT, N_LEAVES, POOLS_AT, COUNTS_AT, FLAGS_AT = range(13, 23)
-HEAD = 23
+N_INPUTS, N_NONLINEAR, N_UNITS, INPUTS_AT, WEIGHTS_AT, NODES_AT, N_LEAVES, POOLS_AT, COUNTS_AT, FLAGS_AT = range(13, 23)
+RECORD = 23
 AMOUNT, WHOLE, CHANCE, LABEL = range(4)  # A chance is that of HIGH, rather than LOW.
 # The start of the state. After the log's own named numbers come two of ours: whether the step was unsupported, and one
 # over the number of rows that speak for its action.
@@ -30,52 +33,55 @@ ZERO, MEMBER, MEAN, MOVES, ENDED, REWARD, INFOS = range(MOST_INPUTS, MOST_INPUTS
 RATES = (1 / 8, 1 / 32, 1 / 128)  # of the running means of a frame
 SWING_RATE = 1 / 32  # of one more, which is that of the size of each reading's changes
 
-# A step's strain is 1 at the edge of what the log supports.
+# A step's novelty is 1 at the edge of what the log supports.
 ENOUGH_ROWS = 5.0  # that speak for an action
-AGREEMENT = 0.5  # of a head's scale, by which two members may differ
-UNSUPPORTED, MOST_STRAIN = 1.5, 5.0
-BOLD_SHARE = 0.1  # of the fine for new readings, in a step whose reward is over BOLD_ABOVE
+AGREEMENT = 0.5  # of an equation's scale, by which two members may differ
+UNSUPPORTED, MOST_NOVELTY = 1.5, 5.0
+BOLD_SHARE = 0.1  # of the penalty for new readings, in a step whose reward is over BOLD_ABOVE
 
 
 @helper
 def _read(state: ndarray, params: ndarray, at: int) -> float:
     """A slot's number, or whether it holds a label."""
-    value, label = state[int(params[at])], params[at + 1]
+    value = state[int(params[at])]
+    label = params[at + 1]
     if math.isnan(label):
         return value
     return 1.0 if value == label else 0.0
 
 
 @helper
-def _curve(state: ndarray, params: ndarray, head: int, member: int) -> float:
+def _curve(state: ndarray, params: ndarray, record: int, member: int) -> float:
     """Of the inputs that lie at the start of the state."""
-    n_inputs, n_bent, n_units = int(params[head + N_INPUTS]), int(params[head + N_BENT]), int(params[head + N_UNITS])
-    at = int(params[head + WEIGHTS_AT]) + member * (1 + n_inputs + n_units * (n_bent + 2))
+    n_inputs = int(params[record + N_INPUTS])
+    n_nonlinear = int(params[record + N_NONLINEAR])
+    n_units = int(params[record + N_UNITS])
+    at = int(params[record + WEIGHTS_AT]) + member * (1 + n_inputs + n_units * (n_nonlinear + 2))
     total = params[at]
     for i in range(n_inputs):
         total += params[at + 1 + i] * state[i]
     at += 1 + n_inputs
     for _ in range(n_units):
         z = params[at + 1]
-        for i in range(n_bent):
+        for i in range(n_nonlinear):
             z += params[at + 2 + i] * state[i]
         total += params[at] * math.sqrt(1 + z * z)
-        at += n_bent + 2
+        at += n_nonlinear + 2
     return total
 
 
 @helper
-def _look(state: ndarray, params: ndarray, head: int) -> int:
-    """Put the head's inputs and its curve into the state, and return its leaf."""
-    at = int(params[head + INPUTS_AT])
-    for i in range(int(params[head + N_INPUTS])):
+def _look(state: ndarray, params: ndarray, record: int) -> int:
+    """Put the equation's inputs and its curve into the state, and return its leaf."""
+    at = int(params[record + INPUTS_AT])
+    for i in range(int(params[record + N_INPUTS])):
         value = _read(state, params, at) - params[at + 2]
         if params[at + 3] != ZERO:  # a product
             value *= _read(state, params, at + 3) - params[at + 5]
         state[i] = (value - params[at + 6]) * params[at + 7]
         at += 8
-    state[MEAN] = _curve(state, params, head, int(state[MEMBER]))
-    root = int(params[head + NODES_AT])
+    state[MEAN] = _curve(state, params, record, int(state[MEMBER]))
+    root = int(params[record + NODES_AT])
     at = root
     while params[at + 3] >= 0:
         at = root + 5 * int(params[at + 3] if _read(state, params, at) <= params[at + 2] else params[at + 4])
@@ -83,30 +89,30 @@ def _look(state: ndarray, params: ndarray, head: int) -> int:
 
 
 @helper
-def _value(state: ndarray, params: ndarray, head: int, leaf: int, quantile: float) -> float:
+def _value(state: ndarray, params: ndarray, record: int, leaf: int, quantile: float) -> float:
     """Before any rounding. A negative quantile asks for the mean."""
-    at = int(params[head + POOLS_AT]) + 3 * (int(state[MEMBER]) * int(params[head + N_LEAVES]) + leaf)
+    at = int(params[record + POOLS_AT]) + 3 * (int(state[MEMBER]) * int(params[record + N_LEAVES]) + leaf)
     noise = params[at + 2] if quantile < 0 else params[int(params[at]) + int(quantile * params[at + 1])]
     mean = state[MEAN]
-    if params[head + KIND] == CHANCE:
-        return 0.5 + 0.5 * math.tanh(mean / 2) if params[head + SCALE] > 0 else params[at + 2]
-    mean = state[int(params[head + BASE])] + params[head + CENTRE] + params[head + SCALE] * mean
-    return noise + (min(max(mean, params[head + LOW]), params[head + HIGH]) if params[head + SCALE] > 0 else mean)
+    if params[record + KIND] == CHANCE:
+        return 0.5 + 0.5 * math.tanh(mean / 2) if params[record + SCALE] > 0 else params[at + 2]
+    mean = state[int(params[record + BASE])] + params[record + CENTRE] + params[record + SCALE] * mean
+    return noise + (min(max(mean, params[record + LOW]), params[record + HIGH]) if params[record + SCALE] > 0 else mean)
 
 
 @helper
-def _settled(params: ndarray, head: int, value: float, draw: float) -> float:
+def _settled(params: ndarray, record: int, value: float, draw: float) -> float:
     """Rounding at random keeps the mean."""
-    if params[head + KIND] == CHANCE:
-        return params[head + HIGH] if draw < value else params[head + LOW]
-    if params[head + KIND] == WHOLE:
+    if params[record + KIND] == CHANCE:
+        return params[record + HIGH] if draw < value else params[record + LOW]
+    if params[record + KIND] == WHOLE:
         value = float(math.floor(value + 0.02 + 0.96 * draw))
-    return min(max(value, params[head + LOW]), params[head + HIGH])
+    return min(max(value, params[record + LOW]), params[record + HIGH])
 
 
 @helper
-def _beyond(params: ndarray, head: int, value: float) -> float:
-    return max(params[head + SEEN_LOW] - value, value - params[head + SEEN_HIGH], 0.0) / params[head + MARGIN]
+def _beyond(params: ndarray, record: int, value: float) -> float:
+    return max(params[record + SEEN_LOW] - value, value - params[record + SEEN_HIGH], 0.0) / params[record + MARGIN]
 
 
 @helper
@@ -116,56 +122,69 @@ def _flags_at(state: ndarray, params: ndarray) -> int:
 
 
 @helper
-def _allowed(state: ndarray, params: ndarray, head: int, value: float) -> float:
-    at, low = _flags_at(state, params) + int(params[head + FLAGS_AT]), params[head + LOW]
-    best, distance = value, math.inf
-    for i in range(int(params[head + HIGH] - low) + 1):
+def _allowed(state: ndarray, params: ndarray, record: int, value: float) -> float:
+    at = _flags_at(state, params) + int(params[record + FLAGS_AT])
+    low = params[record + LOW]
+    best = value
+    distance = math.inf
+    for i in range(int(params[record + HIGH] - low) + 1):
         if params[at + i] > 0 and abs(low + i - value) < distance:
-            best, distance = low + i, abs(low + i - value)
+            best = low + i
+            distance = abs(low + i - value)
     return best
 
 
 @helper
-def _take(state: ndarray, params: ndarray, head: int, given: float, quantile: float, draw: float) -> float:
+def _take(state: ndarray, params: ndarray, record: int, given: float, quantile: float, draw: float) -> float:
     """Enter one number of the action, and return one over the number of rows that speak for it."""
-    leaf, kind, low = _look(state, params, head), params[head + KIND], params[head + LOW]
-    usual, n_labels = _value(state, params, head, leaf, -1.0), int(params[head + HIGH] - low) + 1
+    leaf = _look(state, params, record)
+    kind = params[record + KIND]
+    low = params[record + LOW]
+    usual = _value(state, params, record, leaf, -1.0)
+    n_labels = int(params[record + HIGH] - low) + 1
     if params[DRIVER] == LOGGED:
-        given = _settled(params, head, _value(state, params, head, leaf, quantile), draw)
+        given = _settled(params, record, _value(state, params, record, leaf, quantile), draw)
     elif params[DRIVER] == STEADY:
-        given = _settled(params, head, usual if kind == LABEL else _value(state, params, head, leaf, 0.5), 0.5)
-    if params[DRIVER] != GIVEN and params[head + FLAGS_AT] >= 0:
-        given = _allowed(state, params, head, given)
-    given = min(max(given, low), params[head + HIGH])
-    state[int(params[head + SLOT])] = given
+        given = _settled(params, record, usual if kind == LABEL else _value(state, params, record, leaf, 0.5), 0.5)
+    if params[DRIVER] != GIVEN and params[record + FLAGS_AT] >= 0:
+        given = _allowed(state, params, record, given)
+    given = min(max(given, low), params[record + HIGH])
+    state[int(params[record + SLOT])] = given
     if kind == LABEL:
-        return 1 / (0.5 + params[int(params[head + COUNTS_AT]) + leaf * n_labels + int(given - low)])
+        return 1 / (0.5 + params[int(params[record + COUNTS_AT]) + leaf * n_labels + int(given - low)])
     if kind == CHANCE:
-        return 1 / (0.5 + params[head + EVIDENCE] * (usual if given > low else 1 - usual))
-    return (given - usual) * (given - usual) / params[head + EVIDENCE]
+        return 1 / (0.5 + params[record + EVIDENCE] * (usual if given > low else 1 - usual))
+    return (given - usual) * (given - usual) / params[record + EVIDENCE]
 
 
 @helper
-def _draw(state: ndarray, params: ndarray, head: int, quantile: float, draw: float) -> float:
-    """Fill the head's slot, and return the strain."""
-    leaf, slot, kind = _look(state, params, head), int(params[head + SLOT]), params[head + KIND]
-    value = _value(state, params, head, leaf, quantile)
+def _draw(state: ndarray, params: ndarray, record: int, quantile: float, draw: float) -> float:
+    """Fill the equation's slot, and return the novelty."""
+    leaf = _look(state, params, record)
+    slot = int(params[record + SLOT])
+    kind = params[record + KIND]
+    value = _value(state, params, record, leaf, quantile)
     if slot == REWARD and params[QUIET_REWARD] > 0:
-        value, low, high = _value(state, params, head, leaf, -1.0), params[head + LOW], params[head + HIGH]
+        value = _value(state, params, record, leaf, -1.0)
+        low = params[record + LOW]
+        high = params[record + HIGH]
         state[slot] = low + value * (high - low) if kind == CHANCE else min(max(value, low), high)
     else:
-        state[slot] = _settled(params, head, value, draw)
+        state[slot] = _settled(params, record, value, draw)
     if kind >= CHANCE or slot == REWARD or state[ENDED] > 0:
         return 0.0
-    other = _curve(state, params, head, (int(state[MEMBER]) + 1) % int(params[N_MEMBERS]))
-    return max(abs(other - state[MEAN]) / AGREEMENT, _beyond(params, head, state[slot]))
+    other = _curve(state, params, record, (int(state[MEMBER]) + 1) % int(params[N_MEMBERS]))
+    return max(abs(other - state[MEAN]) / AGREEMENT, _beyond(params, record, state[slot]))
 
 
 @helper
 def _move_on(state: ndarray, params: ndarray) -> None:
-    width, frames, means = int(params[WIDTH]), int(params[FRAMES_AT]), int(params[MEANS_AT])
+    width = int(params[WIDTH])
+    frames = int(params[FRAMES_AT])
+    means = int(params[MEANS_AT])
     for k in range(int(params[N_ANGLES])):
-        cos, sin = int(params[int(params[ANGLES_AT]) + 2 * k]), int(params[int(params[ANGLES_AT]) + 2 * k + 1])
+        cos = int(params[int(params[ANGLES_AT]) + 2 * k])
+        sin = int(params[int(params[ANGLES_AT]) + 2 * k + 1])
         radius = max(math.hypot(state[cos], state[sin]), 1e-9)
         state[cos], state[sin] = state[cos] / radius, state[sin] / radius
     for k in range(len(RATES)):
@@ -179,33 +198,41 @@ def _move_on(state: ndarray, params: ndarray) -> None:
 
 
 @helper
-def _excess(strain: float) -> float:
-    excess = min(max(strain, 1.0), MOST_STRAIN) - 1
+def _excess(novelty: float) -> float:
+    excess = min(max(novelty, 1.0), MOST_NOVELTY) - 1
     return excess * excess
 
 
 @helper
 def advance(state: ndarray, action: ndarray, params: ndarray, rng: np.random.Generator) -> tuple[float, bool]:
-    """Each head draws twice, whether or not it runs, so that policies meet the same futures."""
-    width, frames, strain, of_readings, thinness = int(params[WIDTH]), int(params[FRAMES_AT]), 0.0, 0.0, 0.0
+    """Each equation draws twice, whether or not it runs, so that policies meet the same scenarios."""
+    width = int(params[WIDTH])
+    frames = int(params[FRAMES_AT])
+    novelty = 0.0
+    of_readings = 0.0
+    thinness = 0.0
     for i in range(width):
         state[frames + i] = state[frames + width + i]
-    state[REWARD], state[ENDED] = 0.0, 0.0
-    for index in range(int(params[N_HEADS])):
-        head, quantile, draw = int(params[HEADS_AT]) + index * HEAD, rng.random(), rng.random()
+    state[REWARD] = 0.0
+    state[ENDED] = 0.0
+    for index in range(int(params[N_EQUATIONS])):
+        record = int(params[EQUATIONS_AT]) + index * RECORD
+        quantile = rng.random()
+        draw = rng.random()
         if index < params[N_CLONES]:
-            thinness = max(thinness, _take(state, params, head, action[index], quantile, draw))
-            strain = max(strain, _beyond(params, head, state[int(params[head + SLOT])]))
-        elif state[int(params[head + WHEN])] == params[head + WHEN_VALUE]:
-            of_readings = max(of_readings, _draw(state, params, head, quantile, draw))
-    strain = max(strain, math.sqrt(ENOUGH_ROWS * thinness))
+            thinness = max(thinness, _take(state, params, record, action[index], quantile, draw))
+            novelty = max(novelty, _beyond(params, record, state[int(params[record + SLOT])]))
+        elif state[int(params[record + WHEN])] == params[record + WHEN_VALUE]:
+            of_readings = max(of_readings, _draw(state, params, record, quantile, draw))
+    novelty = max(novelty, math.sqrt(ENOUGH_ROWS * thinness))
     ours = INFOS + int(params[N_INFOS])
-    state[ours], state[ours + 1] = 1.0 if max(strain, of_readings) > UNSUPPORTED else 0.0, thinness
+    state[ours] = 1.0 if max(novelty, of_readings) > UNSUPPORTED else 0.0
+    state[ours + 1] = thinness
     _move_on(state, params)
     share = BOLD_SHARE if state[REWARD] > params[BOLD_ABOVE] else 1.0
-    fine = params[FINE] * max(_excess(strain), share * _excess(of_readings))
+    penalty = params[PENALTY] * max(_excess(novelty), share * _excess(of_readings))
     stops = rng.random() < params[STOPPING]
-    return state[REWARD] - fine, stops or state[ENDED] > 0
+    return state[REWARD] - penalty, stops or state[ENDED] > 0
 
 
 def reset(state: ndarray, params: ndarray, rng: np.random.Generator) -> None:

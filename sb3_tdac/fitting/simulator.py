@@ -1,24 +1,27 @@
 """``fit_simulator``."""
 
-import inspect
 import os
 import textwrap
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from threadpoolctl import threadpool_limits
 
 from sb3_tdac.core.errors import Doubt, warn
 from sb3_tdac.core.files import save_figure
 from sb3_tdac.evaluation.simulate import checked_seed
 from sb3_tdac.fitting import checks
-from sb3_tdac.fitting.accuracy import Accuracy
-from sb3_tdac.fitting.blueprint import THINNESS, UNSUPPORTED, Blueprint, called, with_formula
-from sb3_tdac.fitting.model import Model
-from sb3_tdac.fitting.tape import Tape
+from sb3_tdac.fitting.blueprint import THINNESS, UNSUPPORTED, Blueprint
+from sb3_tdac.fitting.checks import Accuracy
+from sb3_tdac.fitting.dataset import Dataset
+from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.logs.transitions import Transitions
-from tdac_envs import CompiledEnv, fitted
+from tdac_envs import CompiledEnv
+from tdac_envs.fitted import INFOS, advance, observe
+from tdac_envs.stdlib import signature
 
 N_MEMBERS, SECONDS = 5, 20.0
 MOST_INFOS = 8
@@ -33,9 +36,11 @@ class FittedEnv(CompiledEnv):
     :ivar warnings: Reasons to distrust it. Each is a string with a ``kind``.
     """
 
-    def __init__(self, arguments: dict[str, Any], accuracy: Accuracy, history: int, doubts: list[Doubt]) -> None:
-        super().__init__(**arguments)
-        self._accuracy, self.history, self.warnings = accuracy, history, doubts
+    def __init__(self, blueprint: Blueprint, accuracy: Accuracy, history: int, doubts: list[Doubt]) -> None:
+        super().__init__(params=blueprint.params, **blueprint.arguments)
+        self._accuracy = accuracy
+        self.history = history
+        self.warnings = doubts
 
     def __str__(self) -> str:
         past = f"A policy should see the last {self.history} steps." if self.history else "The past adds nothing."
@@ -66,45 +71,49 @@ def fit_simulator(log: Transitions, reward: Callable[..., float] | None = None, 
     :return: A ``CompiledEnv`` with the log's spaces and masks, its first eight ``infos``, and no time limit. Where the
         log is thin, its reward is lowered and ``info["unsupported"]`` is 1.
     """
-    rng, formula = np.random.default_rng(checked_seed(seed)), None if reward is None else _of_three(reward)
+    rng = np.random.default_rng(checked_seed(seed))
     with threadpool_limits(1):
-        tape = Tape(log, [name for name in getattr(log, "infos", ()) if name and name not in _TAKEN][:MOST_INFOS])
-        if formula is not None:
-            _pay_by(formula, tape)
-        fitted_rows, held = tape.split(np.flatnonzero(tape.usable), 5, rng)
-        model = Model(tape, fitted_rows, N_MEMBERS, SECONDS, rng, has_formula=formula is not None)
-        blueprint = Blueprint.of(model)
-        accuracy = Accuracy.of(model, blueprint, held, has_reward=formula is None)
-        doubts = [*checks.doubts(model), *accuracy.doubts()]
+        data = Dataset(log, [name for name in getattr(log, "infos", ()) if name and name not in _TAKEN][:MOST_INFOS])
+        if reward is not None:
+            _pay_by(pay := _of_vectors(reward, data), data)
+        own, held = data.split(np.flatnonzero(data.usable), 5, rng)
+        dynamics = Dynamics(data, own, N_MEMBERS, SECONDS, rng, has_formula=reward is not None)
+        blueprint = Blueprint(dynamics)
+        accuracy = Accuracy.of(dynamics, blueprint, held, has_reward=reward is None)
+        doubts = [*checks.doubts(dynamics), *accuracy.doubts()]
     for doubt in doubts:
         warn(doubt, doubt.kind)
-    step = fitted.step if formula is None else with_formula(formula, blueprint)
-    return FittedEnv(blueprint.arguments(step), accuracy, model.history, doubts)
+    if reward is not None:
+        blueprint.arguments["step"] = _paying_step(pay, len(data.shown), len(blueprint.arguments["info"]))
+    return FittedEnv(blueprint, accuracy, dynamics.history, doubts)
 
 
-def _of_three(reward: Callable[..., float]) -> Callable[..., float]:
+def _of_vectors(reward: Callable[..., float], data: Dataset) -> Callable[..., float]:
+    """The formula as a function of three float64 vectors. It gets an element of a Discrete space as a number."""
     fix = "Pass a function reward(observation, action, next_observation), or None to fit the logged rewards."
     if not callable(reward):
         raise TypeError(f"reward is {reward!r:.80}, which cannot be called. {fix}")
-    for count, function in (3, reward), (2, lambda before, action, after: reward(before, action)):
-        try:
-            inspect.signature(reward).bind(*range(count))
-        except TypeError:
-            continue
-        return function
-    raise TypeError(f"reward takes {inspect.signature(reward)}, so it cannot be called. {fix}")
+    see = _as_element(data.observation_space)
+    do = _as_element(data.action_space)
+    with suppress(TypeError):
+        signature(reward).bind(*range(3))
+        return lambda before, action, after: reward(see(before), do(action), see(after))
+    with suppress(TypeError):
+        signature(reward).bind(*range(2))
+        return lambda before, action, after: reward(see(before), do(action))
+    raise TypeError(f"reward takes {signature(reward)}, so it cannot be called. {fix}")
 
 
-def _pay_by(formula: Callable[..., float], tape: Tape) -> None:
-    """The fine for leaving the log is in the formula's own unit, and a faulty formula fails before the fit."""
-    reading, steps = tape.reading, tape.history.steps
-    pay = called(formula, reading.observation_space, reading.action_space)
-    rows = zip(
-        reading.flat(steps.observations),
-        tape.now[:, tape.n_seen :].copy(),
-        reading.flat(steps.next_observations),
-        strict=True,
-    )
+def _as_element(space: spaces.Space) -> Callable[[np.ndarray], Any]:
+    if isinstance(space, spaces.Discrete):
+        return lambda vector: int(vector[0])
+    return lambda vector: vector
+
+
+def _pay_by(pay: Callable[..., float], data: Dataset) -> None:
+    """The penalty for leaving the log is in the formula's own unit, and a faulty formula fails before the fit."""
+    actions = data.now[:, data.n_seen :].copy()
+    rows = zip(data.flat(data.steps.observations), actions, data.flat(data.steps.next_observations), strict=True)
     for place, row in enumerate(rows):
         paid = pay(*row)
         if np.ndim(paid) or np.asarray(paid).dtype.kind not in "biuf" or not np.isfinite(paid):
@@ -112,4 +121,16 @@ def _pay_by(formula: Callable[..., float], tape: Tape) -> None:
                 f"reward returned {paid!r:.80} for the observation {row[0]} and the action {row[1]}, so nothing was "
                 "fitted. Make it return one finite number, and not an array: write action[0] for an action's amount."
             )
-        tape.outcomes[place, 1] = paid
+        data.outcomes[place, 1] = paid
+
+
+def _paying_step(pay: Callable[..., float], n_shown: int, n_infos: int) -> Callable[..., tuple]:
+    def step(state: np.ndarray, action: np.ndarray, params: np.ndarray, rng: np.random.Generator) -> tuple:
+        before = np.zeros(n_shown)
+        after = np.zeros(n_shown)
+        observe(state, params, before)
+        less_penalty, ended = advance(state, action, params, rng)  # With no equation, the fitted reward is 0.
+        observe(state, params, after)
+        return pay(before, action, after) + less_penalty, ended, state[INFOS : INFOS + n_infos]
+
+    return step

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sb3_tdac.fitting.tape import Input
+from sb3_tdac.fitting.dataset import Regressor
 
 MOST_LEAVES = 512
 MOST_POOLED = 256  # numbers that stand for a leaf's distribution
@@ -15,7 +15,7 @@ CUTS = 0.03, 0.15, 0.38, 0.62, 0.85, 0.97  # quantiles between which amounts cou
 class Tree(NamedTuple):
     """:param nodes: Rows of an input's place, a threshold and two children. A leaf has -1 and its number for those."""
 
-    inputs: Sequence[Input]
+    inputs: Sequence[Regressor]
     nodes: np.ndarray
 
     @classmethod
@@ -23,7 +23,7 @@ class Tree(NamedTuple):
         return cls([], np.array([[0.0, 0, -1, 0]]))
 
     @classmethod
-    def grow(cls, inputs: Sequence[Input], x: np.ndarray, classes: np.ndarray, least: int) -> Self:
+    def grow(cls, inputs: Sequence[Regressor], x: np.ndarray, classes: np.ndarray, least: int) -> Self:
         """
         A split stays only if it gains more log-likelihood than chance would, among so many.
 
@@ -31,20 +31,25 @@ class Tree(NamedTuple):
         """
         from sklearn.tree import DecisionTreeClassifier  # It is slow to import.
 
-        if not len(inputs) or len(np.unique(classes)) < 2:
+        different, classes = np.unique(classes, return_inverse=True)
+        if not len(inputs) or len(different) < 2:
             return cls.stump()
-        centres, scales = x.mean(0), x.std(0) + 1e-300  # The trees work in float32.
+        centres = x.mean(0)  # The trees work in float32.
+        scales = x.std(0) + 1e-300
         grower = DecisionTreeClassifier(
             criterion="entropy", min_samples_leaf=least, max_leaf_nodes=MOST_LEAVES, random_state=0
-        ).set_params(min_impurity_decrease=(2 + len(np.unique(classes)) ** 0.5) / len(x))
-        full = grower.fit((x - centres) / scales, np.unique(classes, return_inverse=True)[1]).tree_
+        ).set_params(min_impurity_decrease=(2 + len(different) ** 0.5) / len(x))
+        full = grower.fit((x - centres) / scales, classes).tree_
         costs = full.impurity * full.n_node_samples * np.log(2)
-        prices = np.log(full.n_node_samples * len(inputs)) + (full.value[:, 0] > 0).sum(1) - 1
+        penalties = np.log(full.n_node_samples * len(inputs)) + (full.value[:, 0] > 0).sum(1) - 1
         is_split = np.zeros(full.node_count, bool)
         for node in np.flatnonzero(full.children_left >= 0)[::-1]:
-            below = costs[full.children_left[node]] + costs[full.children_right[node]] + prices[node]
-            is_split[node], costs[node] = below < costs[node], min(below, costs[node])
-        kept, nodes, n_leaves = [0], [], 0
+            below = costs[full.children_left[node]] + costs[full.children_right[node]] + penalties[node]
+            is_split[node] = below < costs[node]
+            costs[node] = min(below, costs[node])
+        kept = [0]
+        nodes = []
+        n_leaves = 0
         for node in kept:
             if is_split[node]:
                 at = full.feature[node]
@@ -54,7 +59,7 @@ class Tree(NamedTuple):
                 nodes.append([0, 0, -1, n_leaves])
                 n_leaves += 1
         table = np.array(nodes, float)
-        used, table[table[:, 2] >= 0, 0] = np.unique(table[table[:, 2] >= 0, 0], return_inverse=True)
+        used, table[is_split[kept], 0] = np.unique(table[is_split[kept], 0], return_inverse=True)
         return cls([inputs[int(at)] for at in used], table)
 
     @property
@@ -77,12 +82,12 @@ def classes_of(amounts: np.ndarray) -> np.ndarray:
 
 
 def pool(values: np.ndarray, weights: np.ndarray, are_labels: bool) -> tuple[np.ndarray, float]:
-    """
-    Equally likely numbers with about this distribution, and its mean, or its commonest label.
-
-    :param values: Sorted.
-    """
-    shares, size = np.append(0, weights.cumsum() / weights.sum()), min(8 * len(values), MOST_POOLED)
+    """Equally likely numbers with about this distribution, and its mean, or its commonest label."""
+    order = values.argsort()
+    values = values[order]
+    weights = weights[order]
+    shares = np.append(0, weights.cumsum() / weights.sum())
+    size = min(8 * len(values), MOST_POOLED)
     edges = np.linspace(0, 1, (1 if values[0] == values[-1] else size) + 1)
     if are_labels:
         labels, places = np.unique(values, return_inverse=True)
