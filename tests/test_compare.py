@@ -18,11 +18,10 @@ from sb3_tdac import STAC, compare
 from sb3_tdac.callbacks import GradientNormCallback
 from sb3_tdac.cli import main
 from sb3_tdac.comparison.compare import time_to
-from sb3_tdac.comparison.entries import make_entries, read_settings
+from sb3_tdac.comparison.entries import Recorder, make_entries, read_settings
 from sb3_tdac.comparison.fingerprint import Fingerprint
 from sb3_tdac.comparison.plots import interquartile_mean
 from sb3_tdac.comparison.runner import Run
-from sb3_tdac.comparison.training import Recorder
 
 QUICK = {"seeds": 2, "steps": 64, "evaluations": 2, "eval_episodes": 2, "eval_steps": 200}
 

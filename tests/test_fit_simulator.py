@@ -10,15 +10,15 @@ import pandas as pd
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
-from sb3_tdac.fitting.model import Model
-from sb3_tdac.fitting.tape import Tape
 from stable_baselines3 import PPO
 
 from plants import VALVE, follower, lag, lag_log, log_of, place
 from sb3_tdac import STAC, Transitions, fit_simulator, simulate_policies
 from sb3_tdac.fitting.blueprint import Blueprint
-from sb3_tdac.fitting.accuracy import Accuracy
+from sb3_tdac.fitting.checks import Accuracy
 from sb3_tdac.fitting.curves import Curve
+from sb3_tdac.fitting.dataset import Dataset
+from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.fitting.selection import select
 from tdac_envs import CompiledEnv, fitted
 
@@ -159,8 +159,8 @@ def test_a_cost_never_becomes_a_profit():
 
 
 def test_the_past_does_not_stand_in_for_a_bend_that_a_few_units_miss():
-    tape, rng = Tape(Transitions.collect("Pendulum-v1", None, 500, seed=3), []), np.random.default_rng(3)
-    assert Model(tape, tape.split(np.arange(500), 3, rng)[0], 4, 7.2, rng).history == 0
+    data, rng = Dataset(Transitions.collect("Pendulum-v1", None, 500, seed=3), []), np.random.default_rng(3)
+    assert Dynamics(data, data.split(np.arange(500), 3, rng)[0], 4, 7.2, rng).history == 0
 
 
 def test_stock_stays_whole_and_orders_arrive_exactly():
@@ -186,8 +186,8 @@ def test_rules_that_hold_far_less_or_more_stock_than_the_log_are_valued_sensibly
 def test_a_search_is_forgiven_new_readings_only_where_they_beat_every_logged_reward():
     """The log keeps near 0. The reward is the reading, so pushing up promises a record, and pushing down does not."""
     rows = [(y, u, z[0], z) for y, u, _, z in lag(1500, gain=2, noise=0.3)]
-    model = Model(Tape(log_of(rows, action_space=VALVE), []), np.arange(1500), 2, 1, np.random.default_rng(0))
-    wary = Blueprint.of(model)
+    model = Dynamics(Dataset(log_of(rows, action_space=VALVE), []), np.arange(1500), 2, 1, np.random.default_rng(0))
+    wary = Blueprint(model)
     bold = wary.switched({fitted.BOLD_ABOVE: max(row[2] for row in rows)})
     up, down = ([steps(one.make(99), lambda _, u=u: [u], 99)[2][-1] for one in (wary, bold)] for u in (0.8, -0.8))
     assert up[1] > up[0] + 0.1 and down[1] == down[0]
@@ -310,9 +310,9 @@ def test_a_controllers_own_sum_is_no_hidden_cause():
 @pytest.mark.parametrize(("gain", "kinds"), [(1, []), (-1, ["poor_fit"])])
 def test_rows_of_a_plant_that_has_changed_are_predicted_badly(gain, kinds):
     later = [(y, [gain * u[0]], reward, z) for y, u, reward, z in lag(400, noise=1, seed=1)]
-    tape = Tape(log_of(lag(400, noise=1) + later), [])
-    model = Model(tape, np.arange(400), 2, 1, np.random.default_rng(0))
-    assert [doubt.kind for doubt in Accuracy.of(model, Blueprint.of(model), np.arange(400, 800)).doubts()] == kinds
+    data = Dataset(log_of(lag(400, noise=1) + later), [])
+    model = Dynamics(data, np.arange(400), 2, 1, np.random.default_rng(0))
+    assert [doubt.kind for doubt in Accuracy.of(model, Blueprint(model), np.arange(400, 800)).doubts()] == kinds
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,11 @@ import numpy as np
 import scipy
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_tdac.comparison.entries import Entry, make_entries, read_settings
+from sb3_tdac.comparison.entries import Entry, Training, make_entries, read_settings
 from sb3_tdac.comparison.fingerprint import Fingerprint
 from sb3_tdac.comparison.plots import draw_curves, interquartile_mean
 from sb3_tdac.comparison.runner import Job, Run, file_name, run_jobs, versions
 from sb3_tdac.comparison.task import Task, make_task
-from sb3_tdac.comparison.training import Training
 from sb3_tdac.core.errors import check_count, check_range, warn
 from sb3_tdac.core.files import atomic_write, check_writable, save_figure
 from sb3_tdac.evaluation.scores import is_over

@@ -8,7 +8,7 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from sb3_tdac.core.errors import warn
-from sb3_tdac.logs.cells import Cells, plain
+from sb3_tdac.logs.frames import Cells, plain
 from tdac_envs.stdlib import ignoring_warnings
 
 LONGEST_STEP = 1.5  # times the usual one, so that months and daylight saving leave no gaps
