@@ -91,6 +91,11 @@ def _about(controller: Controller) -> Iterator[str]:
     yield "The action, in the task's own units:"
     actions = action_parts(controller.parts.action_space)
     yield from _listing("action", [(key, part, part.shape) for key, part in actions.items()])
+    if names := controller.names:
+        yield "In the table's own words. A column's label is 1 where the row has it, and otherwise 0:"
+        for array in "observation", "action":
+            yield from (f"    {array}[{at}]: {name}" for at, name in enumerate(names.get(array, [])))
+        yield from (f"    action[0] == {at} stands for {label!r}" for at, label in enumerate(names.get("labels", [])))
     if not all(part.has_range for part in controller.inputs):
         yield ""
         yield "This model has not recorded the range of its readings, so none is ever reported as outside."

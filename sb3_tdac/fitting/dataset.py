@@ -9,7 +9,15 @@ from gymnasium import spaces
 
 from sb3_tdac.core.spaces import Batch, bounds, check_spaces
 from sb3_tdac.evaluation.intervals.units import effective_count
-from sb3_tdac.logs.columns import MOST_ACTIONS, MOST_COLUMNS, action_space_of, observation_space_of
+from sb3_tdac.logs.columns import (
+    MOST_ACTIONS,
+    MOST_COLUMNS,
+    WILD,
+    action_space_of,
+    observation_space_of,
+    warn_of_wild_actions,
+    wild_actions,
+)
 from sb3_tdac.logs.history import History, history_of, thinned
 from sb3_tdac.logs.transitions import Transitions, provenance_of, subset
 from tdac_envs import fitted
@@ -18,7 +26,6 @@ FEWEST_ROWS, MOST_ROWS, MOST_BYTES = 20, 200_000, 100 * 2**20  # of a log that a
 MOST_VARIABLES = 128
 MANY_EPISODES = 30  # from which rows are split by episode, and a simulated episode starts where a logged one did
 N_STRETCHES = 60
-WILD = 3  # ranges beyond the range of nearly all readings
 
 
 class Variable(NamedTuple):
@@ -52,7 +59,7 @@ class Dataset:
     :ivar masks: The different masks of the log.
     :ivar ages: The number of rows that lead up to each without a break.
     :ivar units: The same number for rows that must stay together, since they depend on each other.
-    :ivar usable: False where a reading is wild.
+    :ivar usable: False where a reading or an action is wild.
     """
 
     def __init__(self, log: Transitions, info_names: Sequence[str]) -> None:
@@ -73,6 +80,7 @@ class Dataset:
         self.layout = provenance_of(log).layout
         self.history = history_of(self.log, self.observation_space, self.action_space)
         self.steps = steps = self.history.steps
+        has_tame_action = self._narrow_actions()
         self._read_frames()
         if len(self) < FEWEST_ROWS:
             raise ValueError(f"The log has {len(self)} transitions, too few to fit anything to. Log hundreds or more.")
@@ -84,7 +92,7 @@ class Dataset:
         self.means_at = fitted.INFOS + len(infos) + 2
         self.frames_at = self.means_at + (len(fitted.RATES) + 1) * self.width
         self.has_many_episodes = steps.starts.sum() >= MANY_EPISODES
-        self.usable = self._tame()
+        self.usable = self._tame() & has_tame_action
         self.continues = ~(self.ended | steps.truncations) & self.usable & np.roll(self.usable, -1)
         rows = np.arange(len(self))
         self.ages = rows - np.maximum.accumulate(np.where(np.roll(self.continues, 1), 0, rows))
@@ -97,6 +105,19 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.history.rows)
+
+    def _narrow_actions(self) -> np.ndarray:
+        """Where the log's own amounts gave the bounds, a wild one must not. Marks the rows that have none."""
+        space = self.action_space
+        if not isinstance(space, spaces.Box) or (self.log.action_space and not self.layout):
+            return np.ones(len(self), bool)
+        amounts = self.steps.actions.reshape(len(self), -1)
+        for place, column in enumerate(amounts.T if not self.layout else ()):  # A table has warned already.
+            warn_of_wild_actions(place, column, self.history.rows)
+        is_tame = ~np.any(list(map(wild_actions, amounts.T)), axis=0)
+        if not is_tame.all():
+            self.action_space = _action_space(self.steps.actions[is_tame])
+        return is_tame
 
     def _read_frames(self) -> None:
         self.entries = _variables(self.observation_space, "observation", self.layout and self.layout.entry_names)

@@ -52,6 +52,12 @@ def plain(cell: Any) -> Label:
     return cell if isinstance(cell, bool | int | float) else " ".join(str(cell).split())
 
 
+def _without_arrow(series: pd.Series) -> pd.Series:
+    """pandas cannot make these two of Arrow's types again from their names."""
+    values = series.array.__arrow_array__().to_pandas()
+    return values.set_axis(series.index)
+
+
 class Cells:
     """
     A column, as its distinct ``values`` and each row's place among them, which is -1 where the cell is empty.
@@ -60,6 +66,8 @@ class Cells:
     """
 
     def __init__(self, name: str | int, series: pd.Series) -> None:
+        if isinstance(series.dtype, pd.ArrowDtype) and str(series.dtype).startswith(("dictionary", "decimal")):
+            series = _without_arrow(series)
         self.name = name
         self.series = series
         self.is_numeric = pd.api.types.is_numeric_dtype(series.dtype)
@@ -193,7 +201,7 @@ def read_column(cells: Cells) -> tuple[Column, np.ndarray]:
         own = own._replace(categories=list(dtype.categories), ordered=bool(dtype.ordered))
     if cells.kind != "number":
         entries, spellings = cells.labels()
-        commonest = _commonest(cells, entries)
+        commonest = commonest_cells(cells, entries)
         originals = [commonest.get(place, ways[0]) for place, ways in enumerate(spellings)]
         return own._replace(spellings=spellings, cells=originals), entries
     numbers = cells.numbers()
@@ -204,15 +212,17 @@ def read_column(cells: Cells) -> tuple[Column, np.ndarray]:
             "rounded",
         )
     if not cells.is_numeric and len(cells.values) <= MOST_CODES:
-        commonest = _commonest(cells, numbers)
+        commonest = commonest_cells(cells, numbers)
         own = own._replace(numbers=list(commonest), cells=list(commonest.values()))
     whole = (numbers == numbers.round()).all() and np.abs(numbers).max() < 2**53
     return own._replace(kind="whole" if whole else "number"), numbers
 
 
-def _commonest(cells: Cells, entries: np.ndarray) -> dict:
+def commonest_cells(cells: Cells, entries: np.ndarray) -> dict:
     """The cell that stands most often for each entry, in the entries' order."""
-    _, firsts, counts = np.unique(cells.codes, return_index=True, return_counts=True)
+    codes, firsts, counts = np.unique(cells.codes, return_index=True, return_counts=True)
+    firsts = firsts[codes >= 0]
+    counts = counts[codes >= 0]
     values = list(cells.values)
     return {entries[firsts[code]].item(): values[code] for code in np.lexsort((counts, entries[firsts]))}
 

@@ -9,8 +9,18 @@ from gymnasium import spaces
 
 from sb3_tdac.core.errors import check_choice, warn
 from sb3_tdac.core.spaces import take
-from sb3_tdac.logs.columns import MOST_ACTIONS, check_size
-from sb3_tdac.logs.frames import FLAGS, MOST_LABELS, Cells, as_observations, find_series, key_of, plain, read_column
+from sb3_tdac.logs.columns import MOST_ACTIONS, check_size, warn_of_wild_actions
+from sb3_tdac.logs.frames import (
+    FLAGS,
+    MOST_LABELS,
+    Cells,
+    as_observations,
+    commonest_cells,
+    find_series,
+    key_of,
+    plain,
+    read_column,
+)
 from sb3_tdac.logs.layout import Label, Layout
 from sb3_tdac.logs.steps import TableSteps, link_rows, marked
 
@@ -161,7 +171,9 @@ def read_actions(acted: list[Cells], action_type: str | None) -> tuple[np.ndarra
             cells.refuse(~cells.missing, "but an action in several columns must be amounts. Join them into one label.")
     if acted[0].kind != "number" and action_type != "amount":
         codes, spellings = acted[0].labels(MOST_ACTIONS)
-        return codes, spaces.Discrete(len(spellings)), [ways[0] for ways in spellings]
+        own = commonest_cells(acted[0], codes)  # Text keeps its padding, so that it matches the table's.
+        labels = [own[at] if isinstance(own.get(at), str) else ways[0] for at, ways in enumerate(spellings)]
+        return codes, spaces.Discrete(len(labels)), labels
     amounts = np.column_stack([cells.numbers() for cells in acted])
     distinct = np.unique(amounts[~np.isnan(amounts)])
     whole = (distinct == distinct.round()).all()
@@ -175,6 +187,8 @@ def read_actions(acted: list[Cells], action_type: str | None) -> tuple[np.ndarra
             "action_type='label'. If they are amounts, pass action_type='amount'.",
             "action_type",
         )
+    for cells, column in zip(acted, amounts.T, strict=True):
+        warn_of_wild_actions(cells.name, column, cells.series.index)
     return amounts, spaces.Box(np.nanmin(amounts, axis=0), np.nanmax(amounts, axis=0), dtype=np.float64), []
 
 
