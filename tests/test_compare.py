@@ -14,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from helpers import ROOT, SKEWED, UNIFORM, Each, Toy
-from sb3_tdac import STAC, compare
+from sb3_tdac import STAC, FixedPolicy, compare
 from sb3_tdac.callbacks import GradientNormCallback
 from sb3_tdac.cli import main
 from sb3_tdac.comparison.compare import time_to
@@ -74,6 +74,16 @@ def test_a_model_that_takes_masks_is_scored_with_them(metric, expected, run):
     with pytest.warns(UserWarning, match="masks, which blind cannot use"):
         result = run(OneDoor, algos, metric=metric, seeds=1, eval_steps=20)
     assert [row["iqm"] for row in result.summary] == [expected, expected, expected, None]
+
+
+def test_a_policy_of_any_form_is_scored_and_told_from_another(run):
+    model = STAC("MlpPolicy", "tdac/Garnet-v0", seed=0)
+    algos = {"model": model, "fixed": FixedPolicy(model, deterministic=True), "table": SKEWED}
+    first, second, third = (one.data["score"] for one in run("tdac/Garnet-v0", algos, seeds=1).runs)
+    assert first == second != third
+    for other in {"model": model.learn(100)}, {"table": UNIFORM}:
+        with pytest.raises(ValueError, match="other settings"):
+            run("tdac/Garnet-v0", other, seeds=1)
 
 
 def test_stac_trains_on_whole_number_actions(run):

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from plants import VALVE, follower, lag, lag_log, log_of
 from sb3_tdac import STAC, Transitions, evaluate_policies, find_policy
-from sb3_tdac.fitting.tape import Tape
+from sb3_tdac.fitting.dataset import Dataset
 from test_export_c import Compiled
 
 VALVES = spaces.Box(0, 1, (2,))
@@ -101,8 +101,8 @@ def test_only_taking_the_noise_away_is_not_better():
 
 def test_the_search_and_the_verdict_share_no_episode():
     rows = lag(1000)
-    tape = Tape(log_of(rows, action_space=VALVE, episode_ids=np.arange(1000) // 10), [])
-    own, held = tape.split(np.arange(1000), 3, np.random.default_rng(0))
+    data = Dataset(log_of(rows, action_space=VALVE, episode_ids=np.arange(1000) // 10), [])
+    own, held = data.split(np.arange(1000), 3, np.random.default_rng(0))
     assert not {*own // 10} & {*held // 10} and len(own) + len(held) == 1000 and abs(len(held) - 333) < 10
 
 

@@ -25,8 +25,8 @@ from sb3_tdac.comparison.runner import Job, Run, file_name, run_jobs, versions
 from sb3_tdac.comparison.task import Task, make_task
 from sb3_tdac.core.errors import check_count, check_range, warn
 from sb3_tdac.core.files import atomic_write, check_writable, save_figure
-from sb3_tdac.evaluation.scores import is_over
-from sb3_tdac.sb3.scoring import takes_masks
+from sb3_tdac.evaluation.verdicts import is_over
+from sb3_tdac.sb3.evaluations import takes_masks
 
 WINDOW = 20  # training episodes whose mean must reach the target
 STATUSES = "ok", "diverged", "failed", "lost"
@@ -73,7 +73,7 @@ def compare(
     Train each algorithm with each seed, print a table, and write the results to ``out``. Calling it again resumes.
 
     :param env: An id, which may be ``"module:Env-v0"``, or a function that makes one environment.
-    :param algos: Names such as ``"ppo"``, classes, or heuristics (functions from one observation to one action); or a
+    :param algos: Names such as ``"ppo"``, classes, or policies to score as they are, such as a rule; or a
         dict from your own names to those. By default, those in ``settings``, or else STAC, PPO and A2C.
     :param out: The folder for the results.
     :param seeds: How many, from 0, or which.

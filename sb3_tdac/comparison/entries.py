@@ -28,8 +28,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 from sb3_tdac import stac, tdc
 from sb3_tdac.comparison.task import SEED_SPACING, Task
 from sb3_tdac.core.errors import DivergenceError, RunWarning, check_count, check_flag, warn
+from sb3_tdac.policies.players import is_fixed, is_model
 from sb3_tdac.sb3.algorithm import Learner
-from sb3_tdac.sb3.scoring import Heuristic
 from tdac_envs.stdlib import ignoring_warnings, signature
 
 ALGORITHMS = {
@@ -50,7 +50,7 @@ _TUPLES = ("train_freq", "betas", "etas", "step_sizes")  # SB3's, and those of t
 
 @dataclass(frozen=True)
 class Entry:
-    """:param algo: An algorithm's class, or a function from one observation to one action."""
+    """:param algo: An algorithm's class, or a policy in any form, which is scored and not trained."""
 
     name: str
     algo: Any
@@ -99,8 +99,8 @@ def _entry(name: str, algo: Any, table: Mapping[str, Any]) -> Entry:
     algo = settings.pop("algo", algo)
     if isinstance(algo, str):
         algo = _find(algo)
-    if not callable(algo):
-        raise ValueError(f"{name!r} is a {type(algo).__name__}. Give an algorithm's name or class, or a function.")
+    if not (callable(algo) or is_model(algo) or is_fixed(algo)):
+        raise ValueError(f"{name!r} is a {type(algo).__name__}. Give an algorithm's name or class, or a policy.")
     if settings and not isinstance(algo, type):
         raise ValueError(f"{name!r} is a heuristic, so the settings {list(settings)} would be ignored. Remove them.")
     for key in settings.keys() & {"env", "seed", "tensorboard_log"}:
@@ -211,7 +211,7 @@ class Training:
             if isinstance(self.entry.algo, type):
                 data = self._train(env, seed, folder)
             else:
-                measured = self.task.score(Heuristic(self.entry.algo, env.action_space), env, seed)
+                measured = self.task.score(self.entry.algo, env, seed)
                 data = {"evaluations": [[0, 0, measured.value]], "numbers": measured.numbers}
         steps, seconds, score = data["evaluations"][-1]
         if not np.isfinite(score):
@@ -224,11 +224,10 @@ class Training:
                 self._build(seed).learn(1).env.close()  # type: ignore[union-attr]
         model = self._build(seed)
         model.set_logger(configure(str(folder / "tensorboard"), ["tensorboard"]))
-        normalizer = model.get_vec_normalize_env()
         numbers: dict[str, float] = {}
 
         def score() -> float:
-            measured = self.task.score(model, evaluation_env, seed, normalizer)
+            measured = self.task.score(model, evaluation_env, seed)
             for name, mean in measured.numbers.items():
                 numbers[name] = mean
                 model.logger.record(f"eval/{name}", mean)
@@ -245,7 +244,7 @@ class Training:
                 raise DivergenceError(f"The weights became NaN by step {model.num_timesteps}.") from error
             recorder.evaluate()
             model.save(folder / "model.zip")
-            if normalizer is not None:
+            if normalizer := model.get_vec_normalize_env():
                 normalizer.save(str(folder / "vecnormalize.pkl"))
         history: dict[str, list] = {}
         for callback in callbacks:

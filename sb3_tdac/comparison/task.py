@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from sb3_contrib.common.maskable.utils import is_masking_supported
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_tdac.comparison.user_code import environment_digests
+from sb3_tdac.comparison.fingerprint import environment_digests
 from sb3_tdac.core.errors import check_choice, check_count, warn
 from sb3_tdac.core.goal import EPISODE, STEP, Goal
 from sb3_tdac.evaluation.runners import EnvRunner, VectorRunner
@@ -55,7 +55,7 @@ class Task:
     def evaluation_env(self) -> VecEnv:
         return DummyVecEnv([self.make_for_evaluation] * min(EVALUATION_ENVS, self.eval_episodes))
 
-    def score(self, model: Any, env: VecEnv, seed: int, normalizer: VecNormalize | None = None) -> Measured:
+    def score(self, model: Any, env: VecEnv, seed: int) -> Measured:
         """Deterministic, allowed actions and raw rewards, on starts that depend only on the run's seed."""
         runner = VectorRunner(
             env, Goal(EPISODE if self.metric == "return" else STEP) if self.goal is None else self.goal

@@ -160,7 +160,7 @@ class Candidates:
 
     def _model(self, name: str, bound: BoundPolicy, layout: Layout) -> PolicyAt:
         """Its action k is the table's k if the table has whole numbers, and otherwise the table's k-th label."""
-        from sb3_tdac.logs.table_actions import place_labels
+        from sb3_tdac.logs.table import place_labels
 
         labels = layout.action_labels
         space = bound.space

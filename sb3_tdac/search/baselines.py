@@ -15,7 +15,7 @@ from sb3_tdac.core.errors import quiet
 from sb3_tdac.core.record import Steps
 from sb3_tdac.evaluation.comparing import new_key, seconds_per_step
 from sb3_tdac.evaluation.runners import EnvRunner, make
-from sb3_tdac.fitting.model import Model
+from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.learning.cloning import FEWEST_ROWS
 from sb3_tdac.policies.players import Constant, Player
@@ -223,7 +223,7 @@ class SimplePolicies:
     """
 
     def __init__(
-        self, task: SearchTask, simulator: Model, seconds: float, rng: np.random.Generator, may_copy: bool
+        self, task: SearchTask, simulator: Dynamics, seconds: float, rng: np.random.Generator, may_copy: bool
     ) -> None:
         self.runner = EnvRunner(make(task.make_env), task.goal)
         self.seconds = seconds
@@ -248,21 +248,21 @@ class SimplePolicies:
         ranks = [standing(self.runner, player, key, n_steps) for player in players]
         return entrants[ranks.index(max(ranks))]
 
-    def _linear(self, task: SearchTask, simulator: Model) -> STAC:
+    def _linear(self, task: SearchTask, simulator: Dynamics) -> STAC:
         """Imitating gives it a critic and a narrow spread, so that it can go on learning as any model can."""
         n_rows = int(ROWS_PER_SECOND * self.seconds) + 5 * STRETCH
         model = copy_of(task, simulator, self.rng, min(n_rows, MOST_COPIED), policy_kwargs=ARCHITECTURE)
-        log = simulator.tape.part(_spread(simulator.rows, MOST_COPIED))
+        log = simulator.data.part(_spread(simulator.rows, MOST_COPIED))
         logged = lessons.read(log, model.observation_space, model.action_space, task.goal)
         with as_a_guest():
             return tune(model, logged, self.runner, TUNING * self.seconds, self.rng)
 
 
 def copy_of(
-    task: SearchTask, simulator: Model, rng: np.random.Generator, n_rows: int = MOST_COPIED, **settings: Any
+    task: SearchTask, simulator: Dynamics, rng: np.random.Generator, n_rows: int = MOST_COPIED, **settings: Any
 ) -> STAC:
     phase = task.default()
-    teacher = simulator.tape.part(_spread(simulator.rows, n_rows))
+    teacher = simulator.data.part(_spread(simulator.rows, n_rows))
     phase = replace(phase, seed=int(rng.integers(2**20)), settings=phase.settings | settings)
     with as_a_guest(), quiet(), ignoring_warnings():
         return phase.begin(None, make(task.make_env), None).imitate(teacher)

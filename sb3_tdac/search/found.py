@@ -11,7 +11,7 @@ import numpy as np
 from sb3_tdac.core.files import save_figure
 from sb3_tdac.evaluation.report import Report
 from sb3_tdac.evaluation.verdicts import Result
-from sb3_tdac.fitting.tape import Input
+from sb3_tdac.fitting.dataset import Regressor
 from sb3_tdac.fitting.trees import Tree
 from sb3_tdac.logs.layout import Layout
 from sb3_tdac.policies.players import Constant
@@ -38,7 +38,7 @@ class TablePolicy:
         self._tree = Tree.stump()
         self._masks = None
         if masks is not None:
-            inputs = [Input(place) for place in range(observations.shape[1])]
+            inputs = [Regressor(place) for place in range(observations.shape[1])]
             self._tree = Tree.grow(inputs, observations, np.unique(masks, axis=0, return_inverse=True)[1], 1)
             leaves = self._leaves(observations)
             shares = np.array([masks[leaves == leaf].mean(0) for leaf in range(self._tree.n_leaves)])

@@ -14,10 +14,10 @@ from sb3_tdac.core.spaces import take
 from sb3_tdac.evaluation.evaluate import evaluate_policies
 from sb3_tdac.evaluation.report import Heading, Report
 from sb3_tdac.fitting import checks
-from sb3_tdac.fitting.accuracy import Accuracy
 from sb3_tdac.fitting.blueprint import Blueprint
-from sb3_tdac.fitting.model import Model
-from sb3_tdac.fitting.tape import Tape
+from sb3_tdac.fitting.checks import Accuracy
+from sb3_tdac.fitting.dataset import Dataset
+from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.learning.cloning import FEWEST_ROWS
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.policies.policy import FixedPolicy
@@ -49,37 +49,44 @@ def from_log(
     began = time.perf_counter()
     rng = np.random.default_rng(seed)
     with threadpool_limits(1):
-        tape = Tape(log, goal.names)
-        aim = Aim.of(tape, goal, gamma)
-        own, held = tape.split(np.flatnonzero(tape.usable), 3, rng)
-        simulator = Model(tape, own, N_MEMBERS, FITTING * seconds, rng)
-        judge = Model(tape, held, N_JUDGES, FITTING * seconds, rng, is_wary=True)
+        data = Dataset(log, goal.names)
+        aim = Aim.of(data, goal, gamma)
+        own, held = data.split(np.flatnonzero(data.usable), 3, rng)
+        simulator = Dynamics(data, own, N_MEMBERS, FITTING * seconds, rng)
+        judge = Dynamics(data, held, N_JUDGES, FITTING * seconds, rng, is_wary=True)
         doubts = list(checks.doubts(simulator))
-        blueprint = Blueprint.of(simulator)
+        blueprint = Blueprint(simulator)
         left = (1 - JUDGING) * seconds - (time.perf_counter() - began)
         doubts += Accuracy.of(simulator, blueprint, held).doubts()
     # The goal may lie among new readings, if they promise more than any logged step earned. The verdict will say so.
-    switches = aim.switches() | {fitted.BOLD_ABOVE: tape.values(fitted.REWARD, own).max()}
+    switches = aim.switches() | {fitted.BOLD_ABOVE: data.values(fitted.REWARD, own).max()}
     make_env = partial(blueprint.switched(switches).make, aim.training_steps(simulator))
     task = SearchTask(make_env, aim.goal, None, _settings(simulator))
     run = partial(search, seed=seed, n_workers=n_workers, shown=shown, settings=task.settings)
     found = _best(task, simulator, run, max(left, SEARCHING * seconds), aim, rng)
     if aim.gamma:
         found.model.gamma = aim.gamma
-    found.model.describe_task(take(tape.history.steps.observations, tape.usable), {})
+    found.model.describe_task(take(data.steps.observations, data.usable), _names(data))
     source = _source(simulator, found.model)
     with threadpool_limits(1):
         # Where the log has no noise, the fine for a copy's slightest error would swamp its value.
-        judging = Blueprint.of(judge).switched({} if found.n_steps else {fitted.FINE: 0})
+        judging = Blueprint(judge).switched({} if found.n_steps else {fitted.PENALTY: 0})
         judges = Judges(judge, judging, found.model, aim, JUDGING * seconds * 0.6)
         report, how = _verdict(judges, held, found.model, source.policy, doubts)
     note = f"The search used {len(own):,} rows. The verdict comes from {len(held):,} other rows, by {how}."
-    return found.of_log(report, [note, *_meanings(tape)], source)
+    return found.of_log(report, [note, *_meanings(data)], source)
 
 
-def _meanings(tape: Tape) -> list[str]:
+def _names(data: Dataset) -> dict[str, list]:
+    """For an exported file."""
+    if (layout := data.layout) is None:
+        return {}
+    return {"observation": layout.entry_names, "action": layout.action_names, "labels": layout.action_labels}
+
+
+def _meanings(data: Dataset) -> list[str]:
     """The model and its exports work in numbers."""
-    if (layout := tape.reading.layout) is None or not layout.action_labels:
+    if (layout := data.layout) is None or not layout.action_labels:
         return []
     labels = ", ".join(map(repr, layout.action_labels[:MOST_NAMED]))
     if len(layout.action_labels) > MOST_NAMED:
@@ -88,7 +95,7 @@ def _meanings(tape: Tape) -> list[str]:
 
 
 def _best(
-    task: SearchTask, simulator: Model, run: Callable[..., Found], seconds: float, aim: Aim, rng: np.random.Generator
+    task: SearchTask, simulator: Dynamics, run: Callable[..., Found], seconds: float, aim: Aim, rng: np.random.Generator
 ) -> Found:
     """The best fallback is the search's baseline, and stays if nothing beats it on the simulator."""
     if len(simulator.rows) >= FEWEST_ROWS and not any(map(checks.is_explored, simulator.clones)):
@@ -105,27 +112,26 @@ def _best(
     return found.with_model(fallback.model, f"No run beat {fallback.name}. That is the model.")
 
 
-def _settings(simulator: Model) -> dict[str, Any]:
+def _settings(simulator: Dynamics) -> dict[str, Any]:
     """A policy for a table of many customers must be a function of one row."""
-    tape = simulator.tape
-    layout = simulator.tape.reading.layout
-    is_chained = tape.continues[simulator.rows].mean() > 0.7
-    if simulator.history and is_chained and not (layout and layout.action_labels and tape.has_many_episodes):
+    data = simulator.data
+    layout = simulator.data.layout
+    is_chained = data.continues[simulator.rows].mean() > 0.7
+    if simulator.history and is_chained and not (layout and layout.action_labels and data.has_many_episodes):
         return {"history": simulator.history}
-    return {"action_repeat": 1} if layout or tape.ended.all() else {}
+    return {"action_repeat": 1} if layout or data.ended.all() else {}
 
 
-def _source(simulator: Model, model: STAC) -> LogSummary:
-    tape = simulator.tape
+def _source(simulator: Dynamics, model: STAC) -> LogSummary:
+    data = simulator.data
     rows = simulator.rows[:: len(simulator.rows) // 8000 + 1]
-    reading = tape.reading
-    seen = reading.flat(tape.history.steps.observations)
-    masks = tape.history.steps.masks
-    names = [column.name for column in reading.entries + tape.columns[tape.n_seen :]]
+    seen = data.flat(data.steps.observations)
+    masks = data.steps.masks
+    names = [column.name for column in data.entries + data.variables[data.n_seen :]]
     policy = None
-    if reading.layout and not model.history and model.action_repeat == 1:
-        policy = TablePolicy(model, reading.layout, seen[rows], None if masks is None else masks[rows])
-    return LogSummary(policy, Visits(seen[rows], tape.now[rows, tape.n_seen :]), names)
+    if data.layout and not model.history and model.action_repeat == 1:
+        policy = TablePolicy(model, data.layout, seen[rows], None if masks is None else masks[rows])
+    return LogSummary(policy, Visits(seen[rows], data.now[rows, data.n_seen :]), names)
 
 
 def _verdict(
@@ -140,7 +146,7 @@ def _verdict(
             f"Only {len(held)} rows could be held out, too few to judge by. Log {10 * FEWEST_HELD_OUT:,} steps or more."
         )
         doubts = [Doubt(text, "few_rows"), *(doubt for doubt in doubts if doubt.kind == "no_exploration")]
-    is_long = judges.simulator.tape.has_many_episodes or len(held) >= LONG
+    is_long = judges.simulator.data.has_many_episodes or len(held) >= LONG
     may_ask = is_long and all(doubt.kind in ABOUT_SIMULATORS for doubt in doubts)
     direct = _by_rows(judges, held[:MOST_HELD_OUT], model, table_policy) if may_ask else None
     if direct is None:
@@ -148,7 +154,7 @@ def _verdict(
     result = direct[FOUND]
     report = judges.report([*doubts, *(doubt for doubt in result.warnings if doubt.kind == "propensities")])
     low, high = result.gain_interval
-    is_short = result.verdict == "unclear" and not judges.simulator.tape.has_many_episodes
+    is_short = result.verdict == "unclear" and not judges.simulator.data.has_many_episodes
     if result.warnings or (is_short and low <= report[FOUND].gain <= high):
         return report, BY_SIMULATORS
     if result.verdict == "better" and not judges.beats_steady():
@@ -159,7 +165,7 @@ def _verdict(
 def _by_rows(judges: Judges, held: np.ndarray, model: STAC, table_policy: Any) -> Report | None:
     """``None`` for a task or a policy that :func:`evaluate_policies` does not take."""
     aim = judges.aim
-    part = judges.simulator.tape.part(held)
+    part = judges.simulator.data.part(held)
     is_plain = not aim.goal.names and (aim.gamma is not None or aim.goal.per == STEP)
     if model.history or model.action_repeat > 1 or not is_plain or (aim.gamma == 1 and not part.terminations.any()):
         return None

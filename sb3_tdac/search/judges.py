@@ -17,8 +17,8 @@ from sb3_tdac.evaluation.scores import Mean, Score
 from sb3_tdac.evaluation.verdicts import ALPHA, Finding, broken_limits, judge
 from sb3_tdac.fitting import checks
 from sb3_tdac.fitting.blueprint import THINNESS, UNSUPPORTED, Blueprint
-from sb3_tdac.fitting.model import Model
-from sb3_tdac.fitting.tape import Tape
+from sb3_tdac.fitting.dataset import Dataset
+from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.policies.players import Constant
 from sb3_tdac.search.found import FOUND
@@ -57,19 +57,19 @@ class Aim(NamedTuple):
     metric: str
 
     @classmethod
-    def of(cls, tape: Tape, goal: Goal, gamma: float | None) -> Self:
-        steps = tape.history.steps
-        ends = bool(tape.ended.any())
+    def of(cls, data: Dataset, goal: Goal, gamma: float | None) -> Self:
+        steps = data.steps
+        ends = bool(data.ended.any())
         longest = int(np.bincount(steps.starts.cumsum()).max())
-        is_cut = ~tape.ended[np.roll(steps.starts, -1)]
-        is_timed = tape.has_many_episodes and longest > 1 and bool(is_cut.sum() > 1)
+        is_cut = ~data.ended[np.roll(steps.starts, -1)]
+        is_timed = data.has_many_episodes and longest > 1 and bool(is_cut.sum() > 1)
         if gamma is not None and goal != Goal():
             raise ValueError("gamma was given with per or limits, which have no discount. Leave out one or the other.")
         if gamma is not None and check_range("gamma", gamma, 0, 1) == 1 and not ends:
             raise ValueError("gamma is 1 and no episode terminates, so returns are endless. Leave out gamma.")
         if goal.per == EPISODE and not (is_timed or ends):
             raise ValueError("per is 'episode', but the log has too few episodes to show their end. Use per='step'.")
-        if tape.ended.all() and goal.per in (Goal().per, EPISODE):
+        if data.ended.all() and goal.per in (Goal().per, EPISODE):
             return cls(Goal(EPISODE, goal.limits), 0.0, 1, "Reward per decision")
         if goal != Goal() or (gamma is None and not ends):
             return cls(
@@ -82,15 +82,15 @@ class Aim(NamedTuple):
     def switches(self) -> dict[int, float]:
         return {fitted.STOPPING: 0 if self.gamma is None else 1 - self.gamma, fitted.QUIET_REWARD: 1}
 
-    def training_steps(self, simulator: Model) -> int:
+    def training_steps(self, simulator: Dynamics) -> int:
         """Where episodes start at any logged row, a simulator of few rows is run for a short time, since it drifts."""
-        if simulator.tape.has_many_episodes or self.goal.per == EPISODE:
+        if simulator.data.has_many_episodes or self.goal.per == EPISODE:
             return self.horizon
         return max(min(len(simulator.rows) // ROWS_PER_STEP, LONGEST), SHORTEST, 15 * simulator.history)
 
-    def hints(self, simulator: Model) -> list[dict[str, Any]]:
+    def hints(self, simulator: Dynamics) -> list[dict[str, Any]]:
         """A regulator's actions soon have all their effect, and what comes later, such as a new set point, is noise."""
-        if self.goal.per == EPISODE or simulator.tape.ended.any():
+        if self.goal.per == EPISODE or simulator.data.ended.any():
             return []
         return [{"gamma": round(1 - 1 / (steps + simulator.history * 1.5), 3)} for steps in (4, 20)]
 
@@ -137,7 +137,7 @@ class Judges:
     :ivar scores: By the name of the policy, which is ``None`` for the logged one: one for each member.
     """
 
-    def __init__(self, simulator: Model, blueprint: Blueprint, model: STAC, aim: Aim, seconds: float) -> None:
+    def __init__(self, simulator: Dynamics, blueprint: Blueprint, model: STAC, aim: Aim, seconds: float) -> None:
         self.simulator = simulator
         self.aim = aim
         self.n_rows = len(simulator.rows)
@@ -177,13 +177,13 @@ class Judges:
         Drop the members on which the logged policy earns what the log rules out, if enough others are left. Returns
         by how much the rest surely miss the log's reward per step.
         """
-        tape = self.simulator.tape
+        data = self.simulator.data
         rows = self.simulator.rows
         aim = self.aim
-        if aim.gamma or aim.goal.per != (EPISODE if tape.ended.all() else STEP):
+        if aim.gamma or aim.goal.per != (EPISODE if data.ended.all() else STEP):
             return 0.0
-        rewards = tape.values(fitted.REWARD, rows)
-        units = np.unique(tape.units[rows], return_inverse=True)[1]
+        rewards = data.values(fitted.REWARD, rows)
+        units = np.unique(data.units[rows], return_inverse=True)[1]
         logged = noise_of(np.bincount(units, rewards - rewards.mean()) / len(rows), np.bincount(units))
         means = [score.reward for score in self.scores[None]]
         half_width = RULED_OUT * np.hypot(logged.error, np.quantile([mean.noise.error for mean in means], 0.25))
@@ -225,13 +225,13 @@ class Judges:
             f"on {len(self.scores[FOUND])} simulators, fitted to {self.n_rows:,} rows that took no part in the search."
         )
         return Report(
-            judge(findings, None, shared, len(self.simulator.tape), ALPHA), None, Heading(self.aim.metric, basis)
+            judge(findings, None, shared, len(self.simulator.data), ALPHA), None, Heading(self.aim.metric, basis)
         )
 
     def beats_steady(self) -> bool:
         """Noise in a plant's controller is there only for the log, so the user's choice is the controller without."""
-        tape = self.simulator.tape
-        if tape.ended.any() and all(clone.question.column.n_labels for clone in self.simulator.clones):
+        data = self.simulator.data
+        if data.ended.any() and all(clone.variable.n_labels for clone in self.simulator.clones):
             return True
         steady = self.votes(STEADY)
         margin = LEFT_NOISE * max(steady.value - self.votes(None).value, 0)

@@ -16,7 +16,7 @@ import gymnasium as gym
 import torch
 from tqdm.auto import tqdm
 
-from sb3_tdac.comparison.executors import LocalProcesses
+from sb3_tdac.comparison.runner import LocalProcesses
 from sb3_tdac.core.errors import quiet
 from sb3_tdac.core.goal import STEP, Goal
 from sb3_tdac.evaluation.runners import EnvRunner, Maker, make, own_global_generators
