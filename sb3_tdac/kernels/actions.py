@@ -27,16 +27,31 @@ def choose(head: ndarray, outputs: ndarray, mask: ndarray, uniform: ndarray, act
         elif part.n_values:
             action[i] = part.low + _category(outputs[part.at : part.at + part.n_values], mask[part.mask_at :], share)
         else:
-            mean = unit = np.float64(outputs[part.at])
-            if share >= 0:
-                std = spread(part, outputs)[0]
-                unit = mean + std * quantile((-1 - mean) / std, (1 - mean) / std, share)
-            value = part.centre + part.radius * unit
+            value = _amount(part, outputs, share) if part.unit else _truncated(part, outputs, share)
             value = np.rint(value) if part.is_whole else np.float32(value) if part.is_single else value
             action[i] = part.low if value < part.low else part.high if value > part.high else value
         if not math.isfinite(action[i]):
             return False
     return math.isfinite(chance)
+
+
+@helper
+def _truncated(part: Any, outputs: ndarray, share: float) -> float:
+    draw = mean = np.float64(outputs[part.at])
+    if share >= 0:
+        std = spread(part, outputs)[0]
+        draw = mean + std * quantile((-1 - mean) / std, (1 - mean) / std, share)
+    return part.centre + part.radius * draw
+
+
+@helper
+def _amount(part: Any, outputs: ndarray, share: float) -> float:
+    """That of ``core.actions.amounts``, before it is rounded and clipped."""
+    z = np.float64(outputs[part.at])
+    if share >= 0:
+        z += spread(part, outputs)[0] * quantile(-40.0, 40.0, share)
+    y = part.centre + part.radius * math.tanh(z)
+    return part.unit * math.sinh(y - min(max(y, -part.dead), part.dead))
 
 
 @helper

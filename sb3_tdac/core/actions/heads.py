@@ -28,11 +28,12 @@ FORBIDDEN = -1e30  # the logit of a masked action; it is finite, so that gradien
 # One record for each component of an action. `at` is the output with its mean or its first logit, `spread_at` that with
 # its spread, and `mask_at` its first flag in a mask. `n_values` is 0 for a Box, and `std` is 0 if it is learnt.
 # `gate_at` is the output of a gate, or 0 if there is none, and `rest` the component's value when nothing is done.
+# `unit` and `dead` are those of an `AmountHead`, and otherwise 0.
 COMPONENT = np.dtype(
     [
         *((name, np.int64) for name in ("at", "spread_at", "mask_at", "n_values", "is_whole", "is_single", "gate_at")),
         *((name, np.float64) for name in ("low", "high", "centre", "radius", "rest")),
-        *((name, np.float64) for name in ("std", "std_offset", "min_std")),
+        *((name, np.float64) for name in ("std", "std_offset", "min_std", "unit", "dead")),
     ]
 )
 
