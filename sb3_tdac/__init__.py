@@ -11,12 +11,14 @@ from sb3_tdac.evaluation.simulate import simulate_policies
 from sb3_tdac.fitting.simulator import fit_simulator
 from sb3_tdac.search.find import find_policy
 from sb3_tdac.stac import STAC
+from sb3_tdac.tdac import TDAC
 from sb3_tdac.tdc import GTD2, TD, TDC, TDRC, FixedPolicy, PolicyEvaluation, Transitions
 
 __all__ = [
     "GTD2",
     "STAC",
     "TD",
+    "TDAC",
     "TDC",
     "TDRC",
     "ByUpdate",

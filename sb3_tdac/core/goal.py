@@ -11,6 +11,7 @@ import numpy as np
 from sb3_tdac.core.checks import LARGEST_SINGLE, Misfit, as_numbers
 
 STEP, EPISODE = "step", "episode"
+AUTO = "auto"  # A learner's reward counts per step until its first termination, and per episode from then on.
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from sb3_tdac import export
 from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_count, tell, warn
-from sb3_tdac.core.goal import EPISODE, Goal
+from sb3_tdac.core.goal import AUTO, EPISODE, STEP, Goal
 from sb3_tdac.core.normalization import OBSERVATIONS
 from sb3_tdac.core.ranges import RangeCheck
 from sb3_tdac.core.record import CONTINUED, Steps, leads_to_restart
@@ -57,6 +57,7 @@ class ActorCritic(Learner):
     _fixed_settings = (*Learner._fixed_settings, "action_repeat", "per", "history")
     _transient = (*Learner._transient, "_averager", "_schedules", "_is_logging", "_intake", "_range_check")
     _takes_composite_actions: ClassVar[bool] = True
+    _takes_auto: ClassVar[bool] = False  # as `per`. Such a learner also keeps `_has_terminated`.
 
     policy: ActingPolicy = None  # type: ignore[assignment]  # once it is built
     per: str
@@ -96,6 +97,10 @@ class ActorCritic(Learner):
     @abstractmethod
     def _averages(self) -> bool:
         """Whether the user is to get the average of the actor's recent weights."""
+
+    @property
+    def _has_terminated(self) -> bool:
+        return False
 
     def _configure(self, engine: Any) -> None:
         """Give an engine the model's settings."""
@@ -294,7 +299,13 @@ class ActorCritic(Learner):
 
     @property
     def goal(self) -> Goal:
-        """:meta private:"""
+        """
+        What the model is to be scored by. Under ``"auto"`` limits stay per step, and a goal has only one unit.
+
+        :meta private:
+        """
+        if self.per == AUTO and self._has_terminated and not self._goal.limits:
+            return Goal(EPISODE)
         return self._goal
 
     def idling(self) -> Idling:
@@ -354,7 +365,7 @@ class ActorCritic(Learner):
         super()._check_arguments()
         check_count("history", self.history, low=0)
         check_count("action_repeat", self.action_repeat)
-        goal = Goal.checked(self.per, self.limits)
+        goal = Goal.checked(STEP if self._takes_auto and self.per == AUTO else self.per, self.limits)
         if self._limited is None:
             self._limited = list(goal.limits)
         if set(goal.limits) != set(self._limited):

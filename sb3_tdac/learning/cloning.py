@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from sb3_tdac.core.actions.amounts import squashed
 from sb3_tdac.core.actions.heads import MIN_STD, ActionHead, GatedHead, Head, by_part
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.flat import FlatWeights
-from sb3_tdac.core.record import Steps
+from sb3_tdac.core.ranges import ENOUGH
+from sb3_tdac.core.record import Steps, leads_to_restart
 from sb3_tdac.core.spaces import take
+from sb3_tdac.learning.engine import Engine
 from sb3_tdac.sb3.policy import Parts
 
 FEWEST_ROWS = 50
@@ -52,11 +55,53 @@ def doubts(match: Match, head: Head) -> Iterator[str]:
         yield "learn_std is False, so the policy keeps its wide spread as it learns. Lower log_std_init, or learn it."
 
 
-def clone(pupil: "Pupil", mean_places: np.ndarray, rng: np.random.Generator, advance: Callable[[float], Any]) -> Match:
+def rehearse(engine: Engine, lessons: Steps, n_steps: int, per_episode: bool, advance: Callable[[float], Any]) -> bool:
+    """
+    Take an engine through a teacher's steps, once or more, as if each of its actions had been overridden. False if it
+    has diverged.
+    """
+    n_rows, readings = len(lessons.rewards), engine.readings
+    engine.interrupt()
+    for count in range(n_steps):
+        row = count % n_rows
+        masks = None if lessons.masks is None else lessons.masks[row]
+        if engine.act(take(lessons.observations, [row]), masks) is None:
+            return False
+        engine.disown(lessons.actions[row])
+        if leads_to_restart(lessons.endings[row], per_episode):
+            following = take(lessons.observations, [(row + 1) % n_rows])
+        else:
+            following = take(lessons.next_observations, [row])
+        numbers = [lessons.infos[name][row] for name in engine.resources.info_names]  # type: ignore[index]
+        if not engine.update_one(lessons.rewards[row], following, lessons.endings[row], numbers):
+            return False
+        if count == n_rows - 1:  # Further passes would count a wild reading again.
+            extremes = readings.extremes.copy()
+        if count % 1000 == 999:
+            advance(1000 / n_steps)
+    # A clone knows no more than these readings, however few they are, so their range is not a young one.
+    readings.extremes[:] = extremes
+    readings.n_seen[0] = max(readings.n_seen[0], ENOUGH)
+    engine.interrupt()
+    return True
+
+
+def mean_places(actor: nn.Module, components: np.ndarray) -> np.ndarray:
+    """For each component, where the last layer's weights for its mean are; no columns if there are none to find."""
+    last = [*actor.modules()][-1]
+    has_spread = (components["n_values"] == 0) & (components["std"] == 0)
+    if not (type(last) is nn.Linear and last.bias is not None and has_spread.any()):
+        return np.zeros((len(components), 0), np.int64)
+    biases = sum(weights.numel() for weights in actor.parameters()) - last.out_features
+    rows = biases - last.weight.numel() + components["at"] * last.in_features
+    return np.column_stack([rows[:, None] + np.arange(last.in_features), biases + components["at"]])
+
+
+def clone(pupil: "Pupil", places: np.ndarray, rng: np.random.Generator, advance: Callable[[float], Any]) -> Match:
     """
     Fit the actor to the teacher's actions, under the normaliser as it stands.
 
-    :param mean_places: For each component, where the last layer's weights for its mean are. It may have no columns.
+    :param places: Those of :func:`mean_places`.
     :param advance: Is told of each share of the work that is done.
     """
     order = rng.permutation(len(pupil.actions))
@@ -64,7 +109,7 @@ def clone(pupil: "Pupil", mean_places: np.ndarray, rng: np.random.Generator, adv
     flat = FlatWeights(pupil.parts.actor)
     n_steps = min(max(len(order) // 6, FIT_STEPS // 4), FIT_STEPS)
     mean, square = torch.zeros(2, len(flat.vector)).to(flat.vector)
-    paces = pupil.narrow_means(flat, mean_places)
+    paces = pupil.narrow_means(flat, places)
     for step in range(1, n_steps + 1):  # Adam. The first use of torch's own takes longer than a short fit.
         with torch.enable_grad():
             gradient = flat.gradient(pupil.loss(rng.choice(fitted, BATCH)))
@@ -79,7 +124,12 @@ def clone(pupil: "Pupil", mean_places: np.ndarray, rng: np.random.Generator, adv
 
 
 class Pupil:
-    """:ivar spread_outputs: For each component of a Box, the output that gives the spread to start from."""
+    """
+    :ivar spread_outputs: For each component of a Box, the output that gives the spread to start from.
+    :ivar entropy: The mean that those give the squashed draws of an ``AmountHead``.
+    """
+
+    entropy = 0.0
 
     def __init__(self, parts: Parts, lessons: Steps) -> None:
         self.parts, self.lessons = parts, lessons
@@ -90,11 +140,19 @@ class Pupil:
         self.is_box = is_box = table["n_values"] == 0
         radius, least = np.where(is_box, table["radius"], 1), np.where(is_box, table["min_std"], MIN_STD)
         units = (self.actions - table["centre"]) / radius
+        is_amount = table["unit"] > 0
+        units[:, is_amount] = np.arctanh(squashed(table[is_amount], self.actions[:, is_amount]))
         self.rests = (self.actions == table["rest"]).all(1) & table["gate_at"].any()
         self._acts = ~self.rests | self.rests.all()  # The components behind a gate learn only from these rows.
         size = np.maximum(units[self._acts].std(0), 2 * least / SPREAD)
         spread = np.maximum(SPREAD * size, table["is_whole"] * WHOLE_SPREAD / radius)
         self.size = np.maximum(size, units.std(0)) * radius
+        if is_amount.any():
+            plain = np.maximum(self.actions.std(0), 2 * least / SPREAD * np.hypot(self.actions.mean(0), table["unit"]))
+            self.size[is_amount] = plain[is_amount]
+            spread[is_amount] = np.maximum(SPREAD * size, spread / np.hypot(self.actions.mean(0), 1))[is_amount]
+            slopes = -2 * np.log(np.cosh(units[:, is_amount]))
+            self.entropy = float(np.mean(slopes + np.log(spread[is_amount] * math.sqrt(2 * math.pi * math.e))))
         self.spread_outputs = np.log(np.expm1(spread - least)) - table["std_offset"]
         targets = np.where(is_box, units, self.actions - table["low"])
         sides = (self.actions >= table["high"]) * 1.0 - (self.actions <= table["low"])

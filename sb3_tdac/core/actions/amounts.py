@@ -2,9 +2,9 @@
 Amounts of any size, and doing nothing.
 
 A Gaussian draw ``z`` is squashed as in SAC, to ``y = centre + radius * tanh(z)``, and the amount is
-``unit * sinh(y - clip(y, -dead, dead))``, clipped to the bounds. ``y`` is the amount on the inverse hyperbolic sine scale,
-which is linear below ``unit`` and logarithmic above it, so exploring covers every order of magnitude and seldom floods
-the system. The soft threshold gives an amount of exactly 0 a real chance, as a fixed charge calls for.
+``unit * sinh(y - clip(y, -dead, dead))``, clipped to the bounds. So ``y`` is the amount on the inverse hyperbolic sine
+scale, which is linear below ``unit`` and logarithmic above it: exploring covers every order of magnitude, and seldom
+floods the system. The soft threshold gives an amount of exactly 0 a real chance, as a fixed charge calls for.
 """
 
 import math
@@ -22,7 +22,7 @@ from sb3_tdac.core.actions.rows import COMPOSITE
 from tdac_envs.vectors import parts_of
 
 SMALLEST = 1e-3  # The unit is 1. For floats of one sign it is at most this share of their bound.
-# As shares of the span of `y`: the dead zone to each side of 0, and how far `y` reaches past a bound, so as to attain it.
+# As shares of the span of `y`: the dead zone to each side of 0, and how far `y` reaches past a bound to attain it.
 DEAD_AT_BOUND, DEAD_INSIDE, OVERSHOOT = 0.2, 0.04, 0.01
 
 
@@ -108,3 +108,9 @@ def make_amount_head(space: spaces.Space, std: float) -> ActionHead | MixedHead:
         for part in parts_of(space)
     ]
     return MixedHead(parts) if isinstance(space, COMPOSITE) else parts[0]
+
+
+def squashed(components: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+    """The ``tanh(z)`` that gives each amount; for 0, the middle of its zone. ``components`` are the amounts' own."""
+    y = np.arcsinh(amounts / components["unit"]) + np.sign(amounts) * components["dead"]
+    return (y - components["centre"]) / components["radius"]
