@@ -2,6 +2,7 @@
 
 import pytest
 
+from helpers import ROOT
 from test_examples import script
 
 
@@ -15,3 +16,9 @@ def test_it_prints_tables_and_resumes(tmp_path):
     more = run("compiled_step", "own_loop", "python_step", "predict", "widths", "tdc_update", "large_log", "long_run")
     assert set(first) < set(more), "stored rows keep their figures"
     assert {line.count("|") for line in more} == {0, 5}
+
+
+@pytest.mark.slow
+def test_it_races_two_checkouts(tmp_path):
+    printed = script("speed.checkouts", ROOT, "--smoke", "--repeats", "1", cwd=tmp_path)
+    assert printed.count("times as fast |") == len(printed.splitlines()) - 2 > 5

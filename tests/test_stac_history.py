@@ -16,9 +16,8 @@ from helpers import DOUBLE, ROOT, SMALL, Toy, same_state, state, weights
 from sb3_tdac import STAC, FixedPolicy, Transitions, evaluate_average_reward, evaluate_policies, simulate_policies
 from sb3_tdac.callbacks import AverageRewardEvalCallback, GradientNormCallback
 from sb3_tdac.core.goal import Goal
-from sb3_tdac.evaluation.players import as_player
-from sb3_tdac.evaluation.world import World
-from sb3_tdac.kernels.futures import Futures
+from sb3_tdac.evaluation.runners import EnvRunner
+from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.stac import MlpPolicy
 from test_own_loop import MIXED, drive, reload
 from test_stac_loops import ENDINGS, both, build, plant
@@ -156,11 +155,11 @@ def test_an_override_is_remembered_as_it_was_carried_out():
 
 @pytest.mark.parametrize(("make", "hold"), [(partial(plant, "box", **ENDINGS["either"]), 3), (shop, 1)])
 def test_scoring_runs_compiled_and_gives_what_predict_gives(make, hold):
-    world, model = World(make(), Goal()), build(make(), history=3, action_repeat=hold).learn(500)
-    player, futures = as_player(model, world), Futures(5, 3, 40, True)
+    runner, model = EnvRunner(make(), Goal()), build(make(), history=3, action_repeat=hold).learn(500)
+    player, scenarios = runner.player(model), Scenarios(5, 3, 40, True)
     assert player.chooser is not None
-    compiled, player.chooser = world.run(player, futures), None
-    assert world.run(player, futures) == pytest.approx(compiled, rel=1e-5)
+    compiled, player.chooser = runner.run(player, scenarios).totals, None
+    assert runner.run(player, scenarios).totals == pytest.approx(compiled, rel=1e-5)
 
 
 def best_possible():

@@ -1,12 +1,15 @@
-"""Two calls of the standard library whose usual forms fail on users' programs."""
+"""Standard calls whose usual forms fail on users' programs: under Python 3.14's lazy annotations, or in threads."""
 
 import inspect
+import io
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+
+import cloudpickle
 
 
 def signature(function: Callable, follow_wrapped: bool = True) -> inspect.Signature:
@@ -16,6 +19,24 @@ def signature(function: Callable, follow_wrapped: bool = True) -> inspect.Signat
 
         return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=Format.STRING)
     return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        try:
+            return super().reducer_override(value)
+        except NameError:  # The annotations become text, as under `from __future__ import annotations`.
+            from annotationlib import Format, get_annotations
+
+            value.__annotations__ = get_annotations(value, format=Format.STRING)
+            return super().reducer_override(value)
+
+
+def dumps(value: Any) -> bytes:
+    """``cloudpickle.dumps``, which evaluates the annotations of the functions that it stores by value."""
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
 
 
 @contextmanager

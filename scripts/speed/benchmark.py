@@ -17,19 +17,19 @@ os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL
 os.environ.update(JAX_PLATFORMS="cpu", RL_TOOLS_DISABLE_MKL="1")  # RLtools cannot have MKL beside torch.
 
 from sb3_tdac.core.files import atomic_write
-from scripts.speed import evaluation, long_runs, races, releases, steps
+from scripts.speed import checkouts, evaluation, long_runs, races, steps
 from scripts.speed.timing import HEADINGS, Options
 
 TABLES = {
     "STAC": (steps.compiled_step, steps.python_step, steps.predict, steps.widths),
     "Time to a good policy": (races.compiled_race, races.python_race),
     "The TDC family": (evaluation.tdc_update, evaluation.large_log),
-    "Compilation, and an older release": (releases.releases,),
+    "Compilation": (checkouts.compilation,),
     "Long runs": (long_runs.own_loop, long_runs.long_run),
 }
 ROWS = {row.__name__: row for rows in TABLES.values() for row in rows}
 # The long run takes half of the time, so these have another core meanwhile. What counts in them is the ratio.
-BESIDE_THE_LONG_RUN = ("python_race", "tdc_update", "large_log", "releases")
+BESIDE_THE_LONG_RUN = ("python_race", "tdc_update", "large_log", "compilation")
 
 
 def machine() -> str:
@@ -41,7 +41,7 @@ def machine() -> str:
 
 def fingerprint(options: Options) -> str:
     """Of all that the figures depend on, so that rows of different code or machines never share a table."""
-    folders = [releases.ROOT / name for name in ("sb3_tdac", "envs", "scripts/speed")]
+    folders = [checkouts.ROOT / name for name in ("sb3_tdac", "envs", "scripts/speed")]
     sources = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))]
     return hashlib.sha256(repr((options, machine(), sources)).encode()).hexdigest()[:12]
 
@@ -86,7 +86,6 @@ def markdown(paths: dict[str, Path]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="default: all")
-    parser.add_argument("--older", type=Path, metavar="FOLDER", help="a checkout of an earlier release, to time too")
     parser.add_argument("--repeats", type=int, default=5, help="timings of each work, and seeds of each race")
     parser.add_argument("--smoke", action="store_true", help="do a hundredth of the work, only to see that it runs")
     parser.add_argument("--again", action="store_true", help="measure these rows even if they are stored")
@@ -94,9 +93,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    if args.older and not (args.older / "sb3_tdac").is_dir():
-        parser.error(f"{args.older} has no folder sb3_tdac. Give --older the root of a checkout.")
-    options = Options(args.repeats, 0.01 if args.smoke else 1, args.older and args.older.resolve())
+    options = Options(args.repeats, 0.01 if args.smoke else 1)
     folder = args.out / fingerprint(options)
     paths = {name: folder / f"{name}.json" for name in args.rows}
     for path in paths.values() if args.again else ():

@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 Work = tuple[Callable[[int], object], int]  # a function that does n units of work, and n
 Line = tuple[str, str, str, str]  # the work, our figure, its peer's, and their ratio
@@ -18,7 +17,6 @@ class Options:
 
     repeats: int
     share: float
-    older: Path | None
 
     def amount(self, n: int) -> int:
         return math.ceil(n * self.share)

@@ -1,5 +1,5 @@
 """
-Work that every release can do, so it uses only what 0.1.0 made public.
+Work that releases from 0.2.0 on can do, so it uses only public names.
 
 As a program, it reads lines with a work's name and an amount, and answers each with the seconds that it took.
 """
@@ -28,14 +28,13 @@ def stac_steps(env: str, n_envs: int = 1, **network: object) -> Work:
 
 
 def compiled_steps(env: str) -> Work:
-    """Past the age at which the policy is averaged. Release 0.1.0 has no such environments, and steps Gymnasium's."""
-    return STAC("MlpPolicy", env if env in gym.registry else PENDULUM, seed=0).learn(30_000).learn
+    """Past the age at which the policy is averaged."""
+    return STAC("MlpPolicy", env, seed=0).learn(30_000).learn
 
 
 def stac_turns() -> Work:
-    """Release 0.1.0 has no `act`, and only predicts."""
     model, observation = STAC("MlpPolicy", PENDULUM, seed=0).learn(25_000), np.float32([0.6, 0.8, 1.5])
-    act, observe = (getattr(model, name, lambda *_: None) for name in ("act", "observe"))
+    act, observe = model.act, model.observe
     return lambda n: [(act(observation), model.predict(observation), observe(-1.0, observation)) for _ in range(n)]
 
 

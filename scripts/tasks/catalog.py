@@ -214,7 +214,7 @@ def _third_party() -> Iterator[Task]:
     glucose = Task(
         "glucose", "glucose", third_party.Glucose, 20_000, rules=(third_party.basal_bolus,), copies=4, **whole
     )
-    yield replace(glucose, seconds=900)
+    yield replace(glucose, seconds=120)
     yield replace(glucose, name="glucose-after-rule", steps=5000, replay_steps=5000, lesson=2400)
     calls = {"per": "minutes", "arguments": {"per": "minutes"}, "length": 3, "by_episodes": True, "seconds": 30}
     calls["rules"] = third_party.longest_queue, third_party.dearest_first

@@ -9,6 +9,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -129,6 +130,8 @@ class Glucose(gym.Env):
         devices = CGMSensor.withName("Dexcom", seed=day), InsulinPump.withName("Insulet")
         self.model = T1DSimEnv(T1DPatient.withName(self.PATIENT), *devices, meals)
         self.readings = np.array([self.model.reset().observation.CGM, 0, 0, 0], float)
+        # The equations read a pandas Series, which takes nine tenths of a step. The numbers are the same.
+        self.model.patient._params = SimpleNamespace(**self.model.patient._params.to_dict())
         self.n_steps = 0
         return np.float32(self.readings), {}
 

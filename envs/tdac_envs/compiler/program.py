@@ -75,7 +75,7 @@ class Program:
 
     def __reduce__(self) -> Any:
         """Machine code is made again where it is needed. Functions go by value, so that a notebook's travel too."""
-        return _unpickle, (cloudpickle.dumps(self.functions), self.reason, self.n_info)
+        return _unpickle, (stdlib.dumps(self.functions), self.reason, self.n_info)
 
 
 def _unpickle(functions: bytes, reason: str, n_info: int) -> Program:
