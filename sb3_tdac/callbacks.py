@@ -13,13 +13,12 @@ import torch
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_tdac.core.errors import check_count, check_range
-from sb3_tdac.diagnostics.own_rule import OwnRule
+from sb3_tdac.diagnostics.exact_evaluation import OwnRule, update_variance
 from sb3_tdac.diagnostics.probe import Probe
-from sb3_tdac.diagnostics.update_variance import update_variance
 from sb3_tdac.evaluation.callback import AverageRewardEvalCallback
 from sb3_tdac.sb3.periodic import PeriodicCallback, check_separate
 from sb3_tdac.stac import STAC
-from sb3_tdac.tdc.engine import AuxVector
+from sb3_tdac.tdc.reference import AuxVector
 
 __all__ = ["AverageRewardEvalCallback", "GradientNormCallback", "TrackingErrorCallback", "UpdateVarianceCallback"]
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from sb3_tdac.core.errors import check_count, check_range
 
-__all__ = ["stac_algorithm_1", "stac_pendulum", "stac_theorem", "tdc_garnet", "tdc_spiral"]
+__all__ = ["stac_algorithm_1", "stac_pendulum", "stac_theorem", "tdc_algorithm_2", "tdc_garnet", "tdc_spiral"]
 
 _RADIUS = 100.0  # The papers project, but give no radius.
 _SPIRALS: dict[int | str, dict[str, Any]] = {
@@ -64,6 +64,19 @@ def stac_theorem(total_steps: int, ratio: float = 1.0) -> dict[str, Any]:
     return stac_algorithm_1() | rates | {"learning_rate": check_range("ratio", ratio) * rate}
 
 
+def tdc_algorithm_2() -> dict[str, Any]:
+    """The printed rule at the paper's step sizes: SGD on raw observations and rewards, and nothing else."""
+    return {
+        "learning_rate": 0.01,
+        "aux_learning_rate": 0.05,
+        "projection_radius": _RADIUS,
+        "step_rule": "sgd",
+        "normalize_observations": False,
+        "normalize_rewards": False,
+        "policy_kwargs": {},
+    }
+
+
 def tdc_garnet() -> dict[str, Any]:
     """For ``MlpPolicy``: the sigmoid 1-2-2-3-1 network, with a linear output."""
     return _tdc(0.95, {"net_arch": [2, 2, 3], "activation_fn": nn.Sigmoid, "layer_norm": False})
@@ -77,5 +90,4 @@ def tdc_spiral(example: int | str = 1) -> dict[str, Any]:
 
 
 def _tdc(gamma: float, network: dict[str, Any]) -> dict[str, Any]:
-    steps = {"learning_rate": 0.01, "aux_learning_rate": 0.05, "step_rule": "sgd", "projection_radius": _RADIUS}
-    return steps | {"gamma": gamma, "policy_kwargs": network}
+    return tdc_algorithm_2() | {"gamma": gamma, "policy_kwargs": network}

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from torch.distributions import Normal
 
 from helpers import SKEWED, UNIFORM, Toy, garnet
-from sb3_tdac import TD, TDRC, Transitions
+from sb3_tdac import TD, TDRC, FixedPolicy, Transitions
 
 MDP = garnet(n_features=None).unwrapped.mdp
 
@@ -34,7 +34,7 @@ def test_the_interval_follows_a_target_that_no_feature_can_tell_from_a_coin():
     rewards = 0.2 * (actions == best[shops]) + 0.5 * generator.normal(size=6000)
     seen = {"observations": traits[shops], "next_observations": traits[shops]}
     log = Transitions(**seen, actions=actions, rewards=rewards, terminations=ended, truncations=~ended)
-    table = lambda x: best[torch.cdist(x, torch.as_tensor(traits)).argmin(1).numpy()]  # noqa: E731
+    table = FixedPolicy(lambda x: best[torch.cdist(x, torch.as_tensor(traits)).argmin(1).numpy()])
     found = TDRC("LinearPolicy", None, action_values=True, target_policy=table, seed=0).learn_from(log).estimate(traits)
     assert 0.2 < found.interval[1] < 0.25 and [warning.kind for warning in found.warnings] == ["not_converged"]
 
@@ -51,7 +51,7 @@ def test_it_warns_of_absent_actions_few_rows_and_no_convergence():
 
 def test_continuous_action_values_average_over_the_target_and_notice_unlogged_actions():
     def gaussian(mean):
-        return lambda observations: Normal(torch.full((len(observations), 1), mean), 0.1)
+        return FixedPolicy(lambda observations: Normal(torch.full((len(observations), 1), mean), 0.1))
 
     env = Toy(action_space=spaces.Box(-2, 2, (1,), np.float32))
     log = Transitions.collect(env, gaussian(0.5), 2000, seed=0)

@@ -198,6 +198,9 @@ def test_logs_values_and_runs_of_every_released_format_load(folder):
         estimate = getattr(sb3_tdac, name).load(folder / "models" / name).estimate(log.observations)
         value, low, high = expected[name]["estimate"]
         assert estimate.value == pytest.approx(value, rel=1e-3)
+        if folder.name == "0.1.0":  # It saved no rows.
+            assert "learn_from(log, 0)" in estimate.warnings[0]
+            continue
         assert estimate.interval == pytest.approx((low, high), abs=0.1 * (high - low))  # It is worked out anew.
     assert read_run(folder / "run.zip").data["score"] == expected["run_score"]
 

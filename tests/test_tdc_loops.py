@@ -137,7 +137,7 @@ def test_a_state_that_the_table_lacks_is_refused():
 @pytest.mark.parametrize(
     ("env", "options"),
     [
-        (garnet, {"target_policy": lambda _: torch.distributions.Categorical(torch.ones(2))}),
+        (garnet, {"target_policy": FixedPolicy(lambda _: torch.distributions.Categorical(torch.ones(2)))}),
         (garnet, {"target_policy": SKEWED, "behavior_policy": UNIFORM, "backend": "torch"}),
         (lambda: VecNormalize(make_vec_env(garnet)), {"target_policy": SKEWED}),
         (lambda: "tdac/LQR-v0", {}),

@@ -8,7 +8,8 @@ from torch import nn
 import oracles
 from helpers import DOUBLE, SKEWED, UNIFORM, Each, Toy, finite_differences, garnet, random_mdp, random_policy, weights
 from sb3_tdac import GTD2, TD, TDC, TDRC, DivergenceError, Transitions, presets
-from sb3_tdac.tdc import feeding
+from sb3_tdac.tdc import evaluation
+from sb3_tdac.tdc.algorithm_2 import Algorithm2
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 
 PLAIN = {"step_rule": "sgd", "normalize_rewards": False, "normalize_observations": False}
@@ -212,7 +213,7 @@ def test_the_result_does_not_depend_on_the_size_of_blocks(monkeypatch, from_log)
         return weights(model.learn_from(log, 250, callback=callback) if from_log else model.learn(250, callback))
 
     whole, looked_at = run(), run(Each(lambda c: c.n_calls % 9 or c.model.predict_values(np.zeros(3))))
-    monkeypatch.setattr(feeding, "BLOCK_ROWS", 7)
+    monkeypatch.setattr(evaluation, "BLOCK_ROWS", 7)
     assert (run() == whole).all() and (looked_at == whole).all()
 
 
@@ -265,3 +266,22 @@ def test_a_subclass_with_its_own_rule_runs_on_torch_and_saves_its_state(tmp_path
     assert Counting.load(tmp_path / "model").calls == 20
     with pytest.raises(ValueError, match="own update rule"):
         Counting("LinearPolicy", garnet(), backend="compiled")
+
+
+def test_the_preset_is_algorithm_2_as_printed(backend):
+    mdp = random_mdp(0, terminal=False)
+    target, behavior = random_policy(1, mdp), random_policy(2, mdp)
+    log = Transitions.from_mdp(mdp, behavior, 30, iid=True, seed=0)
+    settings = presets.tdc_algorithm_2() | {"projection_radius": 0.1, "gamma": 0.9}
+    settings["policy_kwargs"] |= NET
+    model = TDC("MlpPolicy", FiniteMDPEnv(mdp), target_policy=target, backend=backend, seed=0, **settings)
+
+    def value(theta, s):
+        return theta[9:12] @ torch.tanh(theta[:6].reshape(3, 2) @ s + theta[6:9]) + theta[12]
+
+    printed = Algorithm2(value, torch.tensor(weights(model)), torch.zeros(13).double(), 0.01, 0.05, 0.9, 0.1)
+    for x, a, r, y in zip(log.observations, log.actions, log.rewards, log.next_observations, strict=True):
+        s = np.argmax((mdp.features == x).all(1))
+        printed.update(torch.tensor(x).double(), float(r), torch.tensor(y).double(), target[s, a] / behavior[s, a])
+    assert weights(model.learn_from(log, sampling="sequential")) == pytest.approx(printed.theta.numpy())
+    assert omega(model).numpy() == pytest.approx(printed.omega.numpy())

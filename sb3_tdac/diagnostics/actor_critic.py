@@ -15,7 +15,17 @@ from sb3_tdac.core.spaces import Batch, as_tensors, map_batch
 from sb3_tdac.diagnostics.decisions import Objective
 from sb3_tdac.stac import STAC
 
+MAX_JACOBIAN_ENTRIES = 100_000_000
 _PLAIN = (ActorCriticPolicy.get_distribution, MaskableActorCriticPolicy.get_distribution)
+
+
+def check_jacobian_size(n_rows: int, network: nn.Module) -> None:
+    n_parameters = sum(weights.numel() for weights in network.parameters())
+    if n_rows * n_parameters > MAX_JACOBIAN_ENTRIES:
+        raise ValueError(
+            f"An exact diagnostic of {n_parameters:,} parameters on {n_rows:,} states is too large: the limit for "
+            f"their product is {MAX_JACOBIAN_ENTRIES:,}. Use a smaller network, or pass eval_env for estimates."
+        )
 
 
 def reward_scale(model: Any) -> float:
@@ -27,11 +37,11 @@ def reward_scale(model: Any) -> float:
 def objective_of(model: Any) -> Objective:
     if not isinstance(model, STAC):
         return Objective()
-    (delay, *in_rewards), scale = model._idling(), reward_scale(model)
+    (delay, *in_rewards), scale = model.idling(), reward_scale(model)
     return Objective(Idling(delay, *(scale * number for number in in_rewards)), model.action_repeat)
 
 
-class ActorCritic(nn.Module):
+class Networks(nn.Module):
     """
     Values and rewards are in the environment's units.
 

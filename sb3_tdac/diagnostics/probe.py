@@ -4,22 +4,21 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common import vec_env
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_tdac.diagnostics import finite, own_rule, rollouts
-from sb3_tdac.diagnostics.actor_critic import ActorCritic
-from sb3_tdac.diagnostics.control import ExactControl
-from sb3_tdac.diagnostics.estimated_control import EstimatedControl
-from sb3_tdac.diagnostics.estimated_evaluation import EstimatedEvaluation
-from sb3_tdac.diagnostics.own_rule import OwnRule
-from sb3_tdac.diagnostics.projected_error import ProjectedError, default_ridge
+from sb3_tdac.core.errors import warn
+from sb3_tdac.diagnostics.actor_critic import Networks
+from sb3_tdac.diagnostics.estimated import EstimatedControl, EstimatedEvaluation, check_size
+from sb3_tdac.diagnostics.exact_control import ExactControl
+from sb3_tdac.diagnostics.exact_evaluation import OwnRule, ProjectedError, default_ridge, outcomes, transitions
 from sb3_tdac.logs.transitions import provenance_of
-from sb3_tdac.sb3.configuration import wrap_env
 from sb3_tdac.sb3.finite import find_mdp, obstacle
 from sb3_tdac.sb3.state_masks import UnknownMasks, check_present_masks, state_masks
+from sb3_tdac.sb3.vec_env import wrap_env
 from sb3_tdac.tdc import PolicyEvaluation
-from sb3_tdac.tdc.snapshot import Snapshot
+from sb3_tdac.tdc.evaluation import Snapshot
 from sb3_tdac.tdc.sources import as_seen
 from tdac_envs import FiniteMDP
 
@@ -38,15 +37,15 @@ class Probe:
             raise ValueError(f"ridge belongs to TDC's objective, so {type(model).__name__} would ignore it. Remove it.")
         self.ridge = default_ridge(model.policy.network) if ridge is None and self.evaluates else ridge or 0.0
         self.prefix = "exact" if eval_env is None else "estimated"
-        self.env: VecEnv | None = None if eval_env is None else wrap_env(eval_env, monitor=False)
+        self.env: VecEnv | None = None if eval_env is None else wrap_env(eval_env, monitor_wrapper=False)
         self.log = self.snapshot().log if self.evaluates else None
         if self.env is not None:
-            rollouts.check_size(n_steps, self.env.observation_space)
+            check_size(n_steps, self.env.observation_space)
             return
         self._find_problem()
         if self.log is None:
             table = self._tables(self.snapshot())[1] if self.evaluates else self().table
-            finite.warn_if_far_from_stationary(self.mdp, table, finite.time_limit(model.env))
+            warn_if_far_from_stationary(self.mdp, table, time_limit(model.env))
 
     def snapshot(self) -> Snapshot:
         return self.model._snapshot()
@@ -57,13 +56,13 @@ class Probe:
             sampling = self.env, seen, self.n_steps, np.random.default_rng([model.seed or 0, model.num_timesteps, 1])
             if self.evaluates:
                 return EstimatedEvaluation(self.snapshot(), self.ridge, *sampling)
-            return EstimatedControl(ActorCritic(model), *sampling)
+            return EstimatedControl(Networks(model), *sampling)
         if model.env is not self._training_env:
             self._find_problem()
         if self.masks is not None:
             self._listing(check_present_masks, model.env, self.masks)
         if not self.evaluates:
-            return ExactControl(ActorCritic(model), self.mdp, seen(self.mdp.features), self.masks)
+            return ExactControl(Networks(model), self.mdp, seen(self.mdp.features), self.masks)
         now = self.snapshot()
         tables = self._tables(now)
         return ProjectedError(now.policy, self.mdp, seen(self.mdp.features), *tables, now.estimand.gamma, self.ridge)
@@ -77,8 +76,8 @@ class Probe:
         found = self()
         if self.env is not None:
             return OwnRule(snapshot).has_aux(*found.first_trajectory)
-        first = (column[:1] for column in own_rule.outcomes(found)[1:])
-        return OwnRule(snapshot).has_aux(*own_rule.transitions(found, *first))
+        first = (column[:1] for column in outcomes(found)[1:])
+        return OwnRule(snapshot).has_aux(*transitions(found, *first))
 
     def _find_problem(self) -> None:
         model, self._training_env, self.masks = self.model, self.model.env, None
@@ -91,8 +90,8 @@ class Probe:
             raise _not_exact(reason)
         if self.log is None:
             wrapper = model.get_vec_normalize_env()
-            finite.check_observed(mdp, wrapper.get_original_obs() if wrapper else model._last_obs)
-            if self.evaluates or ActorCritic.obeys_masks(model):
+            check_observed(mdp, wrapper.get_original_obs() if wrapper else model._last_obs)
+            if self.evaluates or Networks.obeys_masks(model):
                 self.masks = self._listing(state_masks, model.env)
 
     @staticmethod
@@ -121,3 +120,37 @@ def _not_exact(reason: str) -> ValueError:
         f"Exact diagnostics are not possible, because {reason}. Train on a plain FiniteMDPEnv, or pass eval_env, a "
         "second copy of the environment, to GradientNormCallback or TrackingErrorCallback."
     )
+
+
+LARGEST_VISIT_GAP = 0.05  # in total variation
+
+
+def check_observed(mdp: FiniteMDP, observations: np.ndarray) -> None:
+    """A plain ``gym.Wrapper`` can change observations too, which shows only in the observations themselves."""
+    features = mdp.features.reshape(mdp.n_states, -1)
+    for observation in observations.reshape(len(observations), -1):
+        if not np.isclose(features, observation, atol=1e-6).all(axis=1).any():
+            raise ValueError(
+                f"The observation {observation} is no state's features, so a wrapper changes them; nothing exact can "
+                "be said. Put the change in the MDP's features, or pass eval_env for estimates."
+            )
+
+
+def time_limit(env: vec_env.VecEnv) -> int | None:
+    return env.get_attr("_max_episode_steps", 0)[0] if env.has_attr("_max_episode_steps") else None
+
+
+def warn_if_far_from_stationary(mdp: FiniteMDP, table: np.ndarray, limit: int | None) -> None:
+    if limit is None or limit * mdp.n_states**2 > 1e10:
+        return
+    moves = np.einsum("sa,sat->st", table, mdp.transitions) * np.outer(~mdp.terminal, ~mdp.terminal)
+    present, visits = mdp.start, np.zeros(mdp.n_states)
+    for _ in range(min(limit, 100_000)):
+        visits, present = visits + present, present @ moves
+    gap = np.abs(visits / visits.sum() - mdp.stationary_distribution(table)).sum() / 2
+    if gap > LARGEST_VISIT_GAP:
+        warn(
+            f"With a time limit of {limit} steps, {gap:.0%} of the visits differ from the stationary distribution that "
+            "exact diagnostics use, so they need not fall to 0. Make the environment with max_episode_steps=-1.",
+            "time_limit",
+        )

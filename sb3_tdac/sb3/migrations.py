@@ -4,10 +4,11 @@ import base64
 import io
 import pickle
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,11 +36,20 @@ _TALLY_3 = (
 _RENAMED_3 = ("n_trials", "count"), ("trials", "validation"), ("prices", "multipliers"), ("aims", "usual_costs")
 
 
+class FunctionOfBatch(NamedTuple):
+    """Up to format 3, a policy that was a bare function took a batch of observations."""
+
+    function: Callable[..., Any]
+
+
 def attributes(data: dict[str, Any], algorithm: str, version: int) -> dict[str, Any]:
     data = {name: value for name, value in data.items() if name not in _DROPPED}
     for since, added in (_ADDED_TO_STAC if algorithm == "STAC" else _ADDED_TO_TDC).items():
         if version < since:
             data |= added
+    for name in ("target_policy", "behavior_policy"):
+        if version < 4 and callable(data.get(name)):
+            data[name] = FunctionOfBatch(data[name])
     return data
 
 

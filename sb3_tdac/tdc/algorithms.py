@@ -13,7 +13,7 @@ from sb3_tdac.core.errors import check_range
 from sb3_tdac.core.schedules import Rate
 from sb3_tdac.tdc.evaluation import PolicyEvaluation
 from sb3_tdac.tdc.policies import ValuePolicy
-from sb3_tdac.tdc.step import Step
+from sb3_tdac.tdc.reference import Step
 
 
 class TDC(PolicyEvaluation):

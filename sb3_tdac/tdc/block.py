@@ -1,44 +1,80 @@
-"""Turns transitions into the numbers that an update needs, asking the policies about many rows at once."""
+"""Turns transitions into the numbers that an update needs, and checks that they can tell the target's value."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
-from sb3_tdac.core.actions.laws import Law
+from sb3_tdac.core.errors import warn
 from sb3_tdac.core.record import Steps
-from sb3_tdac.core.spaces import map_batch
+from sb3_tdac.core.spaces import Batch, bounds, map_batch, take
+from sb3_tdac.policies.distributions import Distribution
 from sb3_tdac.policies.policy import BoundPolicy, as_rows
-from sb3_tdac.tdc.coverage import check_density, check_support, masks_matter, name_state
-from sb3_tdac.tdc.engine import Block, Rows
-from sb3_tdac.tdc.estimate import Estimand
-from sb3_tdac.tdc.parts import Parts
+from sb3_tdac.policies.state_table import StateTable
+from sb3_tdac.tdc.policies import ValuePolicy
+
+
+class Rows(NamedTuple):
+    """
+    :param steps: Raw transitions, as the fixed policies take them.
+    :param seen: Their observations after ``VecNormalize``, if there is one, as the network takes them.
+    :param behavior_log_probs: A log's own, if they are to be used.
+    """
+
+    steps: Steps
+    seen: Batch
+    next_seen: Batch
+    behavior_log_probs: np.ndarray | None = None
+
+
+class Block(NamedTuple):
+    """Float64 arrays in C order, with one row for each update. See ``ValuePolicy.action_inputs``."""
+
+    observations: np.ndarray
+    extras: np.ndarray
+    heads: np.ndarray
+    next_observations: np.ndarray
+    next_extras: np.ndarray
+    next_heads: np.ndarray
+    rewards: np.ndarray
+    discounts: np.ndarray
+    ratios: np.ndarray
+
+
+class Estimand(NamedTuple):
+    """What a value is the value of."""
+
+    target: BoundPolicy
+    gamma: float
+    observation_space: spaces.Space
+    behavior: BoundPolicy | None = None  # None: the target acts, and a log brings its own probabilities
 
 
 class Recipe(NamedTuple):
     """:param generator: Draws the target's next action, where action values cannot average over it."""
 
-    parts: Parts
+    policy: ValuePolicy
     estimand: Estimand
     generator: np.random.Generator
 
     def block(self, rows: Rows) -> Block:
-        parts, steps = self.parts, rows.steps
-        inputs = next_inputs = parts.action_inputs(steps.actions)
+        policy, steps = self.policy, rows.steps
+        inputs = next_inputs = policy.action_inputs(steps.actions)
         ratios = np.ones(len(steps.rewards))
-        if parts.action_values:
+        if policy.action_values:
             next_inputs = self._next_inputs(steps)
         elif rows.behavior_log_probs is not None or self.estimand.behavior not in (None, self.estimand.target):
             ratios = self._ratios(steps, rows.behavior_log_probs)
         columns = (
-            *(parts.encoder(rows.seen), *inputs, parts.encoder(rows.next_seen), *next_inputs),
+            *(policy.encoder(rows.seen), *inputs, policy.encoder(rows.next_seen), *next_inputs),
             *(steps.rewards, np.where(steps.terminations, 0.0, self.estimand.gamma), ratios),
         )
         return Block._make(np.ascontiguousarray(column, np.float64) for column in columns)
 
     def draw(self, n_rows: int) -> np.ndarray:
         """All that :meth:`block` takes from the generator for this many rows."""
-        needs_draws = self.parts.action_values and not self.parts.has_heads
+        needs_draws = self.policy.action_values and not self.policy.has_heads
         return self.estimand.target.uniform(n_rows, self.generator) if needs_draws else np.zeros((n_rows, 0))
 
     def _next_inputs(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
@@ -54,18 +90,18 @@ class Recipe(NamedTuple):
         def live(following: np.ndarray, current: np.ndarray) -> np.ndarray:
             return np.where(steps.terminations.reshape(-1, *[1] * (current.ndim - 1)), current, following)
 
-        law = target(map_batch(live, steps.next_observations, steps.observations))
-        return target_inputs(self.parts, target, law, lambda: self.draw(len(steps.rewards)))
+        distribution = target(map_batch(live, steps.next_observations, steps.observations))
+        return target_inputs(self.policy, target, distribution, lambda: self.draw(len(steps.rewards)))
 
     def _ratios(self, steps: Steps, logged: np.ndarray | None) -> np.ndarray:
         target, behavior = self.estimand.target, self.estimand.behavior
-        actions, law = as_rows(steps.actions), target(steps.observations, steps.masks)
-        check_density(law, "target")
+        actions, distribution = as_rows(steps.actions), target(steps.observations, steps.masks)
+        check_density(distribution, "target")
         if logged is None:
             assert behavior is not None
-            behavior_law = behavior(steps.observations, steps.masks)
-            check_support(law, behavior_law, target, steps.observations)
-            logged = behavior_law.log_prob(actions)
+            behavior_distribution = behavior(steps.observations, steps.masks)
+            check_support(distribution, behavior_distribution, target, steps.observations)
+            logged = behavior_distribution.log_prob(actions)
             if (impossible := logged == -np.inf).any():
                 row = impossible.argmax()
                 raise ValueError(
@@ -73,14 +109,89 @@ class Recipe(NamedTuple):
                     "where behavior_policy never takes it, so that is not the policy behind this data. Pass the one "
                     "that was."
                 )
-        return np.exp(law.log_prob(actions) - logged)
+        return np.exp(distribution.log_prob(actions) - logged)
 
 
 def target_inputs(
-    parts: Parts, target: BoundPolicy, law: Law, uniform: Callable[[], np.ndarray]
+    policy: ValuePolicy, target: BoundPolicy, distribution: Distribution, uniform: Callable[[], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The extras and heads of the target's action: averaged over Discrete actions, else sampled."""
-    if parts.has_heads:
-        table = np.ascontiguousarray(law.table())
+    if policy.has_heads:
+        table = np.ascontiguousarray(distribution.table())
         return np.zeros((len(table), 0)), table
-    return parts.action_inputs(target.as_actions(law.sample(uniform())))
+    return policy.action_inputs(target.as_actions(distribution.sample(uniform())))
+
+
+LEAST_RATIOS = 200
+
+
+def check_density(distribution: Distribution, role: str) -> None:
+    if not distribution.has_density:
+        raise ValueError(
+            f"The {role} policy is deterministic or has a gate, and its actions are continuous, so it has no density "
+            "and importance ratios do not exist. Use action_values=True, which needs none."
+        )
+
+
+def check_support(
+    target_distribution: Distribution, behavior_distribution: Distribution, target: BoundPolicy, observations: Batch
+) -> None:
+    """Refuse a target that takes actions which the behaviour policy never does."""
+    check_density(target_distribution, "target")
+    check_density(behavior_distribution, "behavior")
+    if isinstance(target.space, spaces.Discrete):
+        wanted = target_distribution.table()
+        missing = (wanted > 1e-12) & (behavior_distribution.table() == 0)
+        for row, column in np.argwhere(missing) if missing.any() else ():
+            raise ValueError(
+                f"The target policy takes action {column + target.space.start} in "
+                f"{name_state(target, observations, row)} with probability {wanted[row, column]:.3g}, but the "
+                "behavior policy never does, so its value cannot be learned from this data. Give that action a "
+                "positive probability, for example with FixedPolicy(..., epsilon=0.1)."
+            )
+        return
+    # Other spaces cannot be listed, so try the target's usual action and its extremes.
+    usual = target_distribution.mode()
+    for share in (0.02, 0.5, 0.98):
+        actions = target_distribution.sample(np.full((len(usual), usual.shape[1] + 1), share))
+        missing = behavior_distribution.log_prob(actions) == -np.inf
+        if isinstance(target.space, spaces.Box):
+            on_bound = (actions == np.array(bounds(target.space))[:, None]).any(axis=(0, 2))
+            missing |= on_bound & (not behavior_distribution.reaches_bounds) & target_distribution.reaches_bounds
+        for row in np.flatnonzero(missing):
+            raise ValueError(
+                f"The target policy takes action {actions[row]} in {name_state(target, observations, row)}, but the "
+                "behavior policy never does (clipping puts probability on a bound itself), so ratios cannot correct "
+                "for it. Use action_values=True, or a behavior policy that takes such actions."
+            )
+
+
+def name_state(policy: BoundPolicy, observations: Batch, row: int | np.integer) -> str:
+    if isinstance(policy.source, StateTable):
+        return f"state {policy.source.states(observations[row : row + 1])[0]}"
+    return f"the state observed as {take(observations, row)}"
+
+
+def masks_matter(policy: BoundPolicy, observations: Batch, masks: np.ndarray) -> bool:
+    """Whether the policy would act otherwise without these masks."""
+    masked = policy(observations, masks)
+    try:
+        free = policy(observations)
+    except ValueError:  # It cannot act without them.
+        return True
+    return not np.allclose(masked.log_prob(masked.mode()), free.log_prob(masked.mode()), atol=1e-6)
+
+
+def warn_of_mean_ratio(count: float, total: float, total_sq: float, n_rows: int) -> None:
+    """Ratios have mean 1 if the logger's probabilities are right, and it takes every action that the target does."""
+    if min(count, n_rows) < LEAST_RATIOS:
+        return
+    mean = total / count
+    error = (max(total_sq / count - mean * mean, 0) * (1 / count + 1 / n_rows)) ** 0.5
+    if abs(mean - 1) > 0.05 + 4 * error:
+        warn(
+            f"The importance ratios have mean {mean:.3g} and not 1, so the values are biased. Either the target takes "
+            "actions that the log lacks, such as masked ones, or the behaviour's probabilities are wrong. Keep the "
+            "target to the actions that the logger could take, and check behavior_log_probs or behavior_policy.",
+            "coverage",
+        )

@@ -5,24 +5,73 @@ The interval does not trust the network. It comes from a fit of its own to the r
 is then stretched to hold the network's value. So it is as right for a network that failed as for one that converged.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
+import torch
 from gymnasium import spaces
 
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.errors import Doubt
-from sb3_tdac.core.spaces import Batch
-from sb3_tdac.evaluation.intervals.rows import ArrangedRows
-from sb3_tdac.evaluation.intervals.sample import LEAST_ROWS
+from sb3_tdac.core.spaces import Batch, batch_size, take
+from sb3_tdac.evaluation.intervals.sample import LEAST_ROWS, ArrangedRows
 from sb3_tdac.logs.columns import MOST_ACTIONS
 from sb3_tdac.logs.history import actions_in, thinned
-from sb3_tdac.logs.transitions import Transitions, columns_of, from_columns, provenance_of
+from sb3_tdac.logs.transitions import Transitions, columns_of
+from sb3_tdac.policies.distributions import Point
 from sb3_tdac.policies.policy import BoundPolicy
-from sb3_tdac.tdc.coverage import masks_matter
+from sb3_tdac.tdc.block import Estimand, masks_matter, target_inputs
+from sb3_tdac.tdc.policies import ValuePolicy
+
+ACTION_DRAWS = 64  # that stand for a stochastic target's action, where the actions cannot be listed
+
+
+class Values(NamedTuple):
+    """
+    Values are in the environment's units, and observations are as the network sees them.
+
+    :param as_raw: Turns those into the observations that the target takes.
+    :param block_rows: The most states to work on at once.
+    """
+
+    policy: ValuePolicy
+    target: BoundPolicy
+    as_raw: Callable[[Batch], Batch]
+    block_rows: int
+
+    def of_states(self, observations: Batch) -> np.ndarray:
+        blocks = self._state_inputs(observations)
+        return np.concatenate([np.mean([self._values(*draw) for draw in draws], axis=0) for draws in blocks])
+
+    def of_actions(self, observations: Batch, actions: np.ndarray) -> np.ndarray:
+        return self._values(self.policy.encoder(observations), *self.policy.action_inputs(actions))
+
+    def _state_inputs(self, observations: Batch) -> Iterator[list[tuple[np.ndarray, ...]]]:
+        """For each block of observations, the sets of network inputs whose mean value is V(s)."""
+        policy, target = self.policy, self.target
+        for first in range(0, batch_size(observations), self.block_rows):
+            block = take(observations, slice(first, first + self.block_rows))
+            encoded = policy.encoder(block)
+            if not policy.action_values:
+                yield [(encoded, *policy.action_inputs(encoded))]
+                continue
+            distribution = target(self.as_raw(block))
+            n_draws = 1 if policy.has_heads or isinstance(distribution, Point) else ACTION_DRAWS
+            # Fixed, evenly spread draws make the result repeatable and leave the model's generators alone.
+            ranks = target.uniform(n_draws, np.random.default_rng(0)).argsort(axis=0)
+            draws = [np.tile((rank + 0.5) / n_draws, (len(encoded), 1)) for rank in ranks]
+            yield [(encoded, *target_inputs(policy, target, distribution, draw.copy)) for draw in draws]
+
+    @torch.no_grad()
+    def _values(self, *inputs: np.ndarray) -> np.ndarray:
+        device = self.policy.normalizer.scale.device
+        values = self.policy.row_values(
+            self.policy.network, *(torch.as_tensor(array, device=device) for array in inputs)
+        )
+        return (values.double() * self.policy.normalizer.scale).cpu().numpy()
+
 
 MOST_ROWS, MOST_BYTES = 200_000, 2**25  # of the rows that an interval rests on
 MOST_CHANCES = 2**26  # rows times Discrete actions
@@ -44,74 +93,25 @@ class Estimate:
     warnings: list[Doubt]
 
 
-class Estimand(NamedTuple):
-    """What a value is the value of."""
-
-    target: BoundPolicy
-    gamma: float
-    observation_space: spaces.Space
-    behavior: BoundPolicy | None = None  # None: the target acts, and a log brings its own probabilities
-
-
-class Evidence(NamedTuple):
-    """
-    What a model knows of the data that it learnt from.
-
-    :param rows: Raw transitions, which serve any weights, target and discount.
-    :param summary: What release 0.1.0 saved in their place, which serves only its own weights and ``summarised``.
-    """
-
-    rows: Transitions | None = None
-    summary: dict[str, Any] | None = None
-    summarised: Estimand | None = None
-
-    def to_save(self, estimand: Callable[[], Estimand]) -> dict[str, Any] | None:
-        if self.rows is not None:
-            rows = thinned(self.rows, MOST_ROWS, SAVED_BYTES)
-            columns = columns_of(rows) | {"autoreset": rows.autoreset, "infos": None}
-            if provenance_of(rows).layout is not None:  # Its labels are not saved, so codes would lose their meaning.
-                columns["actions"] = actions_in(rows, estimand().target.space)
-            return {"rows": columns}
-        return self.summary if self.summary and estimand() == self.summarised else None
-
-    @classmethod
-    def from_save(cls, saved: dict[str, Any] | None, changed: Collection[str]) -> Self:
-        """:param changed: The arguments that ``load`` was given."""
-        if saved and "rows" in saved:
-            return cls(from_columns(saved["rows"]))
-        return cls(summary=None if {"gamma", "target_policy", "behavior_policy"} & set(changed) else saved)
-
-    def estimate(
-        self,
-        estimand: Estimand,
-        weights: np.ndarray,
-        starts: Batch,
-        values_of: Callable[[Batch], np.ndarray],
-        gradient: Callable[[], np.ndarray],
-    ) -> Estimate:
-        """
-        :param values_of: The network's values of raw observations, which ``starts`` are too.
-        :param gradient: That of their mean over the starts, which only a summary needs.
-        """
-        if self.rows is not None and len(self.rows.rewards) >= LEAST_ROWS:
-            return _from_rows(self.rows, estimand, starts, values_of)
-        if self.summary and estimand == self.summarised and np.array_equal(self.summary["weights"], weights):
-            encoded = Encoder(estimand.observation_space)(starts)
-            return _from_summary(self.summary, values_of(starts), gradient(), encoded)
-        reason = "the model holds no data for this target, discount and weights. Call learn or learn_from."
-        return _without_interval(values_of(starts), reason)
+def columns_to_save(log: Transitions, action_space: spaces.Space) -> dict[str, Any]:
+    rows = thinned(log, MOST_ROWS, SAVED_BYTES)
+    # A table's labels are not saved, so its codes would lose their meaning.
+    return columns_of(rows) | {"autoreset": rows.autoreset, "infos": None, "actions": actions_in(rows, action_space)}
 
 
 def _without_interval(values: np.ndarray, reason: str) -> Estimate:
     return Estimate(float(values.mean()), (-np.inf, np.inf), [Doubt(f"There is no interval: {reason}", "no_interval")])
 
 
-def _from_rows(
-    log: Transitions, estimand: Estimand, starts: Batch, values_of: Callable[[Batch], np.ndarray]
+def estimate(
+    log: Transitions | None, estimand: Estimand, starts: Batch, values_of: Callable[[Batch], np.ndarray]
 ) -> Estimate:
-    from sb3_tdac.evaluation.intervals.from_starts import assess_from_starts  # scikit-learn is slow to import.
+    """:param values_of: The network's values of raw observations, which ``starts`` are too."""
+    from sb3_tdac.evaluation.intervals.assess import assess_from_starts  # scikit-learn is slow to import.
 
     (target, gamma, space, _), values = estimand, values_of(starts)
+    if log is None or len(log) < LEAST_ROWS:
+        return _without_interval(values, "the model holds too few rows. Call learn_from(log, 0) to give it the log.")
     n_actions = int(target.space.n) if isinstance(target.space, spaces.Discrete) else 1
     if n_actions > MOST_ACTIONS:
         reason = (
@@ -143,22 +143,3 @@ def _outside(starts: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> lis
     share = ((starts < lowest - margin) | (starts > highest + margin)).any(axis=1).mean()
     warning = f"{share:.0%} of the start observations lie outside the data. Log episodes that start there."
     return [Doubt(warning, "beyond_log")] if share > MOST_OUTSIDE else []
-
-
-def _from_summary(summary: dict[str, Any], values: np.ndarray, psi: np.ndarray, starts: np.ndarray) -> Estimate:
-    """The summary describes the TD fixed point of the network, linearised in the weights whose gradient is ``psi``."""
-    value, shift, n_starts = float(values.mean()), float(psi @ summary["shift"]), len(values)
-    data_error = 1.96 * np.sqrt(max(psi @ summary["covariance"] @ psi, 0))
-    start_error = scipy.special.stdtrit(n_starts - 1, 0.975) * values.std(ddof=1) / n_starts**0.5 if n_starts > 1 else 0
-    error = float(np.hypot(data_error, start_error)) + abs(shift)
-    effective_rows = (psi @ summary["mean_weight"]) ** 2 / max(psi @ summary["mean_square_weight"] @ psi, 1e-300)
-    tolerance = TOLERANCE * max(abs(value), summary["value_size"])
-    doubts = {
-        ("unsupported", "the target's action is rare or absent in the data"): summary["unsupported"] > 0.1,
-        ("few_rows", f"the effective sample size is only {effective_rows:.0f} transitions"): effective_rows < 200,
-        ("not_converged", "training has not converged"): abs(shift) > max(data_error, tolerance),
-    }
-    found = [pair for pair, holds in doubts.items() if holds]
-    warnings = [Doubt(f"By the saved summary, {text}. Call learn_from for more.", kind) for kind, text in found]
-    warnings += _outside(starts, summary["lowest"], summary["highest"])
-    return Estimate(value, (value - error, value + error), warnings)

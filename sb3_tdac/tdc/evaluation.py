@@ -1,31 +1,86 @@
 """Learning a policy's value from a live environment or from a log."""
 
+import copy
 import time
 from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-from stable_baselines3.common.type_aliases import MaybeCallback
+import torch
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import configure_logger
+from torch import Tensor, nn
 
 from sb3_tdac.core.checks import MaskCheck, Misfit
-from sb3_tdac.core.errors import check_choice, check_count
+from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag
+from sb3_tdac.core.randomness import torch_seed
+from sb3_tdac.core.record import CONTINUED, Steps
+from sb3_tdac.core.schedules import Rate, rates_at
 from sb3_tdac.core.spaces import Batch, as_batch, batch_size, channels_first, check_spaces, map_batch
+from sb3_tdac.core.step_rules import checked_step
+from sb3_tdac.kernels.layout import Unsupported
+from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.logs.columns import action_space_of, check_column, observation_space_of
-from sb3_tdac.logs.transitions import Transitions, provenance_of
+from sb3_tdac.logs.transitions import Transitions, from_columns, provenance_of
 from sb3_tdac.policies.policy import BoundPolicy
+from sb3_tdac.policies.state_table import StateTable
+from sb3_tdac.sb3.algorithm import Learner
+from sb3_tdac.sb3.boundary import mask_reader
+from sb3_tdac.sb3.callbacks import Callbacks
+from sb3_tdac.sb3.compiled_loop import Stretch
 from sb3_tdac.sb3.finite import find_mdp
-from sb3_tdac.tdc.estimate import Estimate, Evidence
-from sb3_tdac.tdc.feeding import EvaluationFeeding
-from sb3_tdac.tdc.log_source import LogSource, check_has_probabilities
-from sb3_tdac.tdc.snapshot import Snapshot, spare_copy
-from sb3_tdac.tdc.sources import LiveSource, as_raw, as_seen
-from sb3_tdac.tdc.step import Rule, Step, Vector
-from sb3_tdac.tdc.values import Values
+from sb3_tdac.tdc.block import Estimand, Recipe, Rows, check_support
+from sb3_tdac.tdc.estimate import Estimate, Values, columns_to_save, estimate
+from sb3_tdac.tdc.kernel import CompiledEngine
+from sb3_tdac.tdc.policies import CnnPolicy, LinearPolicy, MlpPolicy, MultiInputPolicy, SpiralPolicy, ValuePolicy
+from sb3_tdac.tdc.policy_pair import Given, PolicyPair, is_saved_as_target
+from sb3_tdac.tdc.reference import AuxVector, Engine, Rule, Settings, Step, TorchEngine, Vector, new_state
+from sb3_tdac.tdc.sources import Due, LiveSource, LogSource, as_raw, as_seen, check_has_probabilities, normalizer_of
+from sb3_tdac.tdc.table_agent import TableAgent, table_obstacle
+from tdac_envs import FiniteMDP
+from tdac_envs.compiler.jit import CompileError
 
 
-class PolicyEvaluation(EvaluationFeeding):
+class Snapshot(NamedTuple):
+    """
+    :param policy: The model's own, as is ``aux``: copy them before any change.
+    :param rule_name: ``None`` for a user's own rule.
+    :param spare_rule: Gives the rule with a copy of its present memory, so that calling it leaves the run alone.
+    :param log: What it is learning from, if that is no environment.
+    """
+
+    policy: ValuePolicy
+    aux: nn.Module
+    estimand: Estimand
+    rule_name: str | None
+    spare_rule: Callable[[], Rule]
+    has_learnt: bool
+    log: Transitions | None
+
+
+def spare_copy(model: Any, shared: Collection[str]) -> Any:
+    """A copy with its own attributes, and its own copies of its class's containers, except for the ``shared`` ones."""
+    spare, kinds = copy.copy(model), (dict, list, set, deque, np.ndarray, Tensor)
+    inherited = {name: value for kind in reversed(type(model).__mro__) for name, value in vars(kind).items()}
+    own = {name: value for name, value in inherited.items() if isinstance(value, kinds) and name[:2] != "__"}
+    memo = {id(model): spare} | {id(value): value for name, value in vars(model).items() if name in shared}
+    for name, value in (own | vars(spare)).items():
+        with suppress(TypeError, RuntimeError):  # An open file, say, cannot be copied.
+            vars(spare)[name] = copy.deepcopy(value, memo)
+    return spare
+
+
+LONGEST_HORIZON = 100
+BLOCK_ROWS = 4096
+BLOCK_NUMBERS = 2**21  # of encoded observations, which bounds a block of images
+
+
+class PolicyEvaluation(Learner):
     """
     Learns the discounted value of a target policy from another policy's transitions. A subclass supplies the rule by
     overriding :meth:`directions`.
@@ -57,7 +112,88 @@ class PolicyEvaluation(EvaluationFeeding):
     """
 
     _algorithm = "PolicyEvaluation"
-    _evidence = Evidence()  # what a loaded model knows of its data
+    _evidence: dict[str, Any] | None = None  # what a file held of the data
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "LinearPolicy": LinearPolicy,
+        "MlpPolicy": MlpPolicy,
+        "SpiralPolicy": SpiralPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    _rate_names = ("learning_rate", "aux_learning_rate")
+    _train_keys = ("td_error_sq", "critic_grad_norm", "aux_norm")
+    _settings = (*Learner._settings, "step_rule", "projection_radius")
+    _fixed_settings = (*Learner._fixed_settings, "action_values")
+    _transient = (*Learner._transient, "_bound_to", "_table_agent", "_flushing", "_acting", "_most_waiting")
+    _mlp_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
+    # The Hessian term grows with the square of omega, and without a bound it blows up on values in the hundreds.
+    _mlp_radius: ClassVar[float | None] = 3.0
+    # The `directions` of the built-in class that this one derives from, and that class's name.
+    _built_in: ClassVar[tuple[Any, str | None]] = (None, None)
+    _divergence_advice = "Lower learning_rate and aux_learning_rate, set a smaller projection_radius, or use TDRC."
+    _source: LiveSource | LogSource | None = None
+    _table_agent: TableAgent | None = None
+    _log_position = (0, 0)  # the length of the last log read in sequence, and its next row
+    _flushing = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "directions" in vars(cls):
+            cls._algorithm = cls.__name__
+        if cls.__module__ == "sb3_tdac.tdc.algorithms":
+            cls._built_in = cls.directions, cls.__name__
+
+    def __init__(
+        self,
+        policy: str | type[ValuePolicy],
+        env: GymEnv | str | None,
+        learning_rate: Rate | None = None,
+        *,
+        aux_learning_rate: Rate | None = None,
+        gamma: float = 0.99,
+        projection_radius: float | Literal["auto"] | None = "auto",
+        action_values: bool = False,
+        target_policy: Any = None,
+        behavior_policy: Any = None,
+        step_rule: str = "sgd",
+        normalize_observations: bool | None = False,
+        normalize_rewards: bool = False,
+        backend: str = "auto",
+        policy_kwargs: dict[str, Any] | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate,
+            policy_kwargs=policy_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+        )
+        self.aux_learning_rate = aux_learning_rate
+        self.gamma = gamma
+        self.projection_radius = projection_radius  # type: ignore[assignment]
+        self.action_values = action_values
+        self.step_rule = step_rule
+        self.normalize_observations = normalize_observations
+        self.normalize_rewards = normalize_rewards
+        self.backend = backend
+        self._policy: ValuePolicy | None = None
+        self._mdp_states: tuple[np.ndarray, np.ndarray] | None = None
+        self._pair = PolicyPair.of(target_policy, behavior_policy)
+        self._known_estimand: Estimand | None = None
+        if _init_setup_model:
+            self._check_arguments()
+            if env is not None:
+                self._setup_model()
 
     @abstractmethod
     def directions(self, step: Step) -> tuple[Vector, Vector | None]:
@@ -172,7 +308,7 @@ class PolicyEvaluation(EvaluationFeeding):
             masks = None if action_masks is None else MaskCheck(self.action_space)(action_masks, batch_size(seen), True)
         except Misfit as misfit:
             raise ValueError(f"predict got {misfit.fact}, so it cannot choose an action. {misfit.fix}") from None
-        raw, target, rng = as_raw(self, seen), self._target, self._streams["predict"]
+        raw, target, rng = as_raw(self, seen), self._estimand.target, self._streams["predict"]
         actions = target.as_actions(target(raw, masks).mode()) if deterministic else target.act(raw, rng, masks)
         return actions if is_batch else actions.squeeze(axis=0), state
 
@@ -196,28 +332,23 @@ class PolicyEvaluation(EvaluationFeeding):
     def estimate(self, start_observations: Batch) -> Estimate:
         """The target's mean discounted value from these starts, with no time limit, and how far to trust it."""
         values, starts = self._values(), self._checked("start_observations", start_observations, self.observation_space)
-        return self._current_evidence().estimate(
-            self._estimand,
-            self.policy.parameters_to_vector(),
-            as_raw(self, starts),
-            lambda raw: values.of_states(as_seen(self, raw)),
-            lambda: values.mean_gradient(starts),
+        return estimate(
+            self._rows(), self._estimand, as_raw(self, starts), lambda raw: values.of_states(as_seen(self, raw))
         )
 
     @staticmethod
     def _checked(name: str, values: Batch, space: Any) -> Batch:
         return check_column(name, as_batch(values, space, name), space)
 
-    @property
-    def _target(self) -> BoundPolicy:
-        return self._estimand.target
-
     def _values(self) -> Values:
-        return Values(self.policy.parts(), self._target, partial(as_raw, self), self._block_rows)
+        return Values(self.policy, self._estimand.target, partial(as_raw, self), self._block_rows)
 
-    def _current_evidence(self) -> Evidence:
+    def _rows(self) -> Transitions | None:
+        """Those that the model has learnt from, if it has them."""
         self._flush()
-        return self._evidence if self._source is None else Evidence(self._source.evidence())
+        if self._source is not None:
+            return self._source.evidence()
+        return from_columns(self._evidence["rows"]) if self._evidence and "rows" in self._evidence else None
 
     def _snapshot(self) -> Snapshot:
         log = self._source.log if isinstance(self._source, LogSource) else None
@@ -227,19 +358,6 @@ class PolicyEvaluation(EvaluationFeeding):
     def _spare_rule(self) -> Rule:
         large = "_state", "_streams", "_evidence", "_mdp_states", "observation_space", "action_space", "ep_info_buffer"
         return spare_copy(self, {*PolicyEvaluation._excluded_save_params(self), *large}).directions
-
-    def _data_to_save(self) -> dict[str, Any]:
-        evidence = self._current_evidence().to_save(lambda: self._estimand)
-        return super()._data_to_save() | {"_evidence": evidence}
-
-    @classmethod
-    def _read(cls, path: Any, changes: dict[str, Any], print_system_info: bool) -> tuple[dict, dict]:
-        data, parameters = super()._read(path, changes, print_system_info)
-        return data | {"_evidence": Evidence.from_save(data.get("_evidence"), changes)}, parameters
-
-    def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
-        super()._restore(data, parameters)
-        self._evidence = self._evidence._replace(summarised=self._estimand)
 
     def _draw_stop(self, total: int) -> int:
         return int(self._streams["stop"].integers(check_count("The number of steps", total)))
@@ -261,3 +379,296 @@ class PolicyEvaluation(EvaluationFeeding):
             self.n_envs, self._mdp_states = 1, (mdp.features, mdp.terminal) if mdp else None
             self._setup_model()
         self._set_mdp(mdp)
+
+    # Settings and networks
+
+    @property
+    def target_policy(self) -> Any:
+        """The policy to evaluate. It is copied when it is set, so set it again to take up a change in the original."""
+        return self._pair.target.shown
+
+    @target_policy.setter
+    def target_policy(self, policy: Any) -> None:
+        self._set_pair(self._pair._replace(target=Given.of(policy, self._pair.behavior)))
+
+    @property
+    def behavior_policy(self) -> Any:
+        """The policy that acts, which is copied in the same way."""
+        return self._pair.behavior.shown
+
+    @behavior_policy.setter
+    def behavior_policy(self, policy: Any) -> None:
+        self._set_pair(self._pair._replace(behavior=Given.of(policy, self._pair.target)))
+
+    @property  # type: ignore[override]
+    def policy(self) -> ValuePolicy:
+        """The value network. Reading it applies any updates that are waiting, so it is always current."""
+        self._flush()
+        return self._network
+
+    @policy.setter
+    def policy(self, policy: ValuePolicy) -> None:
+        self._flush()
+        self._policy = policy
+
+    @property
+    def _network(self) -> ValuePolicy:
+        if self._policy is None:
+            raise ValueError("This model has no network yet: without env, its spaces come from learn_from. Call that.")
+        return self._policy
+
+    @property
+    def _has_builtin_mlp(self) -> bool:
+        return issubclass(self.policy_class, MlpPolicy) and not self.policy_kwargs.get("value_net_class")
+
+    @property
+    def _rule_name(self) -> str | None:
+        """The built-in rule that ``directions`` is, unless a subclass, a mixin or the instance has another."""
+        function, name = self._built_in
+        return name if getattr(self.directions, "__func__", None) is function else None
+
+    @property
+    def _estimand(self) -> Estimand:
+        """What is being estimated now. It is replaced, never changed."""
+        known = self._known_estimand or self._bind_policies()
+        self._known_estimand = known if known.gamma == self.gamma else known._replace(gamma=self.gamma)
+        return self._known_estimand
+
+    def _default_rates(self) -> tuple[Rate, Rate | None]:
+        """The paper's, unless the network is wide enough for them to overshoot."""
+        return (1e-3, 5e-3) if issubclass(self.policy_class, MlpPolicy) else (0.01, 0.05)
+
+    def _build_aux(self, policy: ValuePolicy) -> nn.Module:
+        return AuxVector(sum(parameter.numel() for parameter in policy.parameters()))
+
+    def _check_arguments(self) -> None:
+        for name, default in zip(self._rate_names, self._default_rates(), strict=True):
+            if getattr(self, name) is None:
+                vars(self)[name] = default
+        if self.projection_radius == "auto":
+            vars(self)["projection_radius"] = self._mlp_radius if self._has_builtin_mlp else None
+        super()._check_arguments()
+        checked_step(self.step_rule, self.projection_radius)
+
+    def _setup_model(self) -> None:
+        self._check_arguments()
+        mlp = self._has_builtin_mlp
+        if mlp:
+            self.policy_kwargs = {**dict(self._mlp_defaults), **self.policy_kwargs}
+        observations = mlp if self.normalize_observations is None else self.normalize_observations
+        # An MLP learns best when its outputs are near 1, and values are up to a horizon's worth of rewards.
+        unit = 1 / max(1 - self.gamma, 1 / LONGEST_HORIZON) if mlp else 1.0
+        self._policy = policy = self._build_policy(
+            action_values=check_flag("action_values", self.action_values),
+            normalize_observations=check_flag("normalize_observations", observations),
+            reward_unit=unit * check_flag("normalize_rewards", self.normalize_rewards),
+        )
+        with torch_seed(self._weight_seed + 1):
+            aux = self._build_aux(policy)
+        self._state = new_state(policy.network, aux)
+        self._state.follow(policy)
+        self._build_optimizer(policy, policy.network, aux)
+        self._bind()
+        self._set_mdp(find_mdp(self.env))
+
+    def _make_engine(self, compiled: bool) -> Engine:
+        policy, name = self._network, self._rule_name
+        self._bound_to = self.backend, self.directions
+        arguments = policy, self._state, self._meter.train_sums
+        if not compiled:
+            return TorchEngine(*arguments, self.directions, policy.optimizer if policy.optimizer_class else None)
+        if name is None:
+            raise Unsupported(f"{type(self).__name__} has its own update rule", obvious=True)
+        return CompiledEngine(*arguments, name, self._engine_after)
+
+    def _engine_after(self, error: CompileError) -> Engine:
+        self._fall_back(error)
+        return self._engine
+
+    def _has_same_policy(self) -> bool:
+        return self._policy is self._watched and self._bound_to == (self.backend, self.directions)
+
+    def _read_settings(self) -> None:
+        """The engine is given them with each block."""
+        self._check_arguments()
+
+    def _set_pair(self, pair: PolicyPair) -> None:
+        self._flush()
+        self._pair, self._known_estimand = pair, None
+
+    def _set_mdp(self, mdp: FiniteMDP | None) -> None:
+        """The features of the latest MDP are kept, and saved, because a table needs them."""
+        if mdp is not None:
+            states = mdp.features, mdp.terminal
+            if self._mdp_states is None or not all(map(np.array_equal, states, self._mdp_states)):
+                self._mdp_states, self._known_estimand = states, None
+        self._known_estimand = self._estimand  # Policies that do not fit are refused now.
+
+    def _bind_policies(self) -> Estimand:
+        target, behavior = self._pair.bind(self.observation_space, self.action_space, self._mdp_states)
+        # Under masks, only the steps themselves show what the policies do.
+        is_masked = self.env is not None and mask_reader(self.env) is not None
+        is_listed = isinstance(target.source, StateTable) and not (is_masked or self.action_values)
+        if is_listed and self._mdp_states and behavior and behavior is not target:
+            live = self._mdp_states[0][~self._mdp_states[1]]
+            check_support(target(live), behavior(live), target, live)
+        return Estimand(target, self.gamma, self.observation_space, behavior)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_policy", "_pair", "_known_estimand", "_source"]
+
+    def _data_to_save(self) -> dict[str, Any]:
+        rows = self._rows()
+        evidence = rows and {"rows": columns_to_save(rows, self.action_space)}
+        return super()._data_to_save() | self._pair.saved() | {"_rule_owner": self._rule_owner(), "_evidence": evidence}
+
+    @classmethod
+    def _rule_owner(cls) -> str:
+        return next(kind.__name__ for kind in cls.__mro__ if "directions" in vars(kind))
+
+    @classmethod
+    def _read(cls, path: Any, changes: dict[str, Any], print_system_info: bool) -> tuple[dict, dict]:
+        data, parameters = super()._read(path, changes, print_system_info)
+        if (owner := data.pop("_rule_owner", cls._rule_owner())) != cls._rule_owner():
+            raise ValueError(
+                f"{path} was trained with the rule of {owner}, but {cls.__name__} has that of {cls._rule_owner()}. "
+                "Load it with the class that saved it."
+            )
+        if "target_policy" in changes and is_saved_as_target(data.get("behavior_policy")):
+            # A new target does not change who acts, unless it stands in for one that can no longer be read.
+            others = {name: value for name, value in changes.items() if name != "target_policy"}
+            with suppress(ValueError, ImportError):
+                data["behavior_policy"] = super()._read(path, others, False)[0]["target_policy"]
+        return data, parameters
+
+    def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
+        self._pair = PolicyPair.of(data.pop("target_policy", None), data.pop("behavior_policy", None))
+        super()._restore(data, parameters)
+
+    # Transitions wait, and are applied in blocks. Nobody can tell: they are applied before any setting changes, before
+    # the weights are read, and before each call of a callback that looks at every step.
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._set_mdp(find_mdp(self.env))
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Restart the model's own generators; given a seed, also the global ones and the environment's, as in SB3."""
+        super().set_random_seed(seed)
+        if isinstance(self._source, LogSource):
+            self._source.forget()
+
+    @property
+    def _block_rows(self) -> int:
+        return max(min(BLOCK_ROWS, BLOCK_NUMBERS // self._network.encoder.size), 1)
+
+    @property
+    def _actor(self) -> BoundPolicy:
+        estimand = self._estimand
+        return estimand.behavior or estimand.target
+
+    def _choose_loop(self, callbacks: Callbacks) -> None:
+        super()._choose_loop(callbacks)
+        is_watched = callbacks.next_due() == 0
+        self._most_waiting = 1 if is_watched else self._block_rows
+
+    def _act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
+        wrapper = normalizer_of(self)
+        raw = wrapper.get_original_obs() if wrapper else observations
+        self._acting = wrapper, raw
+        return self._actor.act(raw, self._streams["acting"], masks)
+
+    def _observe(self, steps: Steps, new_obs: Batch) -> None:
+        wrapper, raw = self._acting
+        seen = steps.observations, steps.next_observations
+        if wrapper:
+            following, dones = wrapper.get_original_obs(), steps.endings != CONTINUED
+            if dones.any():
+                last = wrapper.unnormalize_obs(steps.next_observations)
+                following = map_batch(lambda ended, now: np.where(dones, ended.T, now.T).T, last, following)
+            steps = steps._replace(observations=raw, next_observations=following)
+        if self._vec_normalize_env is not None:
+            steps = steps._replace(rewards=self._raw_rewards(steps.rewards))
+        self._add(Rows(steps, *seen))
+
+    def _add(self, rows: Rows) -> None:
+        assert isinstance(self._source, LiveSource)
+        self._source.add(rows, self.num_timesteps)
+        if self._source.n_waiting >= self._most_waiting:
+            self._flush()
+
+    def _agent_obstacle(self) -> str | None:
+        return super()._agent_obstacle() or table_obstacle(self._network.encoder, self._estimand.target, self._actor)
+
+    def _longest_stretch(self) -> int:
+        return max(self._block_rows // self.n_envs, 1)
+
+    def _agent(self) -> Agent:
+        agent, shape = self._table_agent, (self._longest_stretch(), self.n_envs)
+        if agent is None or (agent.policy, agent.shape) != (self._actor, shape):
+            features = self._mdp_states[0] if self._mdp_states else None
+            agent = TableAgent(self._actor, self._network.encoder, features, self._streams["acting"], shape)
+        self._table_agent = agent
+        return agent.begin(self._boundary.starts)
+
+    def _rates_ahead(self, n_steps: int) -> np.ndarray:
+        """The loop only records. Rates are read when a block is applied."""
+        return np.zeros((n_steps, 0))
+
+    def _after_stretch(self, stretch: Stretch) -> None:
+        assert self._table_agent is not None and isinstance(self._source, LiveSource)
+        if len(stretch.rewards):
+            steps = self._table_agent.steps(stretch.rewards, stretch.endings, self._boundary.has_masks)
+            self._add(Rows(steps, steps.observations, steps.next_observations))
+
+    def _diverged(self) -> ValueError:
+        """The loop stops only if the table has no action, and then the policy itself says why."""
+        assert self._table_agent is not None
+        observations, masks = self._table_agent.present()
+        self._actor(observations, masks)
+        return ValueError(
+            f"At step {self.num_timesteps + self.n_envs} the observation {observations} is not exactly a state's "
+            "features, so the policy table has no row for it. Give every environment the same features."
+        )
+
+    def _flush(self) -> None:
+        source = self._source
+        if source is None or not source.n_waiting or self._flushing:
+            return
+        self._flushing = True
+        try:
+            self._refresh()
+            recipe = Recipe(self._engine.policy, self._estimand, self._streams["target"])
+            if isinstance(source, LiveSource):
+                self._apply(source.take(recipe))
+            else:
+                self._apply_log(source, recipe)
+        finally:
+            self._flushing = False
+            source.discard()
+
+    def _apply_log(self, source: LogSource, recipe: Recipe) -> None:
+        reading = self._block_rows, self.num_timesteps, partial(as_seen, self), self._rule_name is None
+        try:
+            while source.n_waiting:
+                self._apply(source.take(recipe, *reading))
+        finally:
+            self.num_timesteps -= source.n_waiting
+            if source.generator is None:
+                self._log_position = len(source.log), source.position
+
+    def _apply(self, due: Due) -> None:
+        progress = np.maximum(1 - due.clock / self._total_timesteps, 0)
+        rates = aux_rates = rates_at("learning_rate", self.learning_rate, progress, self._n_updates)
+        if self.aux_learning_rate is not None:
+            aux_rates = rates_at("aux_learning_rate", self.aux_learning_rate, progress, self._n_updates)
+        rule, radius = checked_step(self.step_rule, self.projection_radius)
+        kappa = float(getattr(self, "aux_regularization", 0))
+        settings = Settings(due.first, rates, aux_rates, rule, radius, kappa, self._n_updates)
+        n_applied = self._engine.update(due.block, due.steps, settings)
+        self._n_updates += n_applied
+        if n_applied < len(rates):
+            raise DivergenceError(
+                f"{type(self).__name__} diverged at step {due.clock[n_applied] + 1}, and stopped before its weights "
+                f"overflowed. {self._divergence_advice}"
+            )

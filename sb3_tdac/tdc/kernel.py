@@ -17,8 +17,9 @@ from sb3_tdac.kernels.layout import ADJOINT, OUTPUT, CompiledNetwork, Unsupporte
 from sb3_tdac.kernels.network import forward, gradient
 from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import apply_step, dot, project
-from sb3_tdac.tdc.engine import Block, Engine, Settings
-from sb3_tdac.tdc.parts import Parts
+from sb3_tdac.tdc.block import Block
+from sb3_tdac.tdc.policies import ValuePolicy
+from sb3_tdac.tdc.reference import Engine, Settings
 from tdac_envs.compiler.jit import CompileError, Kernel, helper
 
 RULES = ("TD", "TDC", "GTD2", "TDRC")
@@ -62,24 +63,24 @@ class CompiledEngine(Engine):
 
     def __init__(
         self,
-        parts: Parts,
+        policy: ValuePolicy,
         state: LearnerState,
         sums: ndarray,
         rule_name: str,
         successor: Callable[[CompileError], Engine],
     ) -> None:
-        super().__init__(parts, state, sums)
+        super().__init__(policy, state, sums)
         self._successor = successor
-        rule, network = RULES.index(rule_name), CompiledNetwork(parts.network, 2, parts.sizes)
+        rule, network = RULES.index(rule_name), CompiledNetwork(policy.network, 2, policy.sizes)
         if rule in (TDC, GTD2) and network.layers["norm_epsilon"].any():
             raise Unsupported("the kernels have no Hessian of LayerNorm")
-        aux = CompiledNetwork(self.aux, 1, parts.sizes) if rule == TDRC else network
+        aux = CompiledNetwork(self.aux, 1, policy.sizes) if rule == TDRC else network
         omega = (aux.flat if rule == TDRC else FlatWeights(self.aux)).vector.numpy()
         squares, aux_squares = (tensor.numpy() for tensor in self.squares)
         self._groups = (
             Learnt(network.layers, network.weights, network.work, squares, np.zeros_like(squares)),
             Learnt(aux.layers, omega, aux.work, aux_squares, np.zeros_like(omega)),
-            Book(rule, np.zeros_like(omega), *parts.normalizer.arrays(), sums),
+            Book(rule, np.zeros_like(omega), *policy.normalizer.arrays(), sums),
         )
 
     def update(self, block: Block, steps: Steps, settings: Settings) -> int:

@@ -16,7 +16,6 @@ from sb3_tdac.core.errors import warn
 from sb3_tdac.core.networks import Network, Spiral, hidden_sizes, mlp
 from sb3_tdac.core.spaces import Batch, centre_and_radius, map_batch
 from sb3_tdac.sb3.policy import EncodingPolicy
-from sb3_tdac.tdc.parts import Parts
 
 AUX_WIDTHS = (64, 64)
 INPUT_GAIN = 0.3  # under LayerNorm: a faster first layer finds the sharp edges of a value function
@@ -52,10 +51,10 @@ class ValuePolicy(EncodingPolicy):
             action_values=action_values, value_net_class=value_net_class, value_net_kwargs=value_net_kwargs
         )
         self.action_values = action_values
-        self._has_heads = action_values and isinstance(action_space, spaces.Discrete)
-        self._n_heads = spaces.flatdim(action_space) if self._has_heads else 1
+        self.has_heads = action_values and isinstance(action_space, spaces.Discrete)
+        self._n_heads = spaces.flatdim(action_space) if self.has_heads else 1
         self._action_encoder = Encoder(action_space)
-        self._n_extras = self._action_encoder.size if action_values and not self._has_heads else 0
+        self._n_extras = self._action_encoder.size if action_values and not self.has_heads else 0
         self.network = (
             value_net_class(observation_space, **value_net_kwargs or {}) if value_net_class else self._build()
         )
@@ -69,11 +68,14 @@ class ValuePolicy(EncodingPolicy):
         normalises = self._arguments["normalize_observations"] or self._arguments["reward_unit"]
         return self.network if self._arguments["value_net_class"] and not normalises else _ValueNet(self)
 
-    def parts(self) -> Parts:
-        """What an engine works on."""
-        sizes = self.encoder.size + self._n_extras, self._n_heads
-        readers = self._extras_and_heads, self._values
-        return Parts(self.network, self.normalizer, self.encoder, self.action_values, self._has_heads, sizes, *readers)
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """
+        The numbers of the network's inputs, extras included, and of its outputs.
+
+        :meta private:
+        """
+        return self.encoder.size + self._n_extras, self._n_heads
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "value_net":
@@ -86,7 +88,7 @@ class ValuePolicy(EncodingPolicy):
     def forward(self, obs: PyTorchObs, *extras: Tensor) -> Tensor:
         """Values of shape ``(n,)``, or ``(n, n_actions)`` for the values of Discrete actions."""
         outputs = self._outputs(self.network, self._encode(obs), *extras) * self.normalizer.scale
-        return outputs if self._has_heads else outputs[:, 0]
+        return outputs if self.has_heads else outputs[:, 0]
 
     def predict_values(self, obs: PyTorchObs) -> Tensor:
         """State values of shape ``(n, 1)``, as in A2C."""
@@ -119,17 +121,26 @@ class ValuePolicy(EncodingPolicy):
             )
         return outputs.reshape(len(encoded), self._n_heads)
 
-    def _values(self, network: Callable[..., Tensor], encoded: Tensor, extras: Tensor, heads: Tensor) -> Tensor:
-        """In the network's own units."""
+    def row_values(self, network: Callable[..., Tensor], encoded: Tensor, extras: Tensor, heads: Tensor) -> Tensor:
+        """
+        ``heads . network(encoded, extras)`` for a network of this layout, in its own units.
+
+        :meta private:
+        """
         return (self._outputs(network, encoded, extras) * heads.to(self.dtype)).sum(1)
 
-    def _extras_and_heads(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How a batch of actions enters the network."""
+    def action_inputs(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """
+        The extras and heads of a batch of actions. State values have one output and no extras. Action values have an
+        output for each Discrete action, and ``heads`` is the action one-hot; any other action is an extra input.
+
+        :meta private:
+        """
         none, one = np.zeros((len(actions), 0)), np.ones((len(actions), 1))
         if not self.action_values:
             return none, one
         encoded = self._encode_actions(actions)
-        return (none, encoded) if self._has_heads else (encoded, one)
+        return (none, encoded) if self.has_heads else (encoded, one)
 
     def _encode_actions(self, actions: np.ndarray) -> np.ndarray:
         """One-hot, or scaled to [-1, 1]."""
@@ -150,7 +161,7 @@ class _ValueNet(nn.Module):
         encoded = policy.encoder.tensor(map_batch(partial(torch.as_tensor, device=weights.device), observations))
         inputs = policy.encoder.split(policy.normalizer(encoded).to(weights.dtype))
         outputs = self.network(inputs, *extras) * policy.normalizer.scale
-        return outputs if policy.parts().has_heads else outputs.reshape(-1)
+        return outputs if policy.has_heads else outputs.reshape(-1)
 
     def _register(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         warn(

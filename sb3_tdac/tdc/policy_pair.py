@@ -3,13 +3,12 @@
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_tdac.policies.policy import BoundPolicy, FixedPolicy
+from sb3_tdac.policies.policy import TABLES, BoundPolicy, FixedPolicy, as_fixed, own_spaces
+from sb3_tdac.sb3.migrations import FunctionOfBatch
 
-_TABLES = (np.ndarray, list, tuple, torch.Tensor)
 _SAME = "target_policy"  # what a file holds for a behaviour policy that is the target
 
 
@@ -24,10 +23,12 @@ class Given(NamedTuple):
         """:param other: Is returned if it is the same policy, which a model that may have learnt since is not."""
         if other is not None and policy is other.shown and not isinstance(policy, BaseAlgorithm):
             return other
+        if isinstance(policy, FunctionOfBatch):
+            policy = FixedPolicy(policy.function)
         if policy is None or isinstance(policy, FixedPolicy):
             return cls(policy, policy)
-        fixed = FixedPolicy(policy)
-        if isinstance(policy, _TABLES):
+        fixed = as_fixed(policy)
+        if isinstance(policy, TABLES):
             policy = np.array(np.asarray(policy), np.float64)
             policy.flags.writeable = False
         return cls(policy, fixed)
@@ -70,8 +71,8 @@ class PolicyPair(NamedTuple):
         tables = [source for source in sources if isinstance(source, np.ndarray) and source.ndim == 2]
         if tables and has_numbered_states:
             return spaces.Discrete(tables[0].shape[0]), spaces.Discrete(tables[0].shape[1])
-        known: dict[str, Any] = next((source["arguments"] for source in sources if isinstance(source, dict)), {})
-        return known.get("observation_space"), known.get("action_space")
+        known = [own_spaces(given.fixed) for given in self if given.fixed]
+        return next((pair for pair in known if pair[0] is not None), (None, None))
 
 
 def is_saved_as_target(behavior: Any) -> bool:

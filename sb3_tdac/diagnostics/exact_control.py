@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from sb3_tdac.core.spaces import as_tensors
-from sb3_tdac.diagnostics.actor_critic import ActorCritic
+from sb3_tdac.diagnostics.actor_critic import Networks, check_jacobian_size
 from sb3_tdac.diagnostics.decisions import Decisions, td_error_moments
-from sb3_tdac.diagnostics.finite import check_jacobian_size
 from tdac_envs import FiniteMDP
 from tdac_envs.chains import stationary
 
@@ -23,7 +22,7 @@ class ExactControl:
     :ivar mu: The long-run share of the decisions that are made in each state.
     """
 
-    def __init__(self, agent: ActorCritic, mdp: FiniteMDP, observations: np.ndarray, masks: np.ndarray | None) -> None:
+    def __init__(self, agent: Networks, mdp: FiniteMDP, observations: np.ndarray, masks: np.ndarray | None) -> None:
         check_jacobian_size(mdp.n_states, agent)
         self.agent, self.mdp, self.observations = agent, mdp, observations
         self.masks = masks if agent.takes_masks else None
