@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from scipy import stats
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.distributions import Categorical
 
+from helpers import Toy
 from sb3_tdac import (
     STAC,
+    TDAC,
     FixedPolicy,
     Transitions,
     evaluate_average_reward,
@@ -23,6 +26,7 @@ from sb3_tdac import (
     simulate_policies,
 )
 from sb3_tdac.comparison.task import make_task
+from sb3_tdac.policies.policy import BoundPolicy
 
 pytestmark = pytest.mark.filterwarnings("ignore::sb3_tdac.RunWarning")
 
@@ -196,3 +200,19 @@ def test_a_model_and_its_frozen_copy_see_alike_with_or_without_the_wrapper():
         for env in (wrapped, "Pendulum-v1")
     ]
     assert means == pytest.approx([means[0]] * 4, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "space", [spaces.Box(0, 50, (2,)), spaces.Box(0, 6, (1,), np.int64), spaces.Discrete(3)], ids=str
+)
+def test_tdac_is_a_policy_like_any_other(space):
+    model = TDAC("MlpPolicy", Toy(action_space=space, ends=5, terminates=True), seed=0).learn(20)
+    point = np.zeros((4000, 2), np.float32)
+    bound = BoundPolicy(model, model.observation_space, space, None)
+    drawn, own = bound.act(point, np.random.default_rng(0)), model.predict(point)[0]
+    assert stats.wasserstein_distance(drawn.ravel(), own.ravel()) < 0.08 * own.std()
+    if space.dtype == np.int64:
+        actions, counts = np.unique(own.reshape(-1, 1), axis=0, return_counts=True)
+        assert np.exp(bound(point[: len(counts)]).log_prob(actions)) == pytest.approx(counts / 4000, abs=0.03)
+    report = simulate_policies(lambda: Toy(action_space=space, ends=5, terminates=True), {"it": model}, n_steps=50)
+    assert str(report).startswith("Reward per episode")

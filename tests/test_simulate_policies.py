@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_tdac import STAC, FixedPolicy, simulate_policies
 from sb3_tdac.core.goal import Goal
 from sb3_tdac.evaluation.runners import EnvRunner
-from sb3_tdac.kernels.scenarios import Scenarios
+from sb3_tdac.kernels.scenarios import CHANGES, Scenarios
 from sb3_tdac.policies.players import Constant
 from tdac_envs import CompiledEnv
 
@@ -125,8 +125,8 @@ def test_both_loops_give_the_same_totals(name, settings, rule):
     for player in map(runner.player, (model, rule, Constant(np.zeros(1)))):
         assert player.chooser is not None
         for scenarios in Scenarios(5, 3, 250, True, 50), Scenarios(5, 3, 70, False):
-            compiled, chooser, player.chooser = runner.run(player, scenarios).totals, player.chooser, None
-            assert runner.run(player, scenarios).totals == pytest.approx(compiled, rel=1e-3)
+            compiled, chooser, player.chooser = runner.run(player, scenarios).totals[:, :CHANGES], player.chooser, None
+            assert runner.run(player, scenarios).totals[:, :CHANGES] == pytest.approx(compiled, rel=1e-3)
             player.chooser = chooser
 
 

@@ -15,6 +15,7 @@ from sb3_tdac.core.errors import check_choice, check_count, warn
 from sb3_tdac.core.goal import EPISODE, STEP, Goal
 from sb3_tdac.evaluation.runners import EnvRunner, VectorRunner
 from sb3_tdac.evaluation.runners import make as make_one
+from sb3_tdac.evaluation.verdicts import AUTO
 from sb3_tdac.kernels.scenarios import CUT, Scenarios
 from sb3_tdac.policies.players import RandomPlayer
 from sb3_tdac.sb3.wrapping import NO_LIMIT
@@ -57,16 +58,16 @@ class Task:
 
     def score(self, model: Any, env: VecEnv, seed: int) -> Measured:
         """Deterministic, allowed actions and raw rewards, on starts that depend only on the run's seed."""
-        runner = VectorRunner(
-            env, Goal(EPISODE if self.metric == "return" else STEP) if self.goal is None else self.goal
-        )
+        runner = VectorRunner(env, self.goal or Goal())
         player = runner.player(model, holds_to_masks=False)
         key = EVALUATION_SEED + SEED_SPACING * seed
         if self.metric == "return":
             score = runner.run(player, Scenarios(key, self.eval_episodes, NO_LIMIT, False))
+            value = score._replace(goal=Goal(EPISODE)).reward.value
         else:
             score = runner.run_on(player, self.eval_steps, 1, key)
-        return Measured(score.reward.value, score.numbers() if runner.goal.names else {})
+            value = score.reward.value
+        return Measured(value, score.numbers() if runner.goal.names else {})
 
 
 def make_task(
@@ -85,8 +86,9 @@ def make_task(
         solver = _solver(probe.unwrapped)
         has_limit = probe.spec is not None and probe.spec.max_episode_steps is not None
         if goal is not None:
-            metric = _metric(goal.per)
             _try_out(probe, goal, 1)  # One step shows a name that ``info`` lacks, before any run has started.
+        if goal is not None and per != AUTO:
+            metric = _metric(goal.per)
         elif metric == "auto":
             metric = (
                 "return"
@@ -112,8 +114,10 @@ def _metric(per: str) -> str:
 
 
 def _goal(metric: str, per: str | None, limits: Any) -> Goal | None:
-    if per is None and limits is None:
+    if per in (None, AUTO) and limits is None:
         return None
+    if per == AUTO:  # The metric then follows the task, and the limits stay per step.
+        return Goal.checked(STEP, limits)
     goal = Goal.checked(per if per is not None else EPISODE if metric == "return" else STEP, limits)
     if metric not in ("auto", _metric(goal.per)):
         raise ValueError(f"metric is {metric!r} and per is {per!r}, which are different scores. Leave out metric.")
@@ -122,7 +126,7 @@ def _goal(metric: str, per: str | None, limits: Any) -> Goal | None:
 
 def _try_out(env: gym.Env, goal: Goal, n_steps: int) -> bool:
     """Whether an episode of random actions ends within these steps."""
-    runner = EnvRunner(env, goal, shows_info=False)
+    runner = EnvRunner(env, goal, shown=())
     return not runner.run(RandomPlayer(env.action_space), Scenarios(0, 1, n_steps, False)).count(CUT)
 
 

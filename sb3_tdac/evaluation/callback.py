@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,10 +12,11 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 
 from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_count
-from sb3_tdac.core.goal import STEP, Goal
-from sb3_tdac.evaluation.comparing import N_LONG_RUNS, find_horizon
+from sb3_tdac.core.goal import EPISODE, STEP, Goal
+from sb3_tdac.evaluation.comparing import LONG_EPISODE, N_LONG_RUNS, find_horizon
 from sb3_tdac.evaluation.runners import Runner, runner_for
 from sb3_tdac.evaluation.simulate import goal_of
+from sb3_tdac.evaluation.verdicts import AutoGoal
 from sb3_tdac.kernels.scenarios import TERMINATIONS, Scenarios
 from sb3_tdac.policies.players import Player
 from sb3_tdac.sb3.periodic import PeriodicCallback, check_separate
@@ -62,25 +64,32 @@ class AverageRewardEvalCallback(PeriodicCallback):
         self.deterministic = deterministic
         self.best_model_save_path = best_model_save_path
         self.best_mean_reward = -float("inf")
-        Goal.checked(STEP if per is None else per, limits)
+        goal_of([], per, limits)
         self.per = per
         self.limits = limits
-        self._plan: tuple[Goal, Scenarios] | None = None
+        self._scenarios: Scenarios | None = None
+        self._has_terminated = False
+        self._best_goal: Goal | None = None
         self._best_rank: tuple[float, ...] = ()
 
     def _measure(self) -> dict[str, float]:
         check_separate(self.eval_env, self.model.env)
         goal = goal_of([self.model], self.per, self.limits)
         idling = self._idling()
+        if goal.per == EPISODE and self._scenarios and self._scenarios.is_endless:
+            self._scenarios = None
         runner = runner_for(self.eval_env, goal)
         player = runner.player(self.model, self.deterministic, holds_to_masks=False)
         with torch.random.fork_rng(devices=[], enabled=not self.deterministic):  # PPO samples from the global one.
-            if self._plan is None or self._plan[0] != goal:
-                self._plan = goal, self._scenarios(runner, player)
-                self._best_rank = ()
-            score = runner.run(
-                player, self._plan[1]._replace(fine_below=float(idling.low), prize_above=float(idling.high))
-            )
+            scenarios = self._scenarios = self._scenarios or self._plan(runner, player)
+            score = runner.run(player, scenarios._replace(fine_below=float(idling.low), prize_above=float(idling.high)))
+        self._has_terminated |= score.count(TERMINATIONS) > 0
+        if isinstance(goal, AutoGoal) and self._has_terminated and not scenarios.is_endless:
+            goal = replace(goal, per=EPISODE)
+            score = score._replace(goal=goal)
+        if goal != self._best_goal:  # Scores under another goal cannot be compared with this one.
+            self._best_goal = goal
+            self._best_rank = ()
         per_step = score.per_step(idling).value
         value = per_step if goal.per == STEP else score.reward.value
         # Meeting the limits comes first, and then doing so surely.
@@ -94,10 +103,10 @@ class AverageRewardEvalCallback(PeriodicCallback):
         numbers = {f"eval/{name}": means.get(name, math.nan) for name in score.names if name != goal.duration}
         return {**numbers, "eval/reward_per_step": per_step, f"eval/reward_per_{goal.per}": value}
 
-    def _scenarios(self, runner: Runner, player: Player) -> Scenarios:
+    def _plan(self, runner: Runner, player: Player) -> Scenarios:
         """They are fixed by the first checkpoint, so that all meet the same."""
         n_steps = self.n_steps or (_PYTHON_STEPS if player.chooser is None else _COMPILED_STEPS)
-        horizon = find_horizon(runner, [player], n_steps)
+        horizon = find_horizon(runner, {"model": player}, n_steps, n_probed=min(n_steps, LONG_EPISODE))
         length = 1.0
         if not horizon.is_endless:
             pilot = runner.run(player, horizon.first_steps(0, n_steps // 10 + 1))

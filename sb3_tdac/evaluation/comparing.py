@@ -1,45 +1,60 @@
-"""Running several policies on the same scenarios until the budget is spent, and what their scores then show."""
+"""
+Running several policies on the same scenarios, so that the comparison is fair on any environment.
+
+Each policy has an environment of its own, so none inherits what another left behind, and data that moves on at each
+reset moves alike for all. They take turns in blocks of scenarios, in a random order, so whatever they still share
+favours none. Each block counts as one observation.
+"""
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sb3_tdac.core.errors import Doubt, warn
-from sb3_tdac.core.goal import EPISODE, STEP
-from sb3_tdac.evaluation.report import Heading, Report, progress
-from sb3_tdac.evaluation.runners import Runner
-from sb3_tdac.evaluation.scores import Score
-from sb3_tdac.evaluation.verdicts import ALPHA, VERDICTS, Finding, Row, blaming, broken_limits, judge
-from sb3_tdac.kernels.scenarios import CLIPPED, CUT, EPISODES, STEPS, TERMINATIONS, Scenarios
+from sb3_tdac.core.goal import EPISODE, Goal
+from sb3_tdac.evaluation.evidence import EARLY_ALPHA, FEWEST_SCENARIOS, Block, Outcomes
+from sb3_tdac.evaluation.report import Report, progress
+from sb3_tdac.evaluation.runners import EnvRunner, Maker, OutOfTime, Runner, make
+from sb3_tdac.evaluation.verdicts import ALPHA, blaming
+from sb3_tdac.kernels.scenarios import CUT, Scenarios
 from sb3_tdac.policies.players import Player
 
-N_LONG_RUNS = 16  # in a round
-WARM_UP = 5  # The first of this many parts of a long run is not counted.
+COMPILED_STEPS, PYTHON_STEPS = 4_000_000, 250_000  # of each policy, by default
 LONG_EPISODE = 10_000  # steps; an episode may always last this long
+N_LONG_RUNS = 16  # in a round
+ROUNDS = 1 / 16, 3 / 16, 3 / 4  # the shares of the budget that go to ever longer runs
+WARM_UP = 5  # The first of this many parts of a long run is not counted.
+BLOCK_SHARE = 1 / 64  # of the episodes so far, that the next block has
+REPEATED = Scenarios(0, 1, 200, False)  # in which all the environments must treat the baseline alike
+PROBING, REPEATING = 1 / 3, 1 / 10  # the most that these take of the seconds
+LONGEST_PROBE = 20.0  # seconds, under a small budget of steps
 TIMED = 0.01  # seconds
-SHARES = 1 / 16, 3 / 16, 3 / 4  # of the budget, in each round
-EARLY_ALPHA = ALPHA / 20  # the part of the chance of a wrong verdict that goes to stopping before the last round
-FEWEST_TO_STOP = 30  # scenarios
-DRIFT_ALPHA = 0.002  # the chance of calling a settled policy unsettled
-TERMINATING = (
-    "Episodes terminate, and the reward per step takes no account of how long they last. To compare whole episodes' "
-    "returns, pass per='episode'."
-)
 
-Round = Mapping[str, Score]
+
+class Budget(NamedTuple):
+    """
+    :param n_steps: Of each policy. With ``None`` it is the default, and the run may stop once the verdicts are clear.
+    :param seconds: For all together.
+    """
+
+    n_steps: int | None
+    seconds: float
 
 
 class Horizon(NamedTuple):
     """
     :param is_endless: Whether the task is scored by long runs. If not, it is by whole episodes.
     :param longest: The steps after which an episode is cut off.
+    :param is_known: False if the time ran out before an episode had ended or had lasted ``LONG_EPISODE`` steps.
     """
 
     is_endless: bool
     longest: int
+    is_known: bool = True
 
     def scenarios(self, key: int, n_steps: int, episode_length: float, n_runs: int = N_LONG_RUNS) -> Scenarios:
         """About this many steps, and the same scenarios for any policy."""
@@ -53,18 +68,33 @@ class Horizon(NamedTuple):
         return self.scenarios(key, n_steps, 1, N_LONG_RUNS // 4)._replace(enough=n_steps)
 
 
-def find_horizon(runner: Runner, players: Iterable[Player], n_steps: int) -> Horizon:
-    """:param n_steps: That each policy is to take in all."""
+def find_horizon(
+    runner: Runner, players: Mapping[str, Player], n_steps: int, seconds: float = math.inf, n_probed: int = LONG_EPISODE
+) -> Horizon:
+    """
+    :param n_steps: That each policy is to take in all.
+    :param n_probed: The steps that an episode of the first player must outlast, for the task to count as endless.
+    """
     longest = max(n_steps // N_LONG_RUNS, LONG_EPISODE)
     is_per_episode = runner.goal.per == EPISODE
     if runner.time_limit <= longest or (is_per_episode and runner.has_time_limit):
         return Horizon(False, runner.time_limit)
-    probe = Scenarios(0, 1, longest if is_per_episode else min(n_steps, longest), False)
-    if any(not runner.run(player, probe).count(CUT) for player in players):
-        return Horizon(False, longest)
+    with runner.within(seconds):
+        for index, (name, player) in enumerate(players.items()):
+            length = longest if is_per_episode else min(n_steps // 2 + 1, longest)
+            if player.chooser is None:
+                length = min(length, LONG_EPISODE if is_per_episode else LONG_EPISODE // 5)
+            if index == 0:
+                length = max(length, n_probed)
+            try:
+                with blaming(name):
+                    if not runner.run(player, Scenarios(0, 1, length, False)).count(CUT):
+                        return Horizon(False, longest)
+            except OutOfTime:
+                return Horizon(not is_per_episode, longest, is_known=index > 0 and not is_per_episode)
     if is_per_episode:
         raise ValueError(
-            f"per is 'episode', but no episode ended in {longest:,} steps, so there is no return to compare. Use "
+            f"per is 'episode', but no episode ended in {LONG_EPISODE:,} steps, so there is no return to compare. Use "
             "per='step', or wrap the environment in a TimeLimit."
         )
     return Horizon(True, longest)
@@ -72,7 +102,7 @@ def find_horizon(runner: Runner, players: Iterable[Player], n_steps: int) -> Hor
 
 def seconds_per_step(runner: Runner, player: Player) -> float:
     runner.run(player, Scenarios(0, 1, 1, True))  # It may load a kernel.
-    n_steps = 8
+    n_steps = 4
     while True:
         began = time.perf_counter()
         runner.run(player, Scenarios(0, 1, n_steps, True))
@@ -81,116 +111,165 @@ def seconds_per_step(runner: Runner, player: Player) -> float:
         n_steps *= 3
 
 
-def affordable(n_steps: int, seconds: float, per_step: float) -> int:
-    """Halved until it fits, so that the machine's speed seldom changes a result."""
-    return max(n_steps >> max(math.ceil(math.log2(n_steps * per_step / seconds)), 0), 1)
-
-
 def new_key(generator: np.random.Generator) -> int:
     """Never the 0 of the probes."""
     return int(generator.integers(1, 2**63))
 
 
-def compare_players(
-    runner: Runner,
-    players: Mapping[str, Player],
-    baseline: str,
-    horizon: Horizon,
-    budget: int,
-    generator: np.random.Generator,
-    shown: bool = False,
-    may_stop: bool = True,
-) -> Report:
-    rounds: list[Round] = []
-    latest = _play(runner, players, horizon.first_steps(0, max(budget // 256, 1)))
-    with progress(shown, budget, "Simulating", " steps") as bar:
-        for share in SHARES:
-            length = max(score.episode_length for score in latest.values())
-            scenarios = horizon.scenarios(new_key(generator), round(share * budget), length)
-            rounds.append(latest := _play(runner, players, scenarios))
-            bar.update(round(share * budget))
-            if may_stop and len(rounds) == 2 and (rows := _early_verdicts(rounds, baseline, horizon)):
-                break
-        else:
-            rows = _judge(rounds, baseline, ALPHA - EARLY_ALPHA * may_stop, horizon)
-    if any(doubt.kind == "terminations" for doubt in rows[baseline].result.warnings):
-        warn(TERMINATING, "terminations")
-    whole = Score.joined([one[baseline] for one in rounds])
-    basis = f"{whole.count(EPISODES):,} episodes"
-    if horizon.is_endless:
-        basis = f"{len(whole.totals)} runs of up to {scenarios.length:,} steps, less the first fifth of each"
-    ending = "\nIt stopped early, since the verdicts were clear." if len(rounds) < len(SHARES) else ""
-    return Report(
-        rows, baseline, Heading(f"Reward per {runner.goal.per}", f"on the same scenarios: {basis}.{ending}", "steps")
+def too_short(what: str, seconds: float) -> Doubt:
+    return Doubt(
+        f"The time is too short {what}, so the verdict is 'unclear'. It would take {math.ceil(seconds):,} seconds or "
+        "more.",
+        "budget",
     )
 
 
-def _play(runner: Runner, players: Mapping[str, Player], scenarios: Scenarios) -> Round:
-    scores = {}
-    for name, player in players.items():
-        with blaming(name):
-            scores[name] = runner.run(player, scenarios)
-    return scores
+def compare_policies(
+    make_env: Maker,
+    goal: Goal,
+    policies: Mapping[str, Any],
+    baseline: str,
+    budget: Budget,
+    generator: np.random.Generator,
+    shown: bool = False,
+    horizon: Horizon | None = None,
+    was_trained_on: bool = False,
+) -> Report:
+    """
+    :param horizon: If it is known already.
+    :param was_trained_on: Whether the policies were trained on this simulator, so that one scenario proves nothing.
+    """
+    with ExitStack() as stack:
+        probe, *envs = (stack.enter_context(closing(make(make_env))) for _ in range(len(policies) + 1))
+        contest = _Contest(EnvRunner(probe, goal), envs, policies, baseline, budget, generator)
+        outcomes = contest.plan(horizon, was_trained_on)
+        with progress(shown, contest.n_steps, "Simulating", " steps") as bar:
+            report = contest.run(outcomes, bar)
+    for doubt in report[baseline].warnings:
+        if doubt.kind == "terminations":
+            warn(doubt, doubt.kind)
+    return report
 
 
-def _early_verdicts(rounds: list[Round], baseline: str, horizon: Horizon) -> dict[str, Row] | None:
-    rows = _judge(rounds, baseline, EARLY_ALPHA, horizon)
-    others = [row for name, row in rows.items() if name != baseline]
-    has_enough = sum(len(one[baseline].totals) for one in rounds) >= FEWEST_TO_STOP
-    return rows if others and has_enough and all(map(_is_settled, others)) else None
+class _Contest:
+    """:param probe: Serves to compile and time the policies, so that the other environments stay in step."""
 
+    horizon: Horizon
+    _swaps: bool
 
-def _is_settled(row: Row) -> bool:
-    """Whether more scenarios would change nothing."""
-    kinds = {doubt.kind for doubt in row.result.warnings}
-    is_clear = row.result.verdict != "unclear" or bool(kinds & {"limit", "endless_episodes"})
-    return is_clear and not kinds & {"near_limit", "unsettled"}
+    def __init__(
+        self,
+        probe: EnvRunner,
+        envs: list[Any],
+        policies: Mapping[str, Any],
+        baseline: str,
+        budget: Budget,
+        generator: np.random.Generator,
+    ) -> None:
+        self.probe = probe
+        self.baseline = baseline
+        self.budget = budget
+        self.generator = generator
+        self.players: dict[str, Player] = {}
+        for name, policy in policies.items():
+            with blaming(name):
+                self.players[name] = probe.player(policy)
+                probe.run(self.players[name], Scenarios(0, 1, 1, True))
+        self.runners = [EnvRunner(env, probe.goal, probe.names) for env in envs]
+        is_compiled = all(player.chooser is not None for player in self.players.values())
+        self.n_steps = budget.n_steps or (COMPILED_STEPS if is_compiled else PYTHON_STEPS)
+        self._end = time.perf_counter() + budget.seconds
 
+    def plan(self, horizon: Horizon | None, was_trained_on: bool) -> Outcomes:
+        seconds = self.budget.seconds
+        if seconds == math.inf and self.n_steps < LONG_EPISODE:
+            seconds = LONGEST_PROBE / PROBING
+        players = {self.baseline: self.players[self.baseline]} | self.players
+        self.horizon = horizon or find_horizon(self.probe, players, self.n_steps, PROBING * seconds)
+        self._swaps = not self._are_alike()
+        outcomes = Outcomes(list(self.players), self.baseline, self.probe.goal, self.horizon.is_endless, was_trained_on)
+        if not self.horizon.is_known:
+            needed = LONG_EPISODE * seconds_per_step(self.probe, players[self.baseline]) / PROBING
+            self._fall_short(outcomes, too_short("to see an episode end, or that none does", needed))
+        return outcomes
 
-def _judge(rounds: list[Round], baseline: str, alpha: float, horizon: Horizon) -> dict[str, Row]:
-    """:param rounds: Their scenarios are independent. Long runs grow longer, so a value that moves has not settled."""
-    shorter, last = rounds[-2:]
-    drifts = {name: list(_drift(shorter[name], last[name])) if horizon.is_endless else [] for name in last}
-    used = [last] if any(drifts.values()) else rounds
-    findings = {}
-    shared = []
-    for name in last:
-        score = Score.joined([one[name] for one in used])
-        warnings = [*broken_limits(score.number, score.goal, alpha), *_cuts(score), *drifts[name]]
-        is_void = (drifts[name] or drifts[baseline]) and _gain_shrinks(shorter, last, name, baseline)
-        findings[name] = Finding(
-            score.reward, warnings, list(_clipping(score)), score.numbers(), VERDICTS if is_void else ()
-        )
-        if score.count(TERMINATIONS) and score.goal.per == STEP:
-            shared = [Doubt(TERMINATING, "terminations")]
-    return judge(findings, baseline, shared, score.count(STEPS), alpha / max(len(findings) - 1, 1))
+    def _are_alike(self) -> bool:
+        """
+        Environments that drew something unseeded, such as their data, would each favour their own policy. Then the
+        policies swap them at random.
+        """
+        totals = []
+        for runner in self.runners:
+            with runner.within(REPEATING * self.budget.seconds / len(self.runners)), blaming(self.baseline):
+                try:
+                    totals.append(runner.run(self.players[self.baseline], REPEATED).totals.tobytes())
+                except OutOfTime:
+                    totals.append(b"")
+        return all(totals) and len(set(totals)) == 1
 
+    def _fall_short(self, outcomes: Outcomes, doubt: Doubt) -> None:
+        """The user is told at once, and once."""
+        if outcomes.shortfall is None:
+            outcomes.shortfall = doubt
+            warn(doubt, doubt.kind)
 
-def _cuts(score: Score) -> Iterator[Doubt]:
-    if score.goal.per == EPISODE and score.count(CUT):
-        yield Doubt(
-            f"{score.count(CUT):,} of its {score.count(EPISODES):,} episodes did not end and were cut off, so their "
-            "returns are not known. Wrap the environment in a TimeLimit.",
-            "endless_episodes",
-        )
+    def run(self, outcomes: Outcomes, bar: Any) -> Report:
+        may_stop = self.budget.n_steps is None
+        try:
+            for scenarios, is_early_look in self._long_runs() if self.horizon.is_endless else self._episodes(outcomes):
+                if may_stop and is_early_look and outcomes.are_clear():
+                    return outcomes.report(EARLY_ALPHA, "It stopped early, since the verdicts were clear.")
+                outcomes.add(self._play(scenarios))
+                bar.update(min(outcomes.n_steps, self.n_steps) - bar.n)
+        except OutOfTime:
+            if not outcomes.blocks:
+                needed = FEWEST_SCENARIOS * self.budget.seconds
+                self._fall_short(outcomes, too_short("for one scenario under each policy", needed))
+        return outcomes.report(ALPHA - EARLY_ALPHA if may_stop else ALPHA)
 
+    def _play(self, scenarios: Scenarios) -> Block:
+        names = list(self.players)
+        places = self.generator.permutation(len(names)) if self._swaps else range(len(names))
+        scores = {}
+        for index in self.generator.permutation(len(names)):
+            runner = self.runners[places[index]]
+            with blaming(names[index]), runner.within(self._seconds_left() + REPEATING * self.budget.seconds / 2):
+                scores[names[index]] = runner.run(self.players[names[index]], scenarios)
+        draws = np.any([runner.draws for runner in self.runners], axis=0)
+        return Block(scenarios, scores, *draws.tolist())
 
-def _drift(shorter: Score, longer: Score) -> Iterator[Doubt]:
-    if longer.reward.differs_from(shorter.reward, DRIFT_ALPHA):
-        yield Doubt(
-            f"Its value has not settled: it is {shorter.reward.value:.4g} in short runs, and {longer.reward.value:.4g} "
-            "in longer ones. Its state may be running away. If not, allow more steps or seconds.",
-            "unsettled",
-        )
+    def _seconds_left(self) -> float:
+        return self._end - time.perf_counter()
 
+    def _episodes(self, outcomes: Outcomes) -> Iterator[tuple[Scenarios, bool]]:
+        """Blocks, until the policy whose episodes are longest has had its steps, and whether to look before each."""
+        began = time.perf_counter()
+        n_run = 0
+        size = 1
+        has_looked = False
+        while size > 0:
+            is_early_look = not has_looked and outcomes.n_steps >= self.n_steps / 4
+            has_looked |= is_early_look
+            yield Scenarios(new_key(self.generator), size, self.horizon.longest, False), is_early_look
+            n_run += size
+            seconds_each = (time.perf_counter() - began) / n_run
+            n_wanted = max(math.ceil((self.n_steps / outcomes.n_steps - 1) * n_run), FEWEST_SCENARIOS - n_run)
+            n_affordable = self._seconds_left() / seconds_each
+            if n_run + n_affordable < FEWEST_SCENARIOS - 1:
+                needed = (FEWEST_SCENARIOS + 2) * seconds_each
+                self._fall_short(outcomes, too_short(f"for {FEWEST_SCENARIOS} episodes of each policy", needed))
+            size = int(min(max(n_run * BLOCK_SHARE, 1), n_wanted, n_affordable))
 
-def _gain_shrinks(shorter: Round, longer: Round, name: str, baseline: str) -> bool:
-    """A policy whose queue runs away is worse the longer it runs, and that verdict stands."""
-    before, now = (one[name].reward.minus(one[baseline].reward) for one in (shorter, longer))
-    return now.differs_from(before, DRIFT_ALPHA) and (now.value - before.value) * now.value < 0
-
-
-def _clipping(score: Score) -> Iterator[str]:
-    if score.count(CLIPPED):
-        share = score.count(CLIPPED) / score.count(STEPS)
-        yield f"{100 * share:.3g}% of its actions were outside the action space, and were clipped to it."
+    def _long_runs(self) -> Iterator[tuple[Scenarios, bool]]:
+        """The budget is halved until it fits, so that the machine's speed seldom changes a result."""
+        if self.budget.seconds < math.inf:
+            pace = sum(seconds_per_step(self.probe, player) for player in self.players.values())
+            while self.n_steps > N_LONG_RUNS and self.n_steps * pace > self._seconds_left():
+                self.n_steps //= 2
+        for share in ROUNDS:
+            length = math.ceil(share * self.n_steps / N_LONG_RUNS)
+            for index in range(N_LONG_RUNS):
+                # They differ a little in length, so that they do not all stop at one point of a cycle.
+                more = int(self.generator.integers(length // 8 + 1))
+                scenarios = Scenarios(new_key(self.generator), 1, length + more, True, length // WARM_UP)
+                yield scenarios, share == ROUNDS[-1] and index == 0

@@ -1,5 +1,6 @@
 """Policies' values, gains and verdicts, from any source, as a mapping, a table, a DataFrame and a plot."""
 
+import copy
 import math
 import os
 import sys
@@ -25,11 +26,13 @@ class Heading(NamedTuple):
     :param metric: What the values are, such as "Reward per step".
     :param basis: The rest of that sentence, and what they rest on.
     :param size: The title of the column of ``effective_rows``.
+    :param numbers_per: The unit of the further columns.
     """
 
     metric: str
     basis: str
     size: str = "effective rows"
+    numbers_per: str = "step"
 
 
 class Report(Mapping[str, Result]):
@@ -54,6 +57,12 @@ class Report(Mapping[str, Result]):
         self._by = by
         self.logged = rows[None].result if None in rows else None
         self.groups = dict(groups or {})
+
+    def with_remark(self, remark: str) -> "Report":
+        """:meta private:"""
+        report = copy.copy(self)
+        report._heading = self._heading._replace(basis=f"{self._heading.basis}\n{remark}")
+        return report
 
     def __getitem__(self, name: str) -> Result:
         return self._rows[name].result
@@ -104,6 +113,9 @@ class Report(Mapping[str, Result]):
                     notes.setdefault(f"Warning: {doubt}", {})["The data" if doubt.policy is None else str(name)] = None
             for text in texts:
                 notes.setdefault(text, {})[str(name)] = None
+        if columns := dict.fromkeys(name for row in self._rows.values() for name in row.numbers):
+            per = self._heading.numbers_per
+            notes[f"The mean per {per}." if per == "step" else f"The total per {per}."] = columns
         for text, names in notes.items():
             yield textwrap.fill(f"{', '.join(names)}: {text}", 100, subsequent_indent="  ")
 

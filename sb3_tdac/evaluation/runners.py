@@ -3,8 +3,9 @@
 import ctypes
 import math
 import random
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from numbers import Real
 from typing import Any
@@ -19,11 +20,11 @@ from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.record import TERMINATED
 from sb3_tdac.evaluation import choosers
-from sb3_tdac.evaluation.scores import Score
+from sb3_tdac.evaluation.scores import MOST_ROWS, Score
 from sb3_tdac.kernels import scenarios as kernel
-from sb3_tdac.kernels.scenarios import AGE, EPISODE, NUMBERS, SCENARIO, STEP, Scenarios, Stage
+from sb3_tdac.kernels.scenarios import AGE, EPISODE, FAILURES, NUMBERS, SCENARIO, STEP, Scenarios, Stage
 from sb3_tdac.policies.players import Constant, Player, RulePlayer, as_player
-from sb3_tdac.policies.rules import BadAction
+from sb3_tdac.policies.rules import GENERATORS, BadAction
 from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.sb3.compiled_loop import loop_obstacle
 from sb3_tdac.sb3.vec_env import LeanVecEnv, _checked_result, frozen_statistics
@@ -33,10 +34,11 @@ from tdac_envs.compiler.pointers import pin
 from tdac_envs.compiler.refusals import NotCompilable
 from tdac_envs.vectors import as_element
 
-MOST_ROWS = 1024  # of totals; further scenarios share them
 STRETCH = 20_000  # steps; machine code does not see Ctrl-C
 MOST_SHOWN = 6  # numbers of a Python environment's info, besides those that the goal names
 REHEARSAL = Scenarios(0, 4, 100, is_endless=True)  # in which a compiled rule must earn what it does in Python
+FAILED = "sb3_tdac.failed"  # the key of `info` by which a wrapper says that it cut off an episode after an error
+_COMPARED = [kernel.REWARD, kernel.EPISODES, kernel.CHECKSUM]
 _STARTS = np.array([False]), np.array([True])
 
 Maker = str | Callable[[], gym.Env]
@@ -57,6 +59,10 @@ def make(make_env: Maker) -> gym.Env:
     return env
 
 
+class OutOfTime(Exception):
+    """The scenarios were not finished within the time that the runner was given."""
+
+
 class Runner(ABC):
     """
     :ivar names: Of the numbers in ``info`` that the totals hold.
@@ -67,10 +73,20 @@ class Runner(ABC):
     vector: VecEnv
     names: tuple[str, ...]
     time_limit = NO_LIMIT
+    _deadline = math.inf
 
     @property
     def has_time_limit(self) -> bool:
         return self.time_limit < NO_LIMIT
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """A run in the block that goes on for longer raises ``OutOfTime``. One in machine code is not stopped."""
+        self._deadline = time.perf_counter() + seconds
+        try:
+            yield
+        finally:
+            self._deadline = math.inf
 
     def player(self, policy: Any, deterministic: bool = True, holds_to_masks: bool = True) -> Player:
         return as_player(policy, self.vector, deterministic, holds_to_masks)
@@ -94,7 +110,7 @@ class Runner(ABC):
 
 def runner_for(vector: VecEnv, goal: Goal) -> Runner:
     if isinstance(vector, DummyVecEnv) and type(vector) in (DummyVecEnv, LeanVecEnv) and vector.num_envs == 1:
-        return EnvRunner(vector.envs[0], goal, shows_info=False)
+        return EnvRunner(vector.envs[0], goal, shown=())
     return VectorRunner(vector, goal)
 
 
@@ -102,12 +118,13 @@ class EnvRunner(Runner):
     """
     Each episode has its own seed, and in a ``CompiledEnv`` each step, so all policies meet the same random numbers.
 
-    :param shows_info: Whether the totals also hold the first numbers of a Python environment's ``info``.
+    :param shown: The numbers of a Python environment's ``info`` to add up; by default the first that a step shows.
+    :ivar draws: Whether the environment has been seen to draw a random number in a reset, and in a step.
     :ivar head: ``ActionHead.components`` of the action space.
     :ivar stage: What the compiled loop works on, if it can run this environment.
     """
 
-    def __init__(self, env: gym.Env, goal: Goal, shows_info: bool = True) -> None:
+    def __init__(self, env: gym.Env, goal: Goal, shown: Sequence[str] | None = None) -> None:
         self.env = env
         self.goal = goal
         self.vector = LeanVecEnv(env)
@@ -120,18 +137,22 @@ class EnvRunner(Runner):
         self.time_limit = wrapping.clock()[1]
         self._core = wrapping.core
         self.stage: Any = None
+        self.draws = np.zeros(2, bool)
         with own_global_generators():
-            self._reset(seed=0)
-            shown = getattr(self._core, "_info_names", ())
-            if shows_info and not shown and loop_obstacle(self.vector):
+            if not loop_obstacle(self.vector):
+                self._reset(seed=0)
+                shown = ()
+            elif shown is None and not getattr(self._core, "_info_names", ()):
                 shown = self._names_in_one_step()
-        self.names = tuple(dict.fromkeys((*shown, *goal.names)))
+        self.names = tuple(dict.fromkeys((*getattr(self._core, "_info_names", ()), *(shown or ()), *goal.names)))
         if not loop_obstacle(self.vector, goal.names):
             with suppress(CompileError):
                 self.stage = self._build_stage()
 
     def player(self, policy: Any, deterministic: bool = True, holds_to_masks: bool = True) -> Player:
         """It also serves other runners on the same kind of environment."""
+        if isinstance(policy, Player):
+            return policy
         player = super().player(policy, deterministic, holds_to_masks)
         if self.stage is None:
             return player
@@ -143,10 +164,10 @@ class EnvRunner(Runner):
 
     def _agrees(self, player: Player, chooser: kernel.Chooser) -> bool:
         """Compiled code computes in float64, where a comparison with a float32 observation can turn out otherwise."""
-        in_python = self.run(player, REHEARSAL).totals
+        in_python = self.run(player, REHEARSAL).totals[:, _COMPARED]
         player.chooser = chooser
         try:
-            return np.allclose(self.run(player, REHEARSAL).totals, in_python, rtol=1e-4, equal_nan=True)
+            return np.allclose(self.run(player, REHEARSAL).totals[:, _COMPARED], in_python, rtol=1e-4)
         except ValueError:
             return False
         finally:
@@ -154,6 +175,7 @@ class EnvRunner(Runner):
 
     def _names_in_one_step(self) -> list[str]:
         try:
+            self._reset(seed=0)
             middle = self.player(Constant((self.head["low"] + self.head["high"]) // 2))
             info = _checked_result(self.env.step(middle.act(None, self._masks(), _STARTS[True])[0]))[4]
         except Misfit:  # The first run will say so.
@@ -165,7 +187,7 @@ class EnvRunner(Runner):
         state = np.ctypeslib.as_array((ctypes.c_uint64 * 5).from_address(bits.ctypes.state_address))
         assert state[:4].tolist() == bits.state["state"]["state"].tolist()
         self._generator = self._core.np_random = np.random.Generator(bits)
-        self._reseed = kernel.reseed.entry_point(state, 0, 0, 0, 0)
+        state[3] = 1  # The counter, by which draws are noticed.
         encoder = Encoder(self.env.observation_space, False)
         floors = [0 if name == self.goal.duration else -LARGEST_SINGLE for name in self.names]
         sizes = self._check_masks.sizes if self.has_masks else np.zeros(0, np.int64)
@@ -173,6 +195,7 @@ class EnvRunner(Runner):
             stage = Stage(
                 simulator=simulator,
                 generator_state=state,
+                draws=self.draws,
                 columns=encoder.columns(),
                 mask_sizes=sizes,
                 head=self.head,
@@ -183,6 +206,7 @@ class EnvRunner(Runner):
                 position=np.zeros(5, np.int64),
             )
             pinned = pin(stage)
+        self._reseed = kernel.reseed.entry_point(pinned, 0, 0, 0, 0)
         idle = choosers.of_constant(self.head["low"], pinned)
         self._run = kernel.run.entry_point(pinned, idle, REHEARSAL, 0, np.zeros((1, 1)), 0)
         return pinned
@@ -230,18 +254,29 @@ class EnvRunner(Runner):
 
     def _run_in_python(self, totals: np.ndarray, player: Player, scenarios: Scenarios, at: list[int]) -> None:
         while not kernel.is_finished(scenarios, at):
-            scenario = at[SCENARIO]
-            row = [0.0] * totals.shape[1]
-            while at[SCENARIO] == scenario:
-                if at[AGE] == 0:
-                    observation = self._restart(player, scenarios.key, at)
-                action = player.act(self._check.one(observation), self._masks(), _STARTS[at[AGE] == 0])[0]
-                if self.stage:
-                    self._reseed(self.stage.group.generator_state, scenarios.key, scenario, at[EPISODE], at[AGE] + 1)
-                observation, reward, terminated, truncated, info = _checked_result(self.env.step(action))
-                numbers = self._numbers(info) if self.names else ()
-                kernel.enter(scenarios, at, row, reward, numbers, player.n_clipped, terminated, terminated or truncated)
-            totals[scenario % len(totals)] += row
+            row = totals[at[SCENARIO] % len(totals)]
+            row += self._run_episode(player, scenarios, at)
+
+    def _run_episode(self, player: Player, scenarios: Scenarios, at: list[int]) -> list[float]:
+        """Its totals. It ends with its scenario at the latest."""
+        row = [0.0] * (NUMBERS + len(self.names))
+        observation = self._restart(player, scenarios.key, at)
+        is_watched = self.stage is None and not self.draws[1]
+        before = self._generator_states() if is_watched else None
+        while True:
+            if time.perf_counter() > self._deadline:
+                raise OutOfTime
+            action = player.act(self._check.one(observation), self._masks(), _STARTS[at[AGE] == 0])[0]
+            if self.stage:
+                self._reseed(self.stage, scenarios.key, at[SCENARIO], at[EPISODE], at[AGE] + 1)
+            observation, reward, terminated, truncated, info = _checked_result(self.env.step(action))
+            numbers = self._numbers(info) if self.names else ()
+            kernel.enter(scenarios, at, row, reward, numbers, player.n_clipped, terminated, terminated or truncated)
+            if at[AGE] == 0:
+                break
+        row[FAILURES] = FAILED in info
+        self.draws[1] |= is_watched and self._generator_states() != before
+        return row
 
     def _restart(self, player: Player, key: int, at: list[int]) -> Any:
         """Some environments and rules draw from the global generators, so those are seeded too."""
@@ -250,10 +285,22 @@ class EnvRunner(Runner):
             np.random.seed(seeds[1])
             random.seed(seeds[2])
             player.seed(seeds[3])
-        if self.stage is None:
+        if self.stage:
+            self._reseed(self.stage, key, at[SCENARIO], at[EPISODE], 0)
+            return self._reset(None)
+        if self.draws.any():
             return self._reset(seeds[0])
-        self._reseed(self.stage.group.generator_state, key, at[SCENARIO], at[EPISODE], 0)
-        return self._reset(None)
+        undrawn = [_state_of(np.random), _state_of(random), _state_of(np.random.default_rng(seeds[0]))]
+        observation = self._reset(seeds[0])
+        if self._core.np_random_seed != seeds[0]:  # It ignores the seed, so only the global generators can tell.
+            undrawn.pop()
+        self.draws[0] = self._generator_states()[: len(undrawn)] != undrawn
+        return observation
+
+    def _generator_states(self) -> list[Any]:
+        """Of the global generators, Gymnasium's, and any other that the environment holds."""
+        own = [value for value in vars(self._core).values() if isinstance(value, GENERATORS)]
+        return list(map(_state_of, [np.random, random, self._core.np_random, *own]))
 
     def _reset(self, seed: int | None) -> Any:
         result = self.env.reset(seed=seed)
@@ -317,6 +364,16 @@ class VectorRunner(Runner):
                 terminated = endings[i] == TERMINATED
                 kernel.enter(scenarios, positions[i], rows[i], rewards[i], numbers, 0, terminated, endings[i] > 0)
         return np.array(rows)
+
+
+def _state_of(generator: Any) -> Any:
+    """Something that a draw changes. The modules ``random`` and ``numpy.random`` stand for their global generators."""
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    _, key, *position = generator.get_state()
+    return key.tobytes(), position
 
 
 @contextmanager

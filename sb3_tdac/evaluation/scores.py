@@ -8,8 +8,10 @@ import numpy as np
 from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.goal import EPISODE, STEP, Goal
 from sb3_tdac.evaluation.intervals.units import Noise, noise_of
-from sb3_tdac.evaluation.verdicts import ALPHA, ROUNDING, is_over
-from sb3_tdac.kernels.scenarios import CUT, EPISODES, FINED, NUMBERS, PRIZED, REWARD, STEPS, TERMINATIONS
+from sb3_tdac.evaluation.verdicts import ALPHA, ROUNDING, AutoGoal, is_over, unit_of_limits
+from sb3_tdac.kernels.scenarios import CUT, EPISODES, FAILURES, FINED, NUMBERS, PRIZED, REWARD, STEPS, TERMINATIONS
+
+MOST_ROWS = 1024  # of totals; further scenarios share them
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Score(NamedTuple):
 
     @property
     def reward(self) -> Mean:
-        return self._mean(REWARD)
+        return self._mean(REWARD, self.goal.per)
 
     @property
     def episode_length(self) -> float:
@@ -95,11 +97,11 @@ class Score(NamedTuple):
         return Mean.of(rewards + idling.pay * idle, steps + idle, steps)
 
     def number(self, name: str) -> Mean:
-        return self._mean(NUMBERS + self.names.index(name))
+        return self._mean(NUMBERS + self.names.index(name), unit_of_limits(self.goal))
 
     def numbers(self) -> dict[str, float]:
-        """The mean of each named number that every step had."""
-        means = (self.totals[:, NUMBERS:].sum(0) / self._spans().sum()).tolist()
+        """The total of each named number that every step had, per the unit of the limits."""
+        means = (self.totals[:, NUMBERS:].sum(0) / self._spans(unit_of_limits(self.goal)).sum()).tolist()
         pairs = zip(self.names, means, strict=True)
         return {name: mean for name, mean in pairs if np.isfinite(mean) and name != self.goal.duration}
 
@@ -114,16 +116,20 @@ class Score(NamedTuple):
 
     def rank(self, alpha: float = ALPHA) -> tuple[float, ...]:
         """Larger is better: ending its episodes, then meeting the limits, then the value, and last the return."""
+        is_whole = self.totals[:, FAILURES] == 0
+        if is_whole.any() and not is_whole.all():  # A scenario in which the simulator failed says nothing.
+            return self._replace(totals=self.totals[is_whole]).rank(alpha)
         n_episodes = max(self.count(EPISODES), 1)
         unfinished = self.count(CUT) / n_episodes if self.goal.per == EPISODE else 0
-        value = float(f"{self.reward.value:.9g}")
+        # Until episodes terminate they are equally long, so their returns rank them as the reward per step does.
+        by_return = isinstance(self.goal, AutoGoal) and self.count(EPISODES) >= len(self.totals)
+        value = float(f"{self._mean(REWARD, EPISODE if by_return else self.goal.per).value:.9g}")
         return -unfinished, -self.excess(alpha), value, float(self.totals[:, REWARD].sum()) / n_episodes
 
-    def _mean(self, column: int) -> Mean:
-        return Mean.of(self.totals[:, column], self._spans(), self.totals[:, STEPS])
+    def _mean(self, column: int, per: str) -> Mean:
+        return Mean.of(self.totals[:, column], self._spans(per), self.totals[:, STEPS])
 
-    def _spans(self) -> np.ndarray:
-        per = self.goal.per
+    def _spans(self, per: str) -> np.ndarray:
         columns = {name: NUMBERS + place for place, name in enumerate(self.names)} | {STEP: STEPS, EPISODE: EPISODES}
         spans = self.totals[:, columns[per]]
         if not spans.sum() > 0:

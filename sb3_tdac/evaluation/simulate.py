@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +10,16 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_count, check_flag, check_range
-from sb3_tdac.core.goal import STEP, Goal
-from sb3_tdac.evaluation.comparing import affordable, compare_players, find_horizon, seconds_per_step
+from sb3_tdac.core.goal import EPISODE, STEP, Goal
+from sb3_tdac.evaluation.comparing import Budget, compare_policies
 from sb3_tdac.evaluation.report import Report
-from sb3_tdac.evaluation.runners import EnvRunner, Maker, VectorRunner, make
-from sb3_tdac.evaluation.verdicts import blaming, check_policies
+from sb3_tdac.evaluation.runners import Maker, VectorRunner
+from sb3_tdac.evaluation.verdicts import AUTO, AutoGoal, check_policies, unit_of_limits
 from sb3_tdac.logs.sampling import without_normalization
 from sb3_tdac.policies.players import is_fixed
 from sb3_tdac.sb3.vec_env import as_vec_env
 
-COMPILED_STEPS, PYTHON_STEPS = 4_000_000, 250_000
+DEFAULT_SECONDS = 60
 N_BATCHES = 10
 
 
@@ -72,47 +71,42 @@ def simulate_policies(
     limits: dict[str, float] | None = None,
     seed: int | None = 0,
     n_steps: int | None = None,
-    seconds: float = 60,
+    seconds: float | None = None,
     progress_bar: bool = True,
 ) -> Report:
     """
     Run each policy on the same scenarios, and say whether it is better than the baseline.
 
-    It stops after a quarter of its budget if the verdicts are very clear by then.
+    Each policy gets an environment of its own, and where episodes end, only whole ones count.
 
-    :param make_env: An id, or a function that makes one environment.
-    :param policies: By name: trained models, which take their deterministic actions, or functions from one observation
-        to one action. A function with a parameter ``action_masks`` gets the environment's.
+    :param make_env: An id, or a function that makes a new environment at each call.
+    :param policies: By name: trained models, which take their deterministic actions, functions from one observation to
+        one action, controllers with a memory, tables, or :class:`FixedPolicy` objects. A function with a parameter
+        ``action_masks`` or ``env`` gets the environment's masks, or the environment.
     :param baseline: The name of the policy that gains are measured against; by default the first.
-    :param per: What reward is counted per: ``"step"``, ``"episode"``, or the name of a duration in ``info``. By default
-        it is that of the STAC models among the policies, or else ``"step"``.
+    :param per: What reward is counted per: ``"step"``, ``"episode"``, the name of a duration in ``info``, or
+        ``"auto"``, which is an episode if any policy terminates one, and otherwise a step. By default it is that of
+        this package's models among the policies, or else ``"step"``.
     :param limits: For names in ``info``, the most that each may average per the same unit. A policy that may break one
-        is never ``"better"``. By default they are those of the STAC models.
+        is never ``"better"``. By default they are those of the models.
     :param seed: Seeds the scenarios.
-    :param n_steps: The budget of each policy: 4 million if all run in the compiled loop, and otherwise 250,000.
-    :param seconds: The budget is halved until it fits into about this time.
+    :param n_steps: The budget of each policy, which is spent in full. By default it is 4 million if all run in the
+        compiled loop, and otherwise 250,000, and the run stops after a quarter of that if the verdicts are very clear.
+    :param seconds: The most time to take; by default 60, or no limit if ``n_steps`` is given. If it is too short for a
+        verdict, a warning says what it would take.
     :param progress_bar: Whether a long call shows one, in a terminal or a notebook.
     :return: The same kind of report as :func:`evaluate_policies` gives, with the means of the numbers in ``info``.
     """
     check_policies(policies, baseline)
     goal = goal_of(policies.values(), per, limits)
     generator = np.random.default_rng(checked_seed(seed))
-    most = None if n_steps is None else check_count("n_steps", n_steps)
-    seconds = check_seconds(seconds)
+    budget = Budget(None, DEFAULT_SECONDS) if n_steps is None else Budget(check_count("n_steps", n_steps), math.inf)
+    if seconds is not None:
+        budget = budget._replace(seconds=check_seconds(seconds))
+    if baseline is None:
+        baseline = next(iter(policies))
     shown = check_flag("progress_bar", progress_bar)
-    with closing(make(make_env)) as env:
-        runner = EnvRunner(env, goal)
-        players = {}
-        per_step = 0.0
-        for name, policy in policies.items():
-            with blaming(name):
-                players[name] = runner.player(policy)
-                per_step += seconds_per_step(runner, players[name])
-        is_compiled = all(player.chooser is not None for player in players.values())
-        budget = affordable(most or (COMPILED_STEPS if is_compiled else PYTHON_STEPS), seconds, per_step)
-        horizon = find_horizon(runner, players.values(), budget)
-        first = next(iter(policies)) if baseline is None else baseline
-        return compare_players(runner, players, first, horizon, budget, generator, shown)
+    return compare_policies(make_env, goal, policies, baseline, budget, generator, shown)
 
 
 def checked_seed(seed: int | None) -> int | None:
@@ -127,14 +121,25 @@ def check_seconds(seconds: float) -> float:
 
 def goal_of(policies: Iterable[Any], per: str | None, limits: Any) -> Goal:
     """What is not given is that of our own models. A limit is per its model's unit, so it holds only under that."""
-    goals = [policy.goal for policy in policies if isinstance(getattr(policy, "goal", None), Goal)]
-    if per is None:
-        if len(units := {goal.per for goal in goals}) > 1:
+    goals = [
+        AutoGoal(EPISODE if policy.goal.per == EPISODE else STEP, policy.goal.limits)
+        if policy.per == AUTO
+        else policy.goal
+        for policy in policies
+        if isinstance(getattr(policy, "goal", None), Goal) and hasattr(policy, "per")
+    ]
+    units = {goal.per for goal in goals}
+    if per is None and any(isinstance(goal, AutoGoal) for goal in goals) and units <= {STEP, EPISODE}:
+        per = AUTO
+    elif per is None:
+        if len(units) > 1:
             raise ValueError(f"The models were trained per {sorted(units)}, so they share no measure. Pass per.")
         per = next(iter(units), STEP)
     if limits is None:
-        own = [goal.limits for goal in goals if goal.limits and goal.per == per]
+        own = [goal.limits for goal in goals if goal.limits and unit_of_limits(goal) == (STEP if per == AUTO else per)]
         if any(one != own[0] for one in own):
             raise ValueError(f"The models have different limits, {own}. Pass those to judge all by, or limits={{}}.")
         limits = next(iter(own), None)
+    if per == AUTO:
+        return AutoGoal.checked(EPISODE if EPISODE in units else STEP, limits)
     return Goal.checked(per, limits)

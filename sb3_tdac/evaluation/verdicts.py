@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Protocol, Self
 import scipy
 
 from sb3_tdac.core.errors import Doubt
-from sb3_tdac.core.goal import Goal
+from sb3_tdac.core.goal import STEP, Goal
 from sb3_tdac.evaluation.intervals.units import Noise
 
+AUTO = "auto"
 ALPHA = 0.05  # the chance of any wrong "better" or "worse" in a report
 POWER = 0.8  # the chance that the advised amount of data gives a verdict
 HOPELESS = 100  # times the data
@@ -19,7 +20,17 @@ ROUNDING = 1e-10  # of a value; a difference below it may come from the order of
 VERDICTS = "better", "worse"
 LIMIT_KINDS = "limit", "near_limit"
 # The verdicts that a kind of warning still allows. Any other kind makes the verdict "unclear".
-_ALLOWED = dict.fromkeys(LIMIT_KINDS, ("worse",)) | dict.fromkeys(("terminations", "unsettled"), VERDICTS)
+_ALLOWED = dict.fromkeys(LIMIT_KINDS, ("worse",)) | dict.fromkeys(
+    ("terminations", "unsettled", "one_scenario", "failures"), VERDICTS
+)
+
+
+class AutoGoal(Goal):
+    """That of ``per="auto"``. Its ``per`` is a step until an episode has terminated, and then an episode."""
+
+
+def unit_of_limits(goal: Goal) -> str:
+    return STEP if isinstance(goal, AutoGoal) else goal.per
 
 
 @dataclass(frozen=True)
@@ -109,7 +120,8 @@ def judge(
             shown = "better" if low > 0 else "worse"
             obstacles = [doubt for doubt in warnings if doubt.kind not in _ALLOWED]
             if obstacles or low <= 0 <= high:
-                notes = [_advice(difference, alpha, obstacles, n_steps), *notes]
+                if not any(doubt.kind in ("budget", "one_scenario") for doubt in warnings):  # They say what would help.
+                    notes = [_advice(difference, alpha, obstacles, n_steps), *notes]
             elif shown not in ruled_out and all(shown in _ALLOWED[doubt.kind] for doubt in warnings):
                 verdict = shown
         result = Result(measure.value, measure.interval(), *gain, verdict, measure.effective_rows, warnings)
@@ -126,7 +138,7 @@ def broken_limits(mean_of: Callable[[str], Measure], goal: Goal, alpha: float) -
     for name, limit in goal.limits.items():
         mean = mean_of(name)
         low, high = mean.interval(alpha)
-        fact = f"{name!r} averages {mean.value:.4g} per {goal.per} ({low:.4g} to {high:.4g})"
+        fact = f"{name!r} averages {mean.value:.4g} per {unit_of_limits(goal)} ({low:.4g} to {high:.4g})"
         if is_over(low, limit):
             yield Doubt(f"It breaks a limit: {fact}, which is {mean.value - limit:.3g} above {limit:g}.", "limit")
         elif is_over(high, limit):

@@ -15,8 +15,10 @@ from tdac_envs.compiler.simulator import advance, restart
 # Why the kernel returned.
 PAUSED, FINISHED, DIVERGED, BAD_MASK, BAD_ACTION, BAD_RESULT = range(6)
 # Columns of the totals. `CUT` counts the episodes that did not end, and `FINED` and `PRIZED` the terminations whose
-# reward lay beyond the scenarios' bounds. The named numbers begin at `NUMBERS`.
-REWARD, STEPS, EPISODES, TERMINATIONS, FINED, PRIZED, CUT, CLIPPED, NUMBERS = range(9)
+# reward lay beyond the scenarios' bounds. `CHECKSUM` tells one series of rewards from another, and `CHANGES` counts the
+# steps whose reward was not the `LAST` one. The named numbers begin at `NUMBERS`.
+REWARD, STEPS, EPISODES, TERMINATIONS, FINED, PRIZED, CUT, CLIPPED, FAILURES = range(9)
+CHECKSUM, CHANGES, LAST, NUMBERS = range(9, 13)
 # Entries of a position: the scenario, the steps taken in it, its episode, the steps in that, and those in all.
 SCENARIO, STEP, EPISODE, AGE, TAKEN = range(5)
 
@@ -45,6 +47,7 @@ class Scenarios(NamedTuple):
 class Stage(NamedTuple):
     """
     :param generator_state: The state of the simulator's generator, which is an SFC64.
+    :param draws: Whether the simulator has drawn from it in a reset, and in a step.
     :param head: ``ActionHead.components``.
     :param encoded: The observation as a network takes it. A policy reads it, or the simulator's, and ``mask``.
     :param action: What the policy chose last.
@@ -53,6 +56,7 @@ class Stage(NamedTuple):
 
     simulator: Any
     generator_state: ndarray
+    draws: ndarray
     columns: ndarray
     mask_sizes: ndarray
     head: ndarray
@@ -85,7 +89,7 @@ def run(stage: Stage, chooser: Chooser, scenarios: Scenarios, time_limit: int, t
         if at[STEP] == 0 and is_finished(scenarios, at):
             return FINISHED
         if at[AGE] == 0:
-            _reseed(stage.generator_state, scenarios.key, at[SCENARIO], at[EPISODE], at[AGE])
+            _reseed(stage, scenarios.key, at[SCENARIO], at[EPISODE], at[AGE])
             restart(simulator)
         if not _encode(stage.columns, simulator.observation, stage.encoded):
             return BAD_RESULT
@@ -106,7 +110,7 @@ def _take_step(stage: Stage, scenarios: Scenarios, time_limit: int, row: ndarray
     n_clipped = _hand_over(stage)
     if n_clipped < 0:
         return BAD_ACTION
-    _reseed(stage.generator_state, scenarios.key, at[SCENARIO], at[EPISODE], at[AGE] + 1)
+    _reseed(stage, scenarios.key, at[SCENARIO], at[EPISODE], at[AGE] + 1)
     reward, terminated = advance(simulator)
     stage.encoded[0] = reward  # where a message can find it
     if not abs(reward) <= LARGEST_SINGLE:
@@ -146,6 +150,10 @@ def enter(
             row[FINED] += terminated and reward < scenarios.fine_below
             row[PRIZED] += terminated and reward > scenarios.prize_above
             row[CUT] += not has_ended
+    if scenarios.warm_up == 0 or at[STEP] < 4 * scenarios.warm_up:  # which all long runs of a round reach
+        row[CHECKSUM] += reward / (at[STEP] + math.pi)
+        row[CHANGES] += reward != row[LAST]
+        row[LAST] = reward
     at[TAKEN] += 1
     at[STEP] = 0 if is_last else at[STEP] + 1
     at[AGE] = 0 if is_last or has_ended else at[AGE] + 1
@@ -174,11 +182,13 @@ def _hand_over(stage: Stage) -> int:
 
 
 @helper
-def _reseed(generator_state: ndarray, key: int, scenario: int, episode: int, age: int) -> None:
+def _reseed(stage: Stage, key: int, scenario: int, episode: int, age: int) -> None:
     """
     Each step has random numbers of its own, so two policies meet the same ones however many each has used. An SFC64's
     state is three words, a counter, and half a word that is left over.
     """
+    generator_state = stage.generator_state
+    stage.draws[0 if age == 1 else 1] |= generator_state[3] != 1
     word = _mix(_mix(_mix(_mix(np.uint64(key)) + np.uint64(scenario)) + np.uint64(episode)) + np.uint64(age))
     for i in range(3):
         generator_state[i] = word = _mix(word)
@@ -196,6 +206,6 @@ def _mix(word: Any) -> Any:
 
 
 @Kernel
-def reseed(generator_state: ndarray, key: int, scenario: int, episode: int, age: int) -> None:
+def reseed(stage: Stage, key: int, scenario: int, episode: int, age: int) -> None:
     """For the loop in Python."""
-    _reseed(generator_state, key, scenario, episode, age)
+    _reseed(stage, key, scenario, episode, age)

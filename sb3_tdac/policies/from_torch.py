@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import distributions as td
 
-from sb3_tdac.core.actions.distributions import GatedActions
+from sb3_tdac.core.actions.distributions import ActionDistribution, GatedActions
 from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
 from sb3_tdac.core.spaces import bounds, choices
 from sb3_tdac.policies.distributions import EDGE, Choices, Clipped, Distribution, Gated, certain, is_integer_box
@@ -126,6 +126,24 @@ class RoundedGaussian(Distribution):
             return inner + np.log(-np.expm1(outer - inner))
 
 
+class OwnAmounts(Distribution):
+    """The amounts of one of our own policies. Floats have a chance of being exactly 0, and so have no density."""
+
+    def __init__(self, space: spaces.Space, own: ActionDistribution) -> None:
+        self.own = own
+        self.has_density = is_integer_box(space)
+
+    def sample(self, uniform: np.ndarray) -> np.ndarray:
+        return _array(self.own.quantile(torch.as_tensor(uniform[:, :-1]))).reshape(len(uniform), -1)
+
+    def mode(self) -> np.ndarray:
+        actions = _array(self.own.mode())
+        return actions.reshape(len(actions), -1)
+
+    def log_prob(self, actions: np.ndarray) -> np.ndarray:
+        return _array(self.own.log_prob(torch.as_tensor(actions)))
+
+
 def _array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().cpu().double().numpy()
 
@@ -139,6 +157,8 @@ def as_distribution(result: Any, space: spaces.Space, n_rows: int) -> Distributi
         main = as_distribution(result.inner.distribution, space, n_rows)
         chance = result.logit.detach().sigmoid()
         return Gated(main, result.rest.cpu().numpy(), chance.cpu().numpy(), result.is_countable)
+    if isinstance(result, ActionDistribution):
+        return OwnAmounts(space, result)
     if isinstance(result, np.ndarray | torch.Tensor):
         actions = np.asarray(result)
         if actions.size != math.prod(shape):

@@ -181,6 +181,8 @@ class FrozenModel:
         policy: Any = self.policy
         if isinstance(policy, _MASKABLE):
             own: Any = policy.get_distribution(observations, action_masks=masks)
+            if hasattr(own, "amounts"):  # Its torch distribution is that of a draw before it becomes an amount.
+                return own
             return getattr(own, "distributions", None) or own.distribution
         if isinstance(policy, ActorCriticPolicy):
             return policy.get_distribution(observations).distribution

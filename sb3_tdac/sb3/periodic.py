@@ -16,7 +16,7 @@ class PeriodicCallback(BaseCallback):
     """
     Fires at the start and the end of every ``learn``, and in between as ``eval_freq`` says.
 
-    :ivar history: A list for each logged key, and for ``"timesteps"``.
+    :ivar history: A list for each logged key, and for ``"timesteps"``. A key that comes late begins with NaN.
     """
 
     def __init__(self, eval_freq: int | Iterable[int], verbose: int = 0) -> None:
@@ -55,8 +55,9 @@ class PeriodicCallback(BaseCallback):
     def _fire(self) -> None:
         timesteps = self.model.num_timesteps
         measured = self._measure()
+        n_before = len(self.history["timesteps"])
         for key, value in {"timesteps": timesteps, **measured}.items():
-            self.history.setdefault(key, []).append(value)
+            self.history.setdefault(key, [math.nan] * n_before).append(value)
         for key, value in measured.items():
             self.logger.record(key, value)
         self.logger.dump(timesteps)

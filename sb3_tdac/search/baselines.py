@@ -14,7 +14,7 @@ from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.errors import quiet
 from sb3_tdac.core.record import Steps
 from sb3_tdac.evaluation.comparing import new_key, seconds_per_step
-from sb3_tdac.evaluation.runners import EnvRunner, make
+from sb3_tdac.evaluation.runners import EnvRunner, OutOfTime, make
 from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.learning.cloning import FEWEST_ROWS
@@ -62,6 +62,7 @@ class ConstantSearch:
         self._is_whole = (head["is_whole"] + head["n_values"]) > 0
         self._ranks: dict[tuple[float, ...], tuple[float, ...]] = {}
         self._errors: list[Exception] = []
+        self._n_scored = 0
         end = time.perf_counter() + seconds
         for row in self._candidates():
             self._try(row)
@@ -76,7 +77,7 @@ class ConstantSearch:
 
     def describe(self) -> str:
         action = plain(ActionRows(self.runner.env.action_space).actions(self.best[None])[0])
-        note = f"The baseline is the constant action {action}, the best of {len(self._ranks)} that were tried."
+        note = f"The baseline is the constant action {action}, the best of {self._n_scored} that were tried."
         if self.runner.has_masks:
             note += " Where the mask forbids it, the nearest allowed action is taken."
         return note
@@ -87,6 +88,9 @@ class ConstantSearch:
         if (key := tuple(row.tolist())) not in self._ranks:
             try:
                 self._ranks[key] = self.runner.run(self.runner.player(Constant(row)), self.scenarios).rank()
+                self._n_scored += 1
+            except OutOfTime:
+                self._ranks[key] = (-np.inf,)
             except Exception as error:  # An extreme action may break the user's simulator.
                 self._ranks[key] = (-np.inf,)
                 self._errors.append(error)

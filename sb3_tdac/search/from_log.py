@@ -62,7 +62,7 @@ def from_log(
     switches = aim.switches() | {fitted.BOLD_ABOVE: data.values(fitted.REWARD, own).max()}
     make_env = partial(blueprint.switched(switches).make, aim.training_steps(simulator))
     task = SearchTask(make_env, aim.goal, None, _settings(simulator))
-    run = partial(search, seed=seed, n_workers=n_workers, shown=shown, settings=task.settings)
+    run = partial(search, seed=seed, n_workers=n_workers, shown=shown)
     found = _best(task, simulator, run, max(left, SEARCHING * seconds), aim, rng)
     if aim.gamma:
         found.model.gamma = aim.gamma
@@ -106,7 +106,7 @@ def _best(
     simple = SimplePolicies(task, simulator, seconds, rng, may_copy=not aim.gamma)
     fallback = simple.best
     left = max(seconds - (time.perf_counter() - began), SEARCHING * seconds)
-    found = run(task.make_env, task.goal, fallback and fallback.model, left, hints=aim.hints(simulator))
+    found = run(task._replace(baseline=fallback and fallback.model), left, hints=aim.hints(simulator))
     if fallback is None or not simple.winner([fallback, Entrant(found.model)]).name:
         return found
     return found.with_model(fallback.model, f"No run beat {fallback.name}. That is the model.")

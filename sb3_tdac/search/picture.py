@@ -10,11 +10,11 @@ from sb3_tdac.comparison.plots import COLOURS, new_figure
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.spaces import Batch, bounds
 from sb3_tdac.evaluation.comparing import seconds_per_step
-from sb3_tdac.evaluation.runners import EnvRunner, make
+from sb3_tdac.evaluation.runners import EnvRunner
 from sb3_tdac.evaluation.verdicts import Result
 from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.policies.players import Player
-from sb3_tdac.search.workers import SearchTask
+from sb3_tdac.search.workers import SearchTask, make_forgiving
 from tdac_envs.vectors import parts_of
 
 MOST_STEPS, MOST_SECONDS = 8000, 1.0  # for each policy
@@ -40,6 +40,7 @@ class _RecordingPlayer(Player):
     def act(self, observations: Batch, masks: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
         parts = observations.values() if isinstance(observations, dict) else [observations]
         self.seen.append(np.concatenate(list(map(np.ravel, parts)))[:MOST_NUMBERS].astype(float))
+        self.player.envs = self.envs
         actions = self.player.act(observations, masks, starts)
         self.taken.append(self.layout.rows(actions)[0])
         return actions
@@ -48,7 +49,7 @@ class _RecordingPlayer(Player):
 def draw(
     task: SearchTask, model: Any, result: Result, curve: np.ndarray, seconds: float, names: Sequence[str] | None
 ) -> Any:
-    with make(task.make_env) as env:
+    with make_forgiving(task.make_env, []) as env:
         runner = EnvRunner(env, task.goal)
         n_seen = len(bounds(env.observation_space)[0])
         labels = _labels(env.observation_space, env.action_space, names)
@@ -60,6 +61,10 @@ def draw(
         axes.set_xlabel(labels[seen], parse_math=False)
         axes.set_ylabel(labels[n_seen + chosen], parse_math=False)
     grid[0, 0].legend(frameon=False)
+    if np.isnan(result.gain):
+        grid[0, -1].remove()
+        figure.suptitle("The policy found has no verdict")
+        return figure
     _draw_gain(grid[0, -1], result, curve, seconds, task.goal.per)
     low, high = result.gain_interval
     figure.suptitle(

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_tdac.core.goal import EPISODE, STEP
@@ -53,6 +54,7 @@ class Phase:
         else:
             model.set_env(env)
             model.set_random_seed(self.seed)
+        model.set_logger(Logger(None, []))  # SB3's default one makes a temporary folder at every `learn`.
         if self.imitates:
             model.imitate(baseline, TEACHER_STEPS)
         for name, factor in self.factors.items():

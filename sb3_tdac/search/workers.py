@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, wait
 from contextlib import contextmanager, suppress
@@ -17,19 +18,24 @@ import torch
 from tqdm.auto import tqdm
 
 from sb3_tdac.comparison.runner import LocalProcesses
+from sb3_tdac.core.checks import ObservationCheck
 from sb3_tdac.core.errors import quiet
 from sb3_tdac.core.goal import STEP, Goal
-from sb3_tdac.evaluation.runners import EnvRunner, Maker, make, own_global_generators
+from sb3_tdac.evaluation.runners import FAILED, EnvRunner, Maker, make, own_global_generators
 from sb3_tdac.evaluation.scores import Score
+from sb3_tdac.evaluation.verdicts import AutoGoal
 from sb3_tdac.kernels.scenarios import Scenarios
+from sb3_tdac.sb3.vec_env import _checked_result
+from sb3_tdac.sb3.wrapping import Wrapping
 from sb3_tdac.search.recipes import Phase, Recipe
 from sb3_tdac.stac import STAC
 from tdac_envs.stdlib import ignoring_warnings
 
 FIRST_CHUNK = 10  # steps, before the speed is known
 MOST_LIVE = 3  # models that a worker keeps ready to go on
-
 GLANCE = 0.02  # seconds
+MOST_FAILURES, FAILURE_SPAN = 5, 500  # A simulator that fails so often within so many steps is taken to be broken.
+WORTH_SAVING = 1000  # steps of a run that then failed
 
 
 class SearchTask(NamedTuple):
@@ -42,52 +48,125 @@ class SearchTask(NamedTuple):
 
     def default(self) -> Phase:
         settings = dict(self.settings)
-        if self.goal.per != STEP:
+        if self.goal.per != STEP and not (isinstance(self.goal, AutoGoal) and self.goal.limits):  # Those are per step.
             settings["per"] = self.goal.per
         if self.goal.limits:
             settings["limits"] = self.goal.limits
         return Phase("the defaults", settings=settings)
 
 
+class Forgiving(gym.Wrapper):
+    """
+    Cuts off an episode in which the simulator raises or returns no numbers, as a time limit would, if that is rare.
+
+    :param failures: Gets a description of each.
+    """
+
+    def __init__(self, env: gym.Env, failures: list[str]) -> None:
+        super().__init__(env)
+        self._failures = failures
+        self._check = ObservationCheck(env.observation_space)
+        self._n_steps = 0
+        self._failed_at: deque[int] = deque(maxlen=MOST_FAILURES)
+        self._last: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        """A rule that asks for ``env`` finds the attributes of the user's own."""
+        if name.startswith("_") or name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def reset(self, **arguments: Any) -> Any:
+        while True:
+            try:
+                return self.env.reset(**arguments)
+            except Exception as error:  # The user's code may raise anything.
+                self._forgive(error)
+
+    def step(self, action: Any) -> Any:
+        self._n_steps += 1
+        try:
+            result = _checked_result(self.env.step(action))
+            self._check.one(result[0])
+        except Exception as error:
+            self._forgive(error)
+            observation, reward, _, _, info = self._last
+            return observation, reward, False, True, {**info, FAILED: True}
+        self._last = result
+        return result
+
+    def _forgive(self, error: Exception) -> None:
+        self._failed_at.append(self._n_steps)
+        is_frequent = len(self._failed_at) == MOST_FAILURES and self._n_steps - self._failed_at[0] < FAILURE_SPAN
+        if is_frequent or (self._last is None and self._n_steps):
+            raise error
+        self._failures.append(named(error))
+
+
+def make_forgiving(make_env: Maker, failures: list[str]) -> gym.Env:
+    """One that can run in the compiled loop is left as it is."""
+    env = make(make_env)
+    return Forgiving(env, failures) if Wrapping(env).obstacle() else env
+
+
+def named(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error!s:.300}"
+
+
 @dataclass(frozen=True, eq=False)
-class Checkpoint:
+class Trained:
     """
     :param saved: The model's zip file.
-    :param score: On the scenarios that all checkpoints share.
-    :param n_new: The steps since the checkpoint before.
+    :param n_new: The steps since it was last saved.
+    :param failures: Those of the simulator that were forgiven meanwhile.
     """
 
     recipe: Recipe
     saved: bytes
-    score: Score
     n_new: int
+    failures: list[str]
+    has_ended_an_episode: bool
 
     def load(self, env: gym.Env | None = None) -> STAC:
         return STAC.load(io.BytesIO(self.saved), env, device="cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint(Trained):
+    """:param score: On the scenarios that all checkpoints share."""
+
+    score: Score
 
 
 class Assignment(NamedTuple):
     """
     :param phase: To begin, unless it changes nothing and the worker still has the parent's model in mid-run.
     :param seconds: For all of it, with the scoring.
+    :param scenarios: With ``None`` it is not scored.
     """
 
     parent: Checkpoint | None
     phase: Phase
     seconds: float
-    scenarios: Scenarios
+    scenarios: Scenarios | None
     most_steps: int = sys.maxsize
 
 
 class Worker:
-    """Making one compiles all that it needs, and raises whatever is wrong with the task."""
+    """
+    Making one compiles all that it needs, and raises whatever is wrong with the task.
+
+    :ivar rescued: The longest run that an error or Ctrl-C stopped before it was scored.
+    """
 
     def __init__(self, task: SearchTask) -> None:
         self.task = task
-        self.runner = EnvRunner(make(task.make_env), task.goal)
+        self.rescued: Trained | None = None
+        self._failures: list[str] = []
+        self.runner = EnvRunner(make_forgiving(task.make_env, self._failures), task.goal)
         self._live: dict[tuple[int, int], STAC] = {}
         self._overhead = 0.0
-        env = make(task.make_env)
+        env = make_forgiving(task.make_env, self._failures)
         if env.unwrapped is self.runner.env.unwrapped:
             raise ValueError(
                 "make_env returned the same environment twice, so scoring would disturb training. Make a new one in "
@@ -97,40 +176,60 @@ class Worker:
             self.untrained = task.default().begin(None, env, None).learn(2)
         self.runner.run(self.runner.player(self.untrained), Scenarios(0, 1, 1, True))
 
-    def train(self, assignment: Assignment) -> Checkpoint:
+    def train(self, assignment: Assignment) -> Trained:
         end = time.perf_counter() + max(assignment.seconds - self._overhead, assignment.seconds / 2)
         with quiet(), ignoring_warnings():  # Warnings guess at what the scores measure.
             model, recipe = self._resume(assignment)
+            first = model.num_timesteps
             try:
-                n_new = _learn_until(model, end, assignment.most_steps)
-                recipe = (*recipe[:-1], replace(recipe[-1], n_steps=recipe[-1].n_steps + n_new))
+                _learn_until(model, end, first + assignment.most_steps)
                 began = time.perf_counter()
-                file = io.BytesIO()
-                model.save(file)
-                score = self.runner.run(self.runner.player(model), assignment.scenarios)
-            except BaseException:
-                model.env.close()  # type: ignore[union-attr]
+                trained = self._saved(model, recipe, first)
+                if assignment.scenarios:
+                    trained = Checkpoint(**vars(trained), score=self._score(model, assignment.scenarios))
+            except BaseException as error:
+                least = WORTH_SAVING if isinstance(error, Exception) else 0
+                if model.num_timesteps - first > max(least, self.rescued.n_new if self.rescued else 0):
+                    self.rescued = self._saved(model, recipe, first)
+                _close(model.env)
                 raise
         self._overhead = time.perf_counter() - began
-        self._live[_place(recipe)] = model
+        self._live[_place(trained.recipe)] = model
         while len(self._live) > MOST_LIVE:
-            self._live.pop(next(iter(self._live))).env.close()  # type: ignore[union-attr]
-        return Checkpoint(recipe, file.getvalue(), score, n_new)
+            _close(self._live.pop(next(iter(self._live))).env)
+        return trained
 
     def score(self, checkpoint: Checkpoint, scenarios: Scenarios) -> Score:
-        return self.runner.run(self.runner.player(checkpoint.load()), scenarios)
+        return self._score(checkpoint.load(), scenarios)
+
+    def _score(self, model: STAC, scenarios: Scenarios) -> Score:
+        return self.runner.run(self.runner.player(model), scenarios)
+
+    def _saved(self, model: STAC, recipe: Recipe, first: int) -> Trained:
+        n_new = model.num_timesteps - first
+        file = io.BytesIO()
+        model.save(file)
+        failures = self._failures.copy()
+        self._failures.clear()
+        recipe = (*recipe[:-1], replace(recipe[-1], n_steps=recipe[-1].n_steps + n_new))
+        return Trained(recipe, file.getvalue(), n_new, failures, len(model.ep_info_buffer or ()) > len(failures))
 
     def close(self) -> None:
         for env in (self.runner.env, *(model.env for model in self._live.values())):
-            env.close()  # type: ignore[union-attr]
+            _close(env)
 
     def _resume(self, assignment: Assignment) -> tuple[STAC, Recipe]:
         before = assignment.parent.recipe if assignment.parent else ()
         if before and not assignment.phase.factors and _place(before) in self._live:
             return self._live.pop(_place(before)), before
         parent = assignment.parent.load() if assignment.parent else None
-        model = assignment.phase.begin(parent, make(self.task.make_env), self.task.baseline)
+        model = assignment.phase.begin(parent, make_forgiving(self.task.make_env, self._failures), self.task.baseline)
         return model, (*before, assignment.phase)
+
+
+def _close(env: Any) -> None:
+    with suppress(Exception):  # A simulator that has broken may fail here too, which must not cost the result.
+        env.close()
 
 
 def _place(recipe: Recipe) -> tuple[int, int]:
@@ -138,17 +237,16 @@ def _place(recipe: Recipe) -> tuple[int, int]:
     return recipe[-1].seed, recipe[-1].n_steps
 
 
-def _learn_until(model: STAC, end: float, most_steps: int) -> int:
+def _learn_until(model: STAC, end: float, last_step: int) -> None:
     n_steps = FIRST_CHUNK
-    first = model.num_timesteps
     while True:
         began = time.perf_counter()
         model.learn(n_steps, log_interval=None, reset_num_timesteps=False)
         now = time.perf_counter()
         n_steps = min(int(n_steps * (end - now) / (now - began)) // FIRST_CHUNK * FIRST_CHUNK, 30 * n_steps)
-        n_steps = min(n_steps, first + most_steps - model.num_timesteps)
+        n_steps = min(n_steps, last_step - model.num_timesteps)
         if n_steps <= 0 or end - now < 0.01:
-            return model.num_timesteps - first
+            return
 
 
 @contextmanager
@@ -189,7 +287,13 @@ def start(packed: bytes) -> None:
 
 
 def serve(method: str, *arguments: Any) -> Any:
-    return getattr(_own[0], method)(*arguments)
+    """``None`` in a process that has not been started. loky replaces one that has grown much."""
+    return getattr(_own[0], method)(*arguments) if _own else None
+
+
+def restart(packed: bytes, method: str, *arguments: Any) -> Any:
+    start(packed)
+    return serve(method, *arguments)
 
 
 class Core:
@@ -217,7 +321,8 @@ class RemoteCore(Core):
 
     def call(self, method: str, *arguments: Any) -> Any:
         try:
-            return self._pool.submit(serve, method, *arguments).result()
+            answer = self._pool.submit(serve, method, *arguments).result()
+            return answer or self._pool.submit(restart, self._task, method, *arguments).result()
         except BrokenExecutor:
             self.started = self._pool.submit(start, self._task)
             raise
@@ -249,6 +354,11 @@ class Cores:
     def fault(self) -> BaseException | None:
         """Why some cores could not be used."""
         return next(filter(None, (self._fault, *(core.fault for core in self.remote))), None)
+
+    @property
+    def n_hung(self) -> int:
+        """The processes that have not answered, though :meth:`each` has waited for them."""
+        return sum(core.thread is not None and core.thread.is_alive() for core in self.remote)
 
     def count(self, only_ready: bool = True) -> int:
         return 1 + sum(core.fault is None and (core.started.done() or not only_ready) for core in self.remote)
