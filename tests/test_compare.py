@@ -14,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from helpers import ROOT, SKEWED, UNIFORM, Each, Toy
-from sb3_tdac import STAC, FixedPolicy, compare
+from sb3_tdac import STAC, TDAC, FixedPolicy, compare
 from sb3_tdac.callbacks import GradientNormCallback
 from sb3_tdac.cli import main
 from sb3_tdac.comparison.compare import time_to
@@ -84,6 +84,11 @@ def test_a_policy_of_any_form_is_scored_and_told_from_another(run):
     for other in {"model": model.learn(100)}, {"table": UNIFORM}:
         with pytest.raises(ValueError, match="other settings"):
             run("tdac/Garnet-v0", other, seeds=1)
+
+
+def test_tdac_is_known_by_name_and_is_given_the_goal(run, tmp_path):
+    (one,) = run("CartPole-v1", {"tdac": {"backend": "torch"}}, seeds=1, per="step").runs
+    assert one.status == "ok" and TDAC.load(tmp_path / "models/tdac/seed-0/model.zip").per == "step"
 
 
 def test_stac_trains_on_whole_number_actions(run):

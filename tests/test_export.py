@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch import nn
 
 from helpers import DOUBLE, ROOT, SMALL, Toy, same_state, state
-from sb3_tdac import STAC
+from sb3_tdac import STAC, TDAC
 from sb3_tdac.stac import MlpPolicy
 from test_stac_masks import KINDS, Guarded, is_allowed, random_mask
 from test_stac_mixed_actions import SPACES, Mixed
@@ -243,3 +243,22 @@ def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ImportError, match="extra 'onnx'"):
         STAC("MlpPolicy", Toy()).export(tmp_path / "policy.onnx")
+
+
+@pytest.mark.parametrize("algo", [STAC, TDAC])
+@pytest.mark.parametrize("actions", [spaces.Box(0, 9, (2,)), spaces.Box(-2, 9, (2,), int), spaces.Discrete(4, start=1)])
+def test_a_plain_file_has_only_float32_and_acts_as_predict_does(algo, actions, tmp_path):
+    model = algo("MlpPolicy", Toy(action_space=actions), seed=0, backend="torch").learn(10)
+    model.policy.actor.layers[-1].weight.data.normal_(0, 0.2, generator=torch.Generator().manual_seed(0))
+    model.export(path := str(tmp_path / "plain.onnx"), opset=13, plain=True)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    types = {one.type.tensor_type.elem_type for one in graph.value_info} | {one.data_type for one in graph.initializer}
+    assert types <= {onnx.TensorProto.FLOAT, onnx.TensorProto.INT64}  # Shapes are whole numbers.
+    seen = np.random.default_rng(0).uniform(-1, 1, (50, 2)).astype(np.float32)
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"observations": seen})
+    assert np.allclose(found, model.predict(seen, deterministic=True)[0], atol=1e-4) and np.ptp(found) > 0
+
+
+def test_a_plain_file_holds_no_history(tmp_path):
+    with pytest.raises(ValueError, match="Leave out plain"):
+        STAC("MlpPolicy", Toy(), history=1).export(tmp_path / "plain.onnx", plain=True)

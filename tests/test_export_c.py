@@ -7,13 +7,14 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from helpers import DOUBLE, ROOT, SMALL, Toy
-from sb3_tdac import STAC
+from sb3_tdac import STAC, TDAC
 from test_export import CASES, IMAGE
 from test_own_loop import reload
 from test_stac_masks import KINDS, Guarded, is_allowed, random_mask
@@ -108,6 +109,18 @@ def test_every_kind_of_observation_and_action(task, history, hold, tmp_path):
     kind, *both = TASKS[task]
     model = reload(trained(kind(*both), history=history, action_repeat=hold))
     assert_agree(Compiled(model, tmp_path, "-O2" if task == "dict" else "-O0"), both[0])
+
+
+@pytest.mark.parametrize(
+    "actions",
+    [spaces.Box(np.float32([-2, 0, 3]), np.float32([5, 900, 4])), spaces.Box(0, 50, (2,), np.int64), SPACES[1]],
+)
+def test_tdacs_amounts_on_their_logarithmic_scale(actions, tmp_path):
+    env = Toy(action_space=actions) if isinstance(actions, spaces.Box) else Mixed(spaces.Box(-1, 1, (2,)), actions)
+    model = TDAC("MlpPolicy", env, seed=0, history=1, backend="torch").learn(30)
+    model.policy.actor.layers[-1].weight.data.normal_(0, 0.1, generator=torch.Generator().manual_seed(0))
+    assert_agree(Compiled(model, tmp_path), model.observation_space)
+    model.export(tmp_path / "amounts.onnx", 13)  # It holds the file to predict.
 
 
 @KINDS

@@ -83,10 +83,10 @@ def compare(
     :param target: A score, to report the steps and seconds that it takes.
     :param metric: ``"return"`` or ``"reward_per_step"``. ``"auto"`` takes the latter if the task never ends or knows
         its optimum.
-    :param per: In place of ``metric``: ``"step"``, ``"episode"``, or the name of a duration in ``info``. STAC is given
-        it, and every algorithm is scored by it.
-    :param limits: For names in ``info``, the most that each may average per the same unit. STAC is given them, and the
-        table says how many runs of each algorithm met them.
+    :param per: In place of ``metric``: ``"step"``, ``"episode"``, or the name of a duration in ``info``. STAC and TDAC
+        are given it, and every algorithm is scored by it.
+    :param limits: For names in ``info``, the most that each may average per the same unit. STAC and TDAC get them, and
+        the table says how many runs of each algorithm met them.
     :param evaluations: How many times to evaluate each run, besides at the start.
     :param eval_episodes: Episodes in an evaluation of the return.
     :param eval_steps: Steps in an evaluation of the reward per step.

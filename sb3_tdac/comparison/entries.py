@@ -25,7 +25,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
-from sb3_tdac import stac, tdc
+from sb3_tdac import stac, tdac, tdc
 from sb3_tdac.comparison.task import SEED_SPACING, Task
 from sb3_tdac.core.errors import DivergenceError, RunWarning, check_count, check_flag, warn
 from sb3_tdac.policies.players import is_fixed, is_model
@@ -34,7 +34,7 @@ from tdac_envs.stdlib import ignoring_warnings, signature
 
 ALGORITHMS = {
     name.lower(): value
-    for package in (stable_baselines3, sb3_contrib, stac, tdc)
+    for package in (stable_baselines3, sb3_contrib, stac, tdac, tdc)
     for name, value in vars(package).items()
     if isinstance(value, type) and issubclass(value, BaseAlgorithm) and value is not tdc.PolicyEvaluation
 }

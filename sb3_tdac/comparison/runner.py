@@ -30,6 +30,7 @@ from tqdm import tqdm
 from sb3_tdac.comparison.fingerprint import Fingerprint, list_changes
 from sb3_tdac.core.errors import DivergenceError, check_count, warn
 from sb3_tdac.core.files import atomic_write, check_format, check_writable, remove_abandoned
+from tdac_envs.stdlib import dumps
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
@@ -109,7 +110,7 @@ def run_jobs(
             check_writable(folder)
             remove_abandoned(folder)
         waiting = [path for path in by_path if not _is_finished(path, settings[path])]
-        futures = {pool.submit(_execute, cloudpickle.dumps(by_path[at].work), by_path[at].seed): at for at in waiting}
+        futures = {pool.submit(_execute, dumps(by_path[at].work), by_path[at].seed): at for at in waiting}
         took_turns = False
         for future in tqdm(as_completed(futures), total=len(jobs), initial=len(jobs) - len(waiting), unit="run"):
             path = futures.pop(future)

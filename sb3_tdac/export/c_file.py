@@ -13,12 +13,12 @@ import numpy as np
 from gymnasium import spaces
 from numpy import ndarray
 
-from sb3_tdac.core.normalization import BINARY, FLOOR, OBSERVATION_CLIP, OBSERVATIONS, UNTOUCHED
+from sb3_tdac.core.normalization import BINARY, OBSERVATION_CLIP, UNTOUCHED
 from sb3_tdac.core.spaces import bounds
 from sb3_tdac.core.window import action_slots
 from sb3_tdac.export.c_source import SOURCE
 from sb3_tdac.export.controller import Controller, Input
-from sb3_tdac.export.graph import Agreement, Graph, action_parts
+from sb3_tdac.export.graph import Agreement, Graph, action_parts, input_table, records
 from sb3_tdac.kernels import layout
 from sb3_tdac.kernels.layout import CompiledNetwork, Unsupported
 
@@ -33,7 +33,8 @@ _ACTIVATIONS = {
     layout.GELU: "x * erfc(-x / sqrt(2.0)) / 2",
 }
 _LAYER = ["n_in", "n_out", "offset", "has_bias", "activation", "gain", "slope", "norm_epsilon", "shift"]
-_COMPONENT = ["at", "mask_at", "n_values", "is_whole", "is_single", "low", "high", "centre", "radius", "rest"]
+_COMPONENT = ["at", "mask_at", "n_values", "is_whole", "is_single", "low", "high", "centre", "radius"]
+_COMPONENT += ["unit", "dead", "rest"]
 
 
 def as_c(controller: Controller, path: Path) -> bytes:
@@ -150,22 +151,18 @@ def _tables(controller: Controller) -> dict[str, ndarray]:
         "high": np.concatenate([part.as_given(part.high).ravel() for part in inputs]),
         "amounts": parts.window.layout.amounts if parts.window else np.zeros(parts.reader.size),
         "slots": action_slots(parts.action_space),
-        "inputs": _inputs(controller),
+        "inputs": input_table(controller),
         "layers": network.layers[_LAYER],
         "weights": network.weights,
         "components": parts.head.components(parts.action_space)[_COMPONENT],
     }
 
 
-def _records(**columns: Any) -> ndarray:
-    return np.rec.fromarrays(np.broadcast_arrays(*columns.values()), names=list(columns))  # type: ignore[call-overload]
-
-
 def _readings(controller: Controller, part: Input, columns: ndarray) -> ndarray:
     low, high = bounds(part.space)
     is_box = isinstance(part.space, spaces.Box)
     shift, scale, clip = controller.statistics.get(part.key, (0.0, columns["divisor"], 0.0))
-    table = _records(
+    table = records(
         place=columns["offset"],
         n_values=0 if is_box else (high - low + 1).astype(np.int64),
         is_one_hot=columns["is_category"],
@@ -177,11 +174,3 @@ def _readings(controller: Controller, part: Input, columns: ndarray) -> ndarray:
         margin=part.margin,
     )
     return part.as_given(table).ravel()
-
-
-def _inputs(controller: Controller) -> ndarray:
-    normalizer = controller.parts.normalizer
-    if not normalizer.observations or normalizer.counts[OBSERVATIONS] < 0.5:
-        return _records(mode=np.full(controller.parts.encoder.size, UNTOUCHED), mean=0.0, factor=0.0)
-    mean, variance, mode = normalizer.observation_stats.numpy(force=True)
-    return _records(mode=mode.round().astype(np.int64), mean=mean, factor=(variance > 0) / variance.clip(FLOOR) ** 0.5)

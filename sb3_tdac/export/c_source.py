@@ -124,11 +124,11 @@ static const ${p}_real ${p}_weights[] = {
 $weights
 };
 
-/* An amount is centre + radius * outputs[at]. A label is that of the largest of n_values outputs. */
+/* An amount comes from outputs[at]. A label is that of the largest of n_values outputs. */
 static const struct ${p}_component {
     long at, mask_at, n_values;
     int is_whole, is_single;
-    double low, high, centre, radius, rest;
+    double low, high, centre, radius, unit, dead, rest;
 } ${p}_components[] = {
 $components
 };
@@ -223,6 +223,13 @@ static void ${p}_forward(const double *window, ${p}_real *values) {
     }
 }
 
+/* Unless unit is 0, the scale is linear below it and logarithmic above, with a dead zone that gives exactly 0. */
+static double ${p}_amount(const struct ${p}_component *part, double output) {
+    if (part->unit <= 0) return part->centre + part->radius * output;
+    const double y = part->centre + part->radius * tanh(output);
+    return part->unit * sinh(y - ${p}_within(y, -part->dead, part->dead));
+}
+
 /* Returns 0 if the network has overflowed, or if the mask allows nothing. */
 static int ${p}_choose(const double *window, const unsigned char *mask, double *action) {
     ${p}_real outputs[$widest] = {0};
@@ -237,7 +244,7 @@ static int ${p}_choose(const double *window, const unsigned char *mask, double *
             if ((!mask || mask[part->mask_at + j]) && (best < 0 || own[j] > own[best])) best = j;
         }
         if (best < 0 || !${p}_is_sound(own[best], 0, 0)) return 0;
-        const double x = ${p}_within(part->centre + part->radius * own[0], part->low, part->high);
+        const double x = ${p}_within(${p}_amount(part, own[0]), part->low, part->high);
         if (part->n_values) action[i] = part->low + (double)best;
         else action[i] = part->is_whole ? ${p}_nearest(x) : part->is_single ? (float)x : x;
         if (mask && part->n_values && !mask[part->mask_at]) rests = 0;

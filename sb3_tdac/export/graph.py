@@ -11,13 +11,23 @@ from torch import Tensor, nn
 
 from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import LARGEST, MaskCheck
-from sb3_tdac.core.normalization import MEAN, VARIANCE
+from sb3_tdac.core.normalization import (
+    BINARY,
+    FLOOR,
+    MEAN,
+    OBSERVATION_CLIP,
+    OBSERVATIONS,
+    STANDARDISED,
+    UNTOUCHED,
+    VARIANCE,
+)
 from sb3_tdac.core.spaces import bounds
 from sb3_tdac.core.window import Window
 from sb3_tdac.export.controller import Controller, Input, by_key
 from sb3_tdac.policies.statistics import normalise
 
 N_RUNS, FEWEST_RUNS, MOST_NUMBERS = 400, 40, 10**6  # Large observations get fewer runs, of about this many numbers.
+_OF_AMOUNTS = "centre", "radius", "unit", "dead", "low", "high"
 NO_BOUND = 1e12  # Environments write bounds such as 3e38 for "none".
 
 
@@ -94,6 +104,69 @@ class Graph(nn.Module):
         return ((batch - mean) / std).clamp(-clip, clip).float()
 
 
+class PlainGraph(Graph):
+    """In float32 alone, and with no checks, since small runtimes lack float64 and bool."""
+
+    def __init__(self, controller: Controller) -> None:
+        super().__init__(controller)
+        part, *others = controller.inputs
+        is_simple = isinstance(self.parts.action_space, spaces.Box | spaces.Discrete) and part.is_amount and not others
+        if not is_simple or controller.has_masks or self.n_past:
+            raise ValueError(
+                "A plain ONNX file takes one Box of readings and gives a Box or a Discrete action, with no masks "
+                "or history, so no file was written. Leave out plain, or export to C."
+            )
+        self.table = input_table(controller)
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        table = self.table
+        x = inputs[0].float().reshape(-1, len(table))
+        for mean, std, clip in self.controller.statistics.values():
+            x = ((x - _single(mean)) / _single(std)).clamp(-float(clip), float(clip))
+        standard = ((x - _single(table["mean"])) * _single(table["factor"])).clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+        if (table["mode"] != STANDARDISED).any():
+            is_flag = 1 - (x * (x - 1)).abs().sign()
+            left_alone = _single(table["mode"] == UNTOUCHED) + _single(table["mode"] == BINARY) * is_flag
+            standard = left_alone * x + (1 - left_alone) * standard
+        outputs = self.actor(self.parts.encoder.split(standard))
+        space = self.parts.action_space
+        if isinstance(space, spaces.Discrete):  # OpenCV misreads the result of ArgMax.
+            logits = outputs[:, : int(space.n)]
+            is_best = 1 - (logits.amax(1, keepdim=True) - logits).sign()
+            from_last = (is_best * _single(np.arange(space.n)[::-1])).amax(1, keepdim=True)
+            actions = _single(self.components["high"]) - from_last
+        else:
+            actions = self._amounts(outputs[:, : len(self.components)])
+        if gate_at := int(self.components["gate_at"][0]):
+            rests = outputs[:, gate_at : gate_at + 1].relu().sign()
+            actions = rests * _single(self.components["rest"]) + (1 - rests) * actions
+        return (actions.reshape(-1, *space.shape or ()),)
+
+    def _amounts(self, outputs: Tensor) -> Tensor:
+        centre, radius, unit, dead, low, high = (_single(self.components[name]) for name in _OF_AMOUNTS)
+        if self.components["unit"].any():  # as in `AmountHead`
+            y = centre + radius * outputs.tanh()
+            y = (y - dead).relu() - (-y - dead).relu()
+            amounts = unit * (y.exp() - (-y).exp()) / 2
+        else:
+            amounts = centre + radius * outputs
+        amounts = amounts.maximum(low).minimum(high)
+        return amounts.round() if self.components["is_whole"].any() else amounts
+
+
+def input_table(controller: Controller) -> np.ndarray:
+    """The normaliser's mode, mean and factor for each input of the network."""
+    normalizer = controller.parts.normalizer
+    if not normalizer.observations or normalizer.counts[OBSERVATIONS] < 0.5:
+        return records(mode=np.full(controller.parts.encoder.size, UNTOUCHED), mean=0.0, factor=0.0)
+    mean, variance, mode = normalizer.observation_stats.numpy(force=True)
+    return records(mode=mode.round().astype(np.int64), mean=mean, factor=(variance > 0) / variance.clip(FLOOR) ** 0.5)
+
+
+def records(**columns: Any) -> np.ndarray:
+    return np.rec.fromarrays(np.broadcast_arrays(*columns.values()), names=list(columns))  # type: ignore[call-overload]
+
+
 def action_parts(space: spaces.Space) -> dict[Any, spaces.Space]:
     if isinstance(space, spaces.Tuple):
         return dict(enumerate(space))
@@ -120,6 +193,11 @@ def _following(window: Window, windows: Tensor, actions: Tensor, frames: Tensor)
     done = torch.where(_double(slots["is_label"]) > 0, is_it.double(), done)
     following = torch.cat([frames, windows[:, :n] - _double(amounts) * frames, done, windows[:, n:]], 1)
     return following[:, : window.size]
+
+
+def _single(values: Any) -> Tensor:
+    """One row of a batch."""
+    return torch.tensor(np.array(values, np.float32).reshape(1, -1))
 
 
 def _double(values: Any) -> Tensor:

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from sb3_tdac.core.errors import check_count
 from sb3_tdac.export.controller import Controller
-from sb3_tdac.export.graph import Agreement, Graph, action_parts
+from sb3_tdac.export.graph import Agreement, Graph, PlainGraph, action_parts
 from tdac_envs.stdlib import ignoring_warnings
 
 OLDEST_OPSET, NEWEST_OPSET = 13, 21
@@ -20,7 +20,7 @@ USUAL_OPSET = 18  # It is also the oldest that torch's newer exporter writes.
 REFUSAL = "bad input: a NaN, an infinity, a category outside its space, or a mask that allows nothing"
 
 
-def as_onnx(controller: Controller, opset: int | None) -> bytes:
+def as_onnx(controller: Controller, opset: int | None, plain: bool) -> bytes:
     opset = USUAL_OPSET if opset is None else check_count("opset", opset, OLDEST_OPSET)
     if opset > NEWEST_OPSET:
         raise ValueError(f"opset is {opset}, and the newest is {NEWEST_OPSET}. Use that: newer runtimes open it too.")
@@ -29,7 +29,7 @@ def as_onnx(controller: Controller, opset: int | None) -> bytes:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise ImportError(f"Exporting needs {error.name}. Install sb3-tdac's extra 'onnx'.") from error
-    graph = Graph(controller)
+    graph = PlainGraph(controller) if plain else Graph(controller)
     agreement = Agreement(controller, graph)
     inputs, outputs = _names(controller, graph)
     model = _named(_trace(graph, agreement.draw()[2], len(outputs), opset), inputs, outputs)
@@ -92,7 +92,8 @@ def _trace(graph: Graph, examples: list[np.ndarray], n_outputs: int, opset: int)
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     for item in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info):
         del item.metadata_props[:]  # stack traces, with this machine's paths
-    for index, node in enumerate(node for node in model.graph.node if node.output[0] in outputs):
+    last_nodes = [node for node in model.graph.node if node.output[0] in outputs and node.op_type == "Gather"]
+    for index, node in enumerate(last_nodes):
         node.name = REFUSAL + " " * index
     return model
 

@@ -182,7 +182,8 @@ class Transitions:
     ) -> Self:
         """
         From a pandas table with a row for each decision. A row's next observation is that of its episode's next row,
-        so the last row of an episode that was cut off gives only that. Empty and repeated rows are dropped.
+        so the last row of an episode that was cut off gives only that. Empty rows are dropped. So are
+        repeated ones, with a warning, which also comes if rows have to be sorted.
 
         :param observation: The columns that were known before the decision: numbers, yes/no flags or labels. An
             A/B test has none.
