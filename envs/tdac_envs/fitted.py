@@ -4,6 +4,7 @@ The functions of a simulator that was fitted to a log. They are the same for eve
 A step runs a list of *equations*. Each draws one number of the state from others: a curve gives its mean, and a tree
 finds the logged rows whose residuals serve as its noise. The first equations stand for the logged policy. The last part
 of the state is a row of *frames*, each with a mask, an observation and an action: the next, the present, and the past.
+In place of an action, the next frame has the action's *move*: its change from the step before.
 
 The model is one vector with named places, and not records, since :func:`advance` is also compiled together with a
 user's formula for the reward, and so keeps to what a ``CompiledEnv``'s functions may do.
@@ -149,7 +150,10 @@ def _take(state: ndarray, params: ndarray, record: int, given: float, quantile: 
     if params[DRIVER] != GIVEN and params[record + FLAGS_AT] >= 0:
         given = _allowed(state, params, record, given)
     given = min(max(given, low), params[record + HIGH])
-    state[int(params[record + SLOT])] = given
+    slot = int(params[record + SLOT])
+    width = int(params[WIDTH])
+    state[slot] = given
+    state[slot - width] = given - state[slot + width]
     if kind == LABEL:
         return 1 / (0.5 + params[int(params[record + COUNTS_AT]) + leaf * n_labels + int(given - low)])
     if kind == CHANCE:

@@ -24,7 +24,7 @@ class Blueprint:
 
     def __init__(self, dynamics: Dynamics) -> None:
         data = dynamics.data
-        state_size = data.slot(0, dynamics.depth + 1)
+        state_size = data.slot(0, max(dynamics.depth, 1) + 1)
         self.params = _pack(dynamics, state_size)
         self.arguments: dict[str, Any] = {
             "reset": fitted.reset,

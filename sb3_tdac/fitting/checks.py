@@ -27,6 +27,7 @@ WINDOWS, SLOW = ((0, 1), (0, 8)), (8, 64)  # between so many rows back a trace i
 LEAST_TRACE, LEAST_SLOW, SURE = 0.1, 0.15, 3.5  # correlations, and their number of standard errors
 MOST_NUMBERS = 6_000_000
 N_STARTS, N_DRAWS, HORIZON = 120, 4, 20
+LONG_HORIZON = 100  # for a log in open loop, where the logged actions tell nothing of the noise
 N_SHOWN, MOST_PANELS = 4, 12
 # A column is predicted badly if its error is over this share of its own spread, and so many times the noise.
 TOLERATED, TIMES_NOISE = 0.35, 2.0
@@ -34,6 +35,8 @@ TOLERATED, TIMES_NOISE = 0.35, 2.0
 
 def is_explored(clone: Equation) -> bool:
     """A choice that is rare is explored too, if the readings do not tell when it comes."""
+    if clone.is_open_loop:
+        return True
     errors = clone.held_errors
     values = clone.values
     if clone.kind in (LABEL, CHANCE):
@@ -101,16 +104,19 @@ def lasting_trace(dynamics: Dynamics, clone: Equation) -> float:
     """
     data = dynamics.data
     rows = clone.rows
-    unexplained, biases = _unexplained(dynamics, clone)
+    if clone.is_open_loop:  # It lasts by design, so only its steps can show a cause.
+        unexplained = np.zeros((1, len(data)))
+        unexplained[0, rows] = clone.residuals
+    else:
+        unexplained, biases = _unexplained(dynamics, clone)
     surprises = np.zeros(len(data))
     traces = [0.0]
     for equation in (one for one in dynamics.equations if one.variable.name == "reward" and one.error > LEAST_NOISE):
         surprises[equation.rows] = np.sign(equation.residuals - np.median(equation.residuals))
     for residuals, window in itertools.product(unexplained, WINDOWS):
-        traces += [
-            _correlation(data, rows, residuals, residuals, window, biases),
-            abs(_correlation(data, rows, residuals, surprises, window)),
-        ]
+        traces.append(abs(_correlation(data, rows, residuals, surprises, window)))
+        if not clone.is_open_loop:
+            traces.append(_correlation(data, rows, residuals, residuals, window, biases))
     return max(traces)
 
 
@@ -208,6 +214,9 @@ class Accuracy(NamedTuple):
         real = np.where(stretches[..., None] >= 0, truth[stretches], np.nan)
         simulated = _simulate(dynamics, blueprint, stretches, list(shown))
 
+        is_counted = np.isin(stretches, held)[..., None]
+        counted = np.where(is_counted, real, np.nan)
+
         def distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
             gaps = np.where(are_labels, np.sign(one - other), one - other) ** 2
             with ignoring_warnings(RuntimeWarning):  # A mean of nothing is NaN.
@@ -215,8 +224,8 @@ class Accuracy(NamedTuple):
 
         known = truth[data.usable][:, None]
         spreads = distance(known, dynamics.rng.permutation(known)) / 2 + 1e-300
-        noises = distance(simulated + 0 * real, np.roll(simulated, 1, axis=0)) / 2
-        errors = np.maximum(distance(simulated, real) - noises, 0)
+        noises = distance(simulated + 0 * counted, np.roll(simulated, 1, axis=0)) / 2
+        errors = np.maximum(distance(simulated, counted) - noises, 0)
         names = [one.name for one in shown.values()]
         return cls(names, real, simulated, np.sqrt(errors / spreads), np.sqrt(noises / spreads), len(held))
 
@@ -232,7 +241,7 @@ class Accuracy(NamedTuple):
             )
 
     def __str__(self) -> str:
-        steps = sorted({1, min(5, len(self.errors)), len(self.errors)})
+        steps = sorted({min(step, len(self.errors)) for step in (1, 5, HORIZON, len(self.errors))})
         width = max(map(len, ["column", *self.names]))
         lines = ["column".ljust(width) + "".join(f"{f'{step} step' + 's' * (step > 1):>14}" for step in steps)]
         for name, errors, noises in zip(self.names, self.errors.T, self.noises.T, strict=True):
@@ -269,13 +278,19 @@ class Accuracy(NamedTuple):
 
 
 def _stretches(dynamics: Dynamics, held: np.ndarray) -> np.ndarray:
-    """``[start, step]``: runs of held-out rows, with -1 after their end. Most reach the last step."""
+    """
+    ``[start, step]``: runs from held-out rows, with -1 after their end. Most reach the last step. In open loop they
+    are long, and so go on through the other rows.
+    """
     data = dynamics.data
-    is_held = np.isin(np.arange(len(dynamics.data) + 1), held)
-    ends = np.flatnonzero(~(is_held[:-1] & is_held[1:] & data.continues))
+    goes_on = data.continues.copy()
+    if not dynamics.is_open_loop:
+        goes_on &= np.isin(np.arange(len(data)) + 1, held)
+    ends = np.flatnonzero(~goes_on)
     held = held[data.knows_past(held, dynamics.depth, 0.5)]
     lengths = ends[ends.searchsorted(held)] + 1 - held
-    horizon = int(min(max(HORIZON, 2 * dynamics.history), np.quantile(lengths, 0.75)))
+    longest = max(LONG_HORIZON if dynamics.is_open_loop else HORIZON, 2 * dynamics.history)
+    horizon = int(min(longest, np.quantile(lengths, 0.75)))
     places = some(np.flatnonzero(2 * lengths >= horizon), N_STARTS, dynamics.rng)
     return np.where(np.arange(horizon) < lengths[places, None], held[places, None] + np.arange(horizon), -1)
 

@@ -96,7 +96,7 @@ class Curve:
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return self.line[0] + x @ self.line[1:] + self.activations(x) @ self.units[:, 0]
 
-    def slopes(self, x: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    def slopes(self, x: np.ndarray, factors: np.ndarray | float) -> np.ndarray:
         """``[weight, row]``, with each row times its factor."""
         n = len(self.line)
         sums = self._sums(x).T
@@ -110,6 +110,12 @@ class Curve:
             (self.units[:, :1] * sums / activations)[:, None], table[: self.n_nonlinear + 1], out=of_units[:, 1:]
         )
         return table
+
+    def gradient(self, x: np.ndarray) -> np.ndarray:
+        """``[row, input]``"""
+        gradient = np.tile(self.line[1:], (len(x), 1))
+        gradient[:, : self.n_nonlinear] += self.units[:, 0] * self._sums(x) / self.activations(x) @ self.units[:, 2:]
+        return gradient
 
     def grown(self, n_units: int, x: np.ndarray, generator: np.random.Generator) -> Self:
         """New units add nothing at first, and each has its corner at some row."""

@@ -59,7 +59,7 @@ class Dataset:
     :ivar masks: The different masks of the log.
     :ivar ages: The number of rows that lead up to each without a break.
     :ivar units: The same number for rows that must stay together, since they depend on each other.
-    :ivar usable: False where a reading or an action is wild.
+    :ivar usable: False where a reading or an action is wild. ``rows`` lists the others.
     """
 
     def __init__(self, log: Transitions, info_names: Sequence[str]) -> None:
@@ -97,7 +97,8 @@ class Dataset:
         rows = np.arange(len(self))
         self.ages = rows - np.maximum.accumulate(np.where(np.roll(self.continues, 1), 0, rows))
         self.units = self._units()
-        self._sample = rows[self.usable][:: len(self) // 500 + 1]
+        self.rows = rows[self.usable]
+        self._sample = self.rows[:: len(self) // 500 + 1]
         swings = np.zeros_like(self.now)
         swings[~self.ended, : self.n_seen] = np.abs(self.following - self.now[:, : self.n_seen])[~self.ended]
         means = [self._running_mean(self.now, rate) for rate in fitted.RATES]
@@ -150,9 +151,10 @@ class Dataset:
         now, self.following = np.split(np.column_stack(columns).astype(float), 2)
         self.now = np.hstack([now, self.steps.actions.reshape(len(now), -1)])
 
-    def flat(self, observations: Batch) -> np.ndarray:
+    @staticmethod
+    def flat(observations: Batch) -> np.ndarray:
         if isinstance(observations, dict):  # `history_of` has put its keys in the space's order.
-            return np.hstack(list(map(self.flat, observations.values())))
+            return np.hstack(list(map(Dataset.flat, observations.values())))
         return observations.reshape(len(observations), -1).astype(float)
 
     def slot(self, place: int, lag: int = 0) -> int:
@@ -167,6 +169,10 @@ class Dataset:
         """That of its variable in a frame."""
         return (slot - self.frames_at) % self.width
 
+    def is_action(self, slot: int) -> bool:
+        """Whether it holds a number of the present action, or of an earlier one."""
+        return self.place_of(slot) >= self.n_seen and self.lag_of(slot) >= 0
+
     def values(self, slot: int, rows: np.ndarray) -> np.ndarray:
         """Before a break in the log, the past is taken to be steady."""
         lag = self.lag_of(slot)
@@ -175,6 +181,8 @@ class Dataset:
             return self.now[rows - np.minimum(self.ages[rows], lag), place]
         if lag == -1 and place < self.n_seen:
             return self.following[rows, place]
+        if lag == -1:  # the action's move
+            return self.now[rows, place] - self.values(self.slot(place, 1), rows)
         if self.means_at <= slot < self.frames_at:
             return self._means[rows, slot - self.means_at]
         if fitted.ENDED <= slot < self.means_at:
@@ -254,6 +262,63 @@ class Dataset:
         """Of the rows before each, since the last break."""
         sums = scipy.signal.lfilter([0, 1], [1, -decay], table * self.usable[:, None], axis=0)
         return sums - sums[np.arange(len(self)) - self.ages] * decay ** self.ages[:, None]
+
+
+class Resumption:
+    """Puts the end of another log of the same columns into a simulator's state. It keeps none of the fitted rows."""
+
+    def __init__(self, data: Dataset) -> None:
+        self.observation_space = data.observation_space
+        self.action_space = data.action_space
+        self.layout = data.layout
+        self.masks = data.masks
+        self.means_at = data.means_at
+        self.first_means = data.states(np.zeros(1, int), data.frames_at).reshape(-1, data.width)
+        self.to_readings = np.zeros((len(data.shown), data.n_seen))
+        for row, (place, label) in zip(self.to_readings, data.shown, strict=True):
+            row[place] = np.nan_to_num(label, nan=1)
+
+    def fill(self, state: np.ndarray, log: Transitions) -> None:
+        history, actions = self._read(log)
+        steps = history.steps
+        first = np.flatnonzero(np.roll(steps.terminations | steps.truncations, 1))[-1]  # of the last stretch
+        seen = np.vstack([Dataset.flat(steps.observations)[first:], Dataset.flat(steps.next_observations)[-1:]])
+        frames = np.hstack([seen @ self.to_readings, np.vstack([actions[first:], actions[-1:]])])[::-1]
+        if self.masks.size and steps.masks is not None and history.next_masks is not None:
+            mask = history.next_masks[-1] if history.next_masks[-1].any() else steps.masks[-1]
+            frames[0, 0] = (self.masks != mask).sum(1).argmin()
+        remembered = state[self.means_at :].reshape(-1, frames.shape[1])
+        means, recent = np.split(remembered, [len(self.first_means)])
+        recent[:] = frames[np.arange(-1, len(recent) - 1).clip(0, len(frames) - 1)]  # An unknown past is steady.
+        tables = [frames[1:]] * len(fitted.RATES) + [np.abs(np.diff(frames, axis=0))]
+        rates = *fitted.RATES, fitted.SWING_RATE
+        for mean, start, table, rate in zip(means, self.first_means, tables, rates, strict=True):
+            mean[:] = start + rate * (1 - rate) ** np.arange(len(table)) @ (table - start)
+
+    def _read(self, log: Transitions) -> tuple[History, np.ndarray]:
+        """With its actions as this simulator numbers them."""
+        if not isinstance(log, Transitions):
+            raise TypeError(f"'after' is a {type(log).__name__}. Pass a Transitions, as from from_dataframe.")
+        own = self.layout
+        other = provenance_of(log).layout
+        if own and other and (own.entry_names, own.action_names) != (other.entry_names, other.action_names):
+            raise ValueError(
+                f"The log has the columns {other.entry_names + other.action_names}, but the simulator has "
+                f"{own.entry_names + own.action_names}, so it cannot go on from there. Give it the same columns, in "
+                "that order, and enough rows to show each label."
+            )
+        space = self.action_space
+        if isinstance(space, spaces.Box):  # The other log may have gone beyond the fitted one.
+            space = spaces.Box(-np.inf, np.inf, space.shape, np.float64)
+        elif own and other:  # Each table numbers the actions that it has.
+            space = log.action_space or space
+        history = history_of(log, self.observation_space, space)
+        actions = history.steps.actions
+        if own and other and own.action_labels:
+            if not other.action_labels or not set(other.action_labels) <= set(own.action_labels):
+                raise ValueError(f"The log has actions that the simulator lacks. Keep to {own.action_labels[:20]}.")
+            actions = np.array([own.action_labels.index(label) for label in other.action_labels])[actions]
+        return history, actions.reshape(len(actions), -1)
 
 
 def some(rows: np.ndarray, most: int, generator: np.random.Generator) -> np.ndarray:

@@ -1,14 +1,18 @@
 """All the equations of a simulator: what each predicts from what, and in which order."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
+from sb3_tdac.fitting.curves import FLOOR
 from sb3_tdac.fitting.dataset import Dataset, Regressor, Variable, some
 from sb3_tdac.fitting.equations import NEARLY_EXACT, Equation, EquationFitter
+from sb3_tdac.fitting.signals import SURE, is_test_signal, long_dead_times
 from tdac_envs import fitted
 
 DEEPEST, MOST_PAST = 64, 400  # steps that are tried; and regressors, of the readings and of the actions
+AROUND = 4  # steps that are tried on either side of a longer dead time
 MOST_ROWS = 60_000
 MOST_FLAGGED, FEW_LABELS = 64, 8  # of a variable, that are regressors of their own; that are nonlinear, and have a past
 STICKY = 0.8  # A reading that stays as it is so often is drawn in two steps: whether it moves, and where to.
@@ -25,6 +29,7 @@ class Dynamics:
     :param has_formula: Whether the reward needs no equation.
     :ivar ranging_rows: Those whose readings and actions count as seen. A judge knows the whole log's range.
     :ivar clones: The equations of the logged policy.
+    :ivar history: How many steps back a policy should see.
     """
 
     def __init__(
@@ -41,21 +46,22 @@ class Dynamics:
         self.rows = some(rows[data.usable[rows]], MOST_ROWS, rng)
         self.n_members = n_members
         self.rng = rng
-        self.ranging_rows = np.flatnonzero(data.usable) if is_wary else self.rows
+        self.ranging_rows = data.rows if is_wary else self.rows
         self._seconds = seconds
         self._n_left = data.width + len(data.info_names)
         resamples = rng.exponential(size=(n_members, data.units.max() + 1))  # Rubin's Bayesian bootstrap
-        self._fitter = EquationFitter(data, resamples, rng)
-        self._past = list(self._past_regressors())
+        self.fitter = EquationFitter(data, resamples, rng)
+        self._past = list(dict.fromkeys(self._past_regressors()))
+        self._moves = [data.slot(place, -1) for place in range(data.n_seen, data.width) if self._past]
         self._forced: list[Regressor] = []
         self.clones: list[Equation] = []
         self.equations: list[Equation] = []
         present = [data.slot(place) for place in range(1, data.n_seen)]
         for place in range(data.n_seen, data.width):
-            self.clones.append(self._fit(data.slot(place), data.variables[place], self.rows, [*present, data.slot(0)]))
+            self.clones.append(self._clone(place, [*present, data.slot(0)]))
             present.append(data.slot(place))
         if is_wary:
-            self._forced = self._regressors([clone.slot for clone in self.clones], few=True)
+            self._forced = self.regressors([clone.slot for clone in self.clones], few=True)
         if data.ended.any():
             self.equations.append(self._fit(fitted.ENDED, Variable("terminated", 0, 1, 2), self.rows, present))
         living = self.rows[~data.ended[self.rows]]
@@ -69,6 +75,7 @@ class Dynamics:
                 self.equations.append(self._outcome(slot, Variable(name), living, present, following))
             if len(ending):
                 self.equations.append(self._fit(slot, Variable(name), ending, present, when=(fitted.ENDED, 1)))
+        self.history = max(self._lags_that_matter(), default=0)
 
     @property
     def depth(self) -> int:
@@ -76,27 +83,50 @@ class Dynamics:
         return max(self.data.depth_of(equation.regressors) for equation in self.clones + self.equations)
 
     @property
-    def history(self) -> int:
-        """How many steps back a policy should see: as far as the earlier actions that matter most."""
-        data = self.data
-        lags = [0]
+    def is_open_loop(self) -> bool:
+        moving = [clone.is_open_loop for clone in self.clones if np.ptp(self.data.values(clone.slot, self.data.rows))]
+        return bool(moving) and all(moving)
+
+    def inexact_amounts(self) -> list[Equation]:
+        """The equations of the readings that vary by degrees at every step, and are no formula of others."""
+        return [
+            equation
+            for equation in self.equations
+            if self.data.lag_of(equation.slot) == -1
+            and equation.kind in (fitted.AMOUNT, fitted.WHOLE)
+            and not equation.variable.n_labels
+            and equation.when[0] == fitted.ZERO
+            and equation.error > NEARLY_EXACT
+        ]
+
+    def _lags_that_matter(self) -> Iterator[int]:
+        """Those of the earlier actions that matter most, and 1 if the past matters in another way."""
         for equation in self.equations:
             importances = equation.importances
-            actions = [
-                one for one in importances if data.place_of(one.slot) >= data.n_seen and data.lag_of(one.slot) >= 0
-            ]
-            strongest = max(map(importances.__getitem__, actions), default=0)
+            actions = [one for one in importances if self.data.is_action(one.slot)]
+            strongest = max((importances[one] for one in actions), default=0)
             for one in importances.keys() & equation.inputs & set(self._past):
                 is_strong = one in actions and importances[one] > strongest / 5
-                lags.append(data.lag_of(one.slot) if is_strong else 1)
-        return max(lags)
+                yield self.data.lag_of(one.slot) if is_strong else 1
+            if not set(self._moves).isdisjoint(one.slot for one in equation.present):
+                yield 1
 
     def present_clone(self, clone: Equation) -> Equation:
         """The logged policy as far as the present explains it."""
         if set(self._past).isdisjoint(clone.regressors):
             return clone
         blank = Equation(clone.slot, clone.variable, clone.values, clone.rows, clone.present, clone.nonlinear, [])
-        return EquationFitter(self.data, self._fitter.resamples[:1], self.rng).fit(blank, 0.3)
+        return EquationFitter(self.data, self.fitter.resamples[:1], self.rng).fit(blank, 0.3)
+
+    def _clone(self, place: int, known: list[int]) -> Equation:
+        data = self.data
+        past = self._past
+        if is_open_loop := is_test_signal(data, place):  # A slow reading would serve as a clock for its few steps.
+            known = [slot for slot in known if data.is_action(slot)]
+            past = [one for one in past if data.is_action(one.slot)]
+        clone = self._fit(data.slot(place), data.variables[place], self.rows, known, past=past)
+        clone.is_open_loop = is_open_loop
+        return clone
 
     def _add_readings(self, rows: np.ndarray, known: list[int]) -> list[int]:
         """Returns the slots that may differ from the present. Jumps come first, since other readings show them."""
@@ -126,12 +156,25 @@ class Dynamics:
     ) -> Equation:
         """
         A reward is often a formula of the next readings. If they explain little of it, the present gives its mean
-        as well, and does not rest on their being drawn just right.
+        as well, and does not rest on their being drawn just right. It may also charge for moving an actuator.
         """
-        equation = self._fit(slot, variable, rows, present + following, when=(fitted.ENDED, 0))
+        fit = partial(self._fit, slot, variable, rows, when=(fitted.ENDED, 0))
+        equation = fit(present + following)
+        if moves := [move for move in self._moves if self._is_charged(move, equation)]:
+            charged = fit(present + following + moves)
+            if charged.residuals.var() < equation.residuals.var() * (1 - SURE**2 / len(rows)):
+                equation = charged
+                present = present + moves
         if equation.error > MOSTLY_NOISE and any(one.slot in following for one in equation.regressors):
-            return self._fit(slot, variable, rows, present, when=(fitted.ENDED, 0))
+            return fit(present)
         return equation
+
+    def _is_charged(self, move: int, equation: Equation) -> bool:
+        """Whether the residuals surely depend on the size of an action's move."""
+        sizes = np.abs(self.data.values(move, equation.rows))
+        products = (sizes - sizes.mean()) * (equation.residuals - equation.residuals.mean())
+        is_exact = equation.residuals.std() <= FLOOR * equation.target.std()
+        return not is_exact and abs(products.sum()) > SURE * np.linalg.norm(products)
 
     def _fit(
         self,
@@ -142,21 +185,24 @@ class Dynamics:
         values: np.ndarray | None = None,
         base: int = fitted.ZERO,
         when: tuple[int, float] = (fitted.ZERO, 0),
+        past: list[Regressor] | None = None,
     ) -> Equation:
         """:param known: The slots of the present that it may read."""
         if values is None:
             values = self.data.values(slot, rows)
-        present = self._regressors(known, few=False)
-        nonlinear = self._regressors(known, few=True)
+        if past is None:
+            past = self._past
+        present = self.regressors(known, few=False)
+        nonlinear = self.regressors(known, few=True)
         forced = [one for one in self._forced if one in present and fitted.MOVES not in (slot, when[0])]
-        blank = Equation(slot, variable, values, rows, present, nonlinear, self._past, forced, base, when)
+        blank = Equation(slot, variable, values, rows, present, nonlinear, past, forced, base, when)
         share = min(2 / max(self._n_left, 1), 0.8)  # More than an equal one, since most need little.
-        equation = self._fitter.fit(blank, max(self._seconds, 0) * share)
-        self._seconds -= self._fitter.spent
+        equation = self.fitter.fit(blank, max(self._seconds, 0) * share)
+        self._seconds -= self.fitter.spent
         self._n_left -= 1
         return equation
 
-    def _regressors(self, slots: Sequence[int], few: bool) -> list[Regressor]:
+    def regressors(self, slots: Sequence[int], few: bool) -> list[Regressor]:
         """A discrete value may be an amount or a name, so unless there must be few, it is offered as both."""
         regressors = []
         for slot in slots:
@@ -177,10 +223,13 @@ class Dynamics:
         moves = (data.now[self.rows] != data.now[self.rows - np.minimum(ages, 1)]).any(0)
         places = 1 + np.flatnonzero(moves[1:])
         for part in places[places < data.n_seen], places[places >= data.n_seen]:
-            frame = [one for at in part for one in self._regressors([data.slot(at)], few=True)[:FEW_LABELS]]
+            frame = [one for at in part for one in self.regressors([data.slot(at)], few=True)[:FEW_LABELS]]
             depth = min(DEEPEST, int(np.median(ages)), MOST_PAST // max(len(frame), 1), len(ages) // 10 + 1)
             for lag in range(1, depth + 1):
                 yield from (one._replace(slot=one.slot + lag * data.width) for one in frame)
+        for place, lag in long_dead_times(data, self.rows, depth):  # That depth is the actions'.
+            for slot in data.slot(place, lag) + data.width * np.arange(max(-AROUND, depth + 1 - lag), AROUND + 1):
+                yield from self.regressors([slot], few=True)[:FEW_LABELS]
         for index, rate in enumerate(fitted.RATES):
             if np.median(ages) * rate > 1:
                 yield from map(Regressor, data.means_at + index * data.width + places)

@@ -42,6 +42,7 @@ class Equation:
     :param held_errors: On held-out rows, in standard deviations; for labels, 1 or 0.
     :param importances: For some regressors, how much the fit would lose without them.
     :param residuals: The members' mean, for each row.
+    :param is_open_loop: For an action, whether it is a test signal that takes no notice of the readings.
     """
 
     slot: int
@@ -68,6 +69,7 @@ class Equation:
     importances: dict[Regressor, float] = field(default_factory=dict)
     residuals: np.ndarray = field(init=False)
     leaves: np.ndarray = field(init=False)
+    is_open_loop: bool = False
 
     @property
     def error(self) -> float:
@@ -271,7 +273,7 @@ class EquationFitter:
         equation.curves = members
         self.spent += n_steps * seconds_per_step(n_rows, curve)
 
-    def add_noise(self, equation: Equation) -> None:
+    def add_noise(self, equation: Equation, may_shift: bool = True) -> None:
         """Pool each member's residuals by leaf. A leaf shifts a curve only where that is clearly right."""
         known, weights = self._members_rows(equation)
         x = equation.scaled_inputs(self.data, equation.rows)
@@ -282,7 +284,7 @@ class EquationFitter:
         else:
             predicted = equation.values - equation.target + equation.centre + equation.scale * outputs
             residuals = equation.values - predicted.clip(*equation.bounds)
-            if equation.error > FLOOR:
+            if may_shift and equation.error > FLOOR:
                 places = some(known, min(self._most_rows, MOST_NOISE_ROWS), self.rng)
                 equation.tree = self._noise_tree(equation, places, means, residuals.mean(0))
         x = self.data.read(equation.tree.inputs, equation.rows)
@@ -295,7 +297,8 @@ class EquationFitter:
             if not len(places):
                 places = np.arange(len(x))
             own = equation.residuals[places]
-            is_shifted = not equation.scale or abs(own.mean()) > 3 * own.std() / np.sqrt(len(own))
+            is_clear = abs(own.mean()) > 3 * own.std() / np.sqrt(len(own))
+            is_shifted = not equation.scale or (may_shift and is_clear)
             for pools, errors, shares in zip(equation.pools, residuals[:, places], weights[:, places], strict=True):
                 values, mean = pool(errors, shares, equation.kind == LABEL)
                 pools.append((values, mean) if is_shifted else (values - mean, 0.0))

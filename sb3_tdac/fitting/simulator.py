@@ -16,12 +16,13 @@ from sb3_tdac.evaluation.simulate import checked_seed
 from sb3_tdac.fitting import checks
 from sb3_tdac.fitting.blueprint import THINNESS, UNSUPPORTED, Blueprint
 from sb3_tdac.fitting.checks import Accuracy
-from sb3_tdac.fitting.dataset import Dataset
-from sb3_tdac.fitting.dynamics import Dynamics
+from sb3_tdac.fitting.dataset import Dataset, Resumption
+from sb3_tdac.fitting.free_run import fit_dynamics
 from sb3_tdac.logs.transitions import Transitions
 from tdac_envs import CompiledEnv
 from tdac_envs.fitted import INFOS, advance, observe
 from tdac_envs.stdlib import signature
+from tdac_envs.vectors import as_element
 
 N_MEMBERS, SECONDS = 5, 20.0
 MOST_INFOS = 8
@@ -36,11 +37,27 @@ class FittedEnv(CompiledEnv):
     :ivar warnings: Reasons to distrust it. Each is a string with a ``kind``.
     """
 
-    def __init__(self, blueprint: Blueprint, accuracy: Accuracy, history: int, doubts: list[Doubt]) -> None:
+    def __init__(
+        self, blueprint: Blueprint, accuracy: Accuracy, resumption: Resumption, history: int, doubts: list[Doubt]
+    ) -> None:
         super().__init__(params=blueprint.params, **blueprint.arguments)
         self._accuracy = accuracy
+        self._resumption = resumption
         self.history = history
         self.warnings = doubts
+
+    _simulation = CompiledEnv._simulation  # Compiled loops pass no options, so our `reset` need not stop them.
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        """With ``options={"after": log}`` it goes on from that log's last row, whose past it remembers."""
+        if unknown := set(options or ()) - {"after"}:
+            warn(f"reset ignores the option {unknown.pop()!r}. Its only one is 'after', a log.", "unused_settings")
+        observation, info = super().reset(seed=seed)
+        if options and "after" in options:
+            self._resumption.fill(self.state, options["after"])
+            observe(self.state, self.params, self._observation)
+            observation = as_element(self._observation, self.observation_space)
+        return observation, info
 
     def __str__(self) -> str:
         past = f"A policy should see the last {self.history} steps." if self.history else "The past adds nothing."
@@ -76,8 +93,8 @@ def fit_simulator(log: Transitions, reward: Callable[..., float] | None = None, 
         data = Dataset(log, [name for name in getattr(log, "infos", ()) if name and name not in _TAKEN][:MOST_INFOS])
         if reward is not None:
             _pay_by(pay := _of_vectors(reward, data), data)
-        own, held = data.split(np.flatnonzero(data.usable), 5, rng)
-        dynamics = Dynamics(data, own, N_MEMBERS, SECONDS, rng, has_formula=reward is not None)
+        own, held = data.split(data.rows, 5, rng)
+        dynamics = fit_dynamics(data, own, N_MEMBERS, SECONDS, rng, has_formula=reward is not None)
         blueprint = Blueprint(dynamics)
         accuracy = Accuracy.of(dynamics, blueprint, held, has_reward=reward is None)
         doubts = [*checks.doubts(dynamics), *accuracy.doubts()]
@@ -85,7 +102,7 @@ def fit_simulator(log: Transitions, reward: Callable[..., float] | None = None, 
         warn(doubt, doubt.kind)
     if reward is not None:
         blueprint.arguments["step"] = _paying_step(pay, len(data.shown), len(blueprint.arguments["info"]))
-    return FittedEnv(blueprint, accuracy, dynamics.history, doubts)
+    return FittedEnv(blueprint, accuracy, Resumption(data), dynamics.history, doubts)
 
 
 def _of_vectors(reward: Callable[..., float], data: Dataset) -> Callable[..., float]:
