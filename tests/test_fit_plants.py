@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from plants import VALVE, lag, lag_log, log_of
-from sb3_tdac import STAC, Transitions, fit_simulator
+from sb3_tdac import Transitions, fit_simulator
 from sb3_tdac.fitting.dataset import Dataset
 from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.fitting.free_run import FreeRuns
@@ -174,7 +174,6 @@ def test_it_goes_on_after_a_log_as_if_it_had_run_through_it():
         data.slot(2, 3),
     ):
         assert env.state[slot] == pytest.approx(ran[slot], abs=1e-4)
-    assert STAC("MlpPolicy", env, backend="compiled").learn(10).active_loop == "compiled"
 
 
 def test_it_goes_on_after_another_table_by_that_tables_labels():

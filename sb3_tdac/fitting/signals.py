@@ -53,9 +53,10 @@ def long_dead_times(data: Dataset, rows: np.ndarray, depth: int) -> Iterator[tup
         moves[data.rows] = data.values(data.slot(place, -1), data.rows)
         for series in surprises.T:
             sums = np.abs(scipy.signal.correlate(series, moves, method="fft")[len(data) - 1 :][: longest + 1])
-            by_chance = SURE * np.linalg.norm(series) * moves.std()
-            if sums.max() > 1.5 * max(by_chance, sums[: depth + 1].max()):
-                yield place, sums.argmax()
+            lag = sums.argmax()
+            by_chance = SURE * np.linalg.norm(series[lag:] * moves[: len(data) - lag])  # Two rare jumps may coincide.
+            if sums[lag] > 1.5 * max(by_chance, sums[: depth + 1].max()):
+                yield place, lag
 
 
 def _residuals(y: np.ndarray, x: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from sb3_tdac.fitting.blueprint import Blueprint
 from sb3_tdac.fitting.checks import Accuracy
 from sb3_tdac.fitting.dataset import Dataset
 from sb3_tdac.fitting.dynamics import Dynamics
+from sb3_tdac.fitting.free_run import fit_dynamics
 from sb3_tdac.learning.cloning import FEWEST_ROWS
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.policies.policy import FixedPolicy
@@ -52,8 +53,8 @@ def from_log(
         data = Dataset(log, goal.names)
         aim = Aim.of(data, goal, gamma)
         own, held = data.split(np.flatnonzero(data.usable), 3, rng)
-        simulator = Dynamics(data, own, N_MEMBERS, FITTING * seconds, rng)
-        judge = Dynamics(data, held, N_JUDGES, FITTING * seconds, rng, is_wary=True)
+        simulator = fit_dynamics(data, own, N_MEMBERS, FITTING * seconds, rng)
+        judge = fit_dynamics(data, held, N_JUDGES, FITTING * seconds, rng, is_wary=True)
         doubts = list(checks.doubts(simulator))
         blueprint = Blueprint(simulator)
         left = (1 - JUDGING) * seconds - (time.perf_counter() - began)
