@@ -17,8 +17,12 @@ DOCS = Path(__file__).parents[2] / "docs"
 MARKED = re.compile(r"(<!-- scoreboard: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def _groups(task: Task) -> list[str]:
-    return ["all", "held-out" if task.is_held_out else "tuning", "quick" if task.is_quick else "slow", task.family]
+def _tier(task: Task) -> str:
+    return "quick" if task.is_quick else "slow"
+
+
+def _use(task: Task) -> str:
+    return "held-out" if task.is_held_out else "tuning"
 
 
 def select(patterns: Sequence[str]) -> list[Task]:
@@ -30,7 +34,7 @@ def select(patterns: Sequence[str]) -> list[Task]:
     def is_named(task: Task, word: str) -> bool:
         if word in TASKS or "*" in word:
             return fnmatchcase(task.name, word)
-        return word.removeprefix("family:") in _groups(task)
+        return word.removeprefix("family:") in ("all", _tier(task), _use(task), task.family)
 
     chosen = set()
     for pattern in patterns:
@@ -68,11 +72,10 @@ def _remarks(result: Result) -> Iterator[str]:
         if np.isfinite(gap := (reference - np.median(result.values())) / abs(reference)):
             yield f"gap {round(gap, 4) + 0:.2%}".replace("-", "−")
     if task.lesson and task.per == "step":
-        yield f"cost {np.median(result.values()) / anchors()[task.name]['baseline'] - 1:+.0%} on the teacher's".replace(
-            "-", "−"
-        )
+        ratio = np.median(result.values()) / anchors()[task.name]["baseline"]
+        yield f"costs {ratio:.0%} of what its teacher does"
     if (worst := result.each("worst_window").max()) > 0:
-        yield f"worst window {worst - 1:+.0%}".replace("-", "−")
+        yield f"worst window {worst:.0%}"
     if task.family == "glucose":
         yield f"{result.each('terminations').sum()} deaths in the test"
         if task.lesson:
@@ -117,11 +120,14 @@ def _by_group(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
     for result in results:
         task, row = TASKS[result.row.task], result.row
         variant = row.variant if row.budget == task.budget(row.learner) else f"{row.variant}, at another budget"
-        tier, kind = _groups(task)[2], _groups(task)[1]
         if not row.to_target:
-            for group in f"{tier}, {kind}", tier:
+            for group in _tier(task), f"{_tier(task)}, {_use(task)}":
                 grouped[variant, group].append(result)
-    return dict(sorted(grouped.items()))
+    return {  # A part that is its whole tier says nothing more.
+        (variant, group): members
+        for (variant, group), members in sorted(grouped.items())
+        if "," not in group or members != grouped[variant, group.partition(",")[0]]
+    }
 
 
 def groups_table(results: list[Result]) -> str:
@@ -145,7 +151,7 @@ def tasks_table(tasks: list[Task]) -> str:
     def cells(task: Task) -> list[object]:
         budgets = (f"{budget:,}" for budget in (task.steps, task.replay_steps, task.seconds))
         levels = (number(anchors()[task.name][level]) for level in ("floor", "reference"))
-        return [_name(task), task.family, _groups(task)[2], task.per, *budgets, *levels]
+        return [_name(task), task.family, _tier(task), task.per, *budgets, *levels]
 
     headings = "Task", "Family", "Tier", "Per", "Steps", "With replay", "Seconds of search", "Floor", "Reference"
     return markdown(headings, map(cells, tasks))

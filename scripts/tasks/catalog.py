@@ -30,7 +30,8 @@ class Task:
     :param length: The steps of each, or its episodes if ``per`` is ``"episode"`` or ``by_episodes`` is set.
     :param make_test: Makes them, if they differ from the training environment.
     :param rules: The first is the search's baseline. With no solver and no ``best_known``, the best is the reference.
-    :param best_known: A reference: the optimum, the level at which the task counts as solved, or the best score seen.
+    :param best_known: A reference: the optimum, the level at which the task counts as solved, or about the best score seen
+        on the test's own seeds.
     :param target: The value at which a run with ``--to-target`` stops.
     :param lesson: The steps for which a learner first imitates the first rule.
     :param is_quick: Whether it is in the quick tier.
@@ -198,10 +199,10 @@ def _operations() -> Iterator[Task]:
     pumps = _quick("pumps", "repairs", operations.pumps, rules=(operations.pump_rule,))
     yield pumps
     yield replace(pumps, name="pumps-after-rule", lesson=20_000, is_quick=False)
-    yield _quick("machines", "repairs", operations.machines, best_known=-2.26)
-    yield _quick("battery", "storage", operations.battery, best_known=2.05)
-    yield _quick("reservoir", "storage", operations.reservoir, best_known=18.72)
-    yield _quick("bakery", "bakery", operations.bakery, best_known=18.9)
+    yield _quick("machines", "repairs", operations.machines, best_known=-2.25)
+    yield _quick("battery", "storage", operations.battery, best_known=2.19)
+    yield _quick("reservoir", "storage", operations.reservoir, best_known=18.0)
+    yield _quick("bakery", "bakery", operations.bakery, best_known=18.55)
 
 
 def _third_party() -> Iterator[Task]:
