@@ -30,8 +30,7 @@ class Task:
     :param length: The steps of each, or its episodes if ``per`` is ``"episode"`` or ``by_episodes`` is set.
     :param make_test: Makes them, if they differ from the training environment.
     :param rules: The first is the search's baseline. With no solver and no ``best_known``, the best is the reference.
-    :param best_known: A reference: the optimum, the level at which the task counts as solved, or about the best score seen
-        on the test's own seeds.
+    :param best_known: A reference: the optimum, or about the best score seen on the test's own seeds.
     :param target: The value at which a run with ``--to-target`` stops.
     :param lesson: The steps for which a learner first imitates the first rule.
     :param is_quick: Whether it is in the quick tier.
