@@ -31,11 +31,9 @@ class Tuning:
     search_share: float = 0.5  # of the draws, while searching
     longest_hold: float = 100  # decisions
     n_clues: float = 10  # that end the search
-    margin: float = (
-        0.2  # by which a choice that a teacher did not make is first taken to be worse, in the critic's unit
-    )
     taught_log_temperature: float = -4
-    warm_up: float = 4000  # After a teacher, the actor's rate climbs from 0 over this many updates.
+    warm_up: float = 4000
+    weaning: float = 8000  # The updates over which a clone comes to trust the critics.
 
 
 def _record(*names: str) -> np.dtype:

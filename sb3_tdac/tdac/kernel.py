@@ -16,7 +16,7 @@ from sb3_tdac.kernels.tiles import TILE, absolute, clip, exp, full, get, if_grea
 from sb3_tdac.tdac import rules
 from sb3_tdac.tdac.context import AMOUNTS, CHOICES
 from sb3_tdac.tdac.engine import TdacEngine
-from sb3_tdac.tdac.rules import TD_ERROR
+from sb3_tdac.tdac.rules import FURTHEST, TD_ERROR
 from tdac_envs.compiler.jit import Kernel, helper, inlined
 from tdac_envs.compiler.pointers import pin
 
@@ -31,6 +31,7 @@ class Group(NamedTuple):
     :param critic_weights: A row for each critic, as in the other arrays of theirs.
     :param inputs: A tile of normalised observations, followed by the amounts as the critics see them.
     :param picks: A tile of each choice's probabilities; or of one row of ones, if there are no choices.
+    :param taken: The actions that were taken, laid out as the actor's outputs: each amount's draw, and one-hot choices.
     :param values: The critic's outputs, averaged over the drawn amounts.
     :param gains: A row for each of those draws, and ``noise`` a tile for each pair of them.
     """
@@ -53,6 +54,7 @@ class Group(NamedTuple):
     inputs: ndarray
     allowed: ndarray
     picks: ndarray
+    taken: ndarray
     values: ndarray
     gains: ndarray
     noise: ndarray
@@ -105,6 +107,7 @@ class TdacKernels(TdacEngine):
             inputs=tiles(parts.encoder.size + n_amounts),
             allowed=tiles(n_values),
             picks=tiles(n_values) + np.float32(1),
+            taken=tiles(parts.head.n_outputs),
             values=tiles(n_values),
             gains=tiles(max(2 * self.n_pairs, 1)),
             noise=tiles(max(self.n_pairs, 1), max(n_amounts, 1)),
@@ -202,21 +205,20 @@ def _fit_critics(group: Group, tile: int, targets: Any, shares: Any) -> None:
     for i in range(len(group.amounts)):
         for sample in range(TILE):
             group.gains[0, sample] = actions[places[sample], group.amounts[i]]
-        _show_amount(group, i, get(group.gains, 0))
+        squashed = _show_amount(group, i, get(group.gains, 0))
+        put(group.taken, group.head[group.amounts[i]].at, log((1 + squashed) / (1 - squashed)) / 2)
     for component in group.choices:
         part = group.head[component]
         clear(picks[part.mask_at :], part.n_values)
         for sample in range(TILE):
             picks[part.mask_at + int(actions[places[sample], component] - part.low), sample] = 1
+        for j in range(part.n_values):
+            put(group.taken, part.at + j, get(picks, part.mask_at + j))
     for k in range(len(group.critic_weights)):
         errors = _value(group, group.critic_weights[k]) - targets
         context.measures[TD_ERROR] += total(shares * errors * errors) / len(group.critic_weights)
         for j in range(len(picks)):
-            slope = errors * get(picks, j) / max(len(group.choices), 1)
-            if rules.is_being_taught(context):
-                gap = get(group.critic.outputs, j) - targets + context.settings.margin
-                slope += (1 - get(picks, j)) * gap / len(picks)
-            put(group.critic.adjoint, j, shares * slope)
+            put(group.critic.adjoint, j, shares * errors * get(picks, j) / max(len(group.choices), 1))
         backward(group.critic, group.critic_weights[k], group.inputs, group.critic_gradients[k])
 
 
@@ -249,13 +251,16 @@ def _improve_actor(group: Group, shares: Any) -> None:
 
 @inlined
 def _score_amount(group: Group, i: int, baseline: Any, shares: Any) -> None:
-    """A Gaussian's scores are ``noise / std`` and ``(noise^2 - 1) / std``. The advantages sum to 0, so the 1 drops out."""
+    """A Gaussian's scores are ``noise / std`` and ``(noise^2 - 1) / std``. The baseline cancels the 1."""
     part, gains = group.head[group.amounts[i]], group.gains
     by_mean, by_std = full(0.0), full(0.0)
     for pair in range(len(group.noise)):
         noise, up, down = get(group.noise[pair], i), get(gains, 2 * pair), get(gains, 2 * pair + 1)
         by_mean += (up - down) * noise
         by_std += (up + down - 2 * baseline) * noise * noise
+    trust = rules.trust(group.context)
+    offset = (get(group.taken, part.at) - get(group.actor.outputs, part.at)) / get(group.stds, i)
+    by_mean = trust * by_mean + (1 - trust) * absolute(by_mean) * clip(offset, -FURTHEST, FURTHEST)
     factor = shares / get(group.stds, i) / -len(gains)
     sigmoid = 1 / (1 + exp(-part.std_offset - get(group.actor.outputs, part.spread_at)))
     put(group.actor.adjoint, part.at, factor * by_mean)
@@ -264,12 +269,13 @@ def _score_amount(group: Group, i: int, baseline: Any, shares: Any) -> None:
 
 @inlined
 def _fit_choice(group: Group, part: Any, sharpness: float, shares: Any) -> None:
-    settings = group.context.settings
+    settings, trust = group.context.settings, rules.trust(group.context)
     _softmax(group, part, group.values[part.mask_at :], sharpness, group.values)
     entropy, n_allowed = full(0.0), full(0.0)
     for j in range(part.n_values):
         wanted = get(group.values, part.mask_at + j)
-        put(group.actor.adjoint, part.at + j, shares * (get(group.picks, part.mask_at + j) - wanted))
+        mixed = trust * wanted + (1 - trust) * get(group.taken, part.at + j)
+        put(group.actor.adjoint, part.at + j, shares * (get(group.picks, part.mask_at + j) - mixed))
         entropy -= wanted * log(wanted + 1e-30)
         n_allowed += get(group.allowed, part.mask_at + j)
     excess = entropy - settings.choice_entropy * log(n_allowed)
@@ -337,13 +343,14 @@ def _draw_amounts(group: Group, noise: ndarray, sign: float) -> Any:
 
 
 @helper
-def _show_amount(group: Group, i: int, amount: Any) -> None:
+def _show_amount(group: Group, i: int, amount: Any) -> Any:
     """``core.actions.amounts.squashed``."""
     part = group.head[group.amounts[i]]
     size = absolute(amount) / part.unit
     y = log(size + sqrt(size * size + 1)) + if_greater(size, 0.0, part.dead, 0.0)
-    at = len(group.inputs) - len(group.amounts) + i
-    put(group.inputs, at, (if_greater(amount, 0.0, y, -1 * y) - part.centre) / part.radius)
+    squashed = (if_greater(amount, 0.0, y, -1 * y) - part.centre) / part.radius
+    put(group.inputs, len(group.inputs) - len(group.amounts) + i, squashed)
+    return squashed
 
 
 @helper

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call
-from torch.nn.functional import softplus
+from torch.nn.functional import one_hot, softplus
 
 from sb3_tdac.core.actions.heads import FORBIDDEN, by_part
 from sb3_tdac.core.flat import FlatWeights
@@ -29,7 +29,7 @@ from sb3_tdac.tdac import rules
 from sb3_tdac.tdac.context import AMOUNTS, CHOICES
 from sb3_tdac.tdac.engine import TdacEngine
 from sb3_tdac.tdac.policies import critic_inputs
-from sb3_tdac.tdac.rules import TD_ERROR
+from sb3_tdac.tdac.rules import FURTHEST, TD_ERROR
 
 
 class TdacReference(TdacEngine):
@@ -49,7 +49,11 @@ class TdacReference(TdacEngine):
             states, masks = self._states(places)
             critic_gradient = self.critic_weights.gradient(self._critic_loss(states, places, targets))
             if improves:
-                actor_gradient = self.actor_weights.gradient(self._actor_loss(states, masks, noise[1:]))
+                outputs = self.parts.actor(states)
+                loss = self._actor_loss(outputs, states, masks, noise[1:])
+                if rules.trust(context) < 1:
+                    loss = self._tethered(loss, outputs, masks, places)
+                actor_gradient = self.actor_weights.gradient(loss)
         if not abs(context.measures.sum()) < rules.LARGEST_MEASURE:
             return False
         actor_rate, critic_rate = rules.step_sizes(context)
@@ -80,17 +84,13 @@ class TdacReference(TdacEngine):
         outputs = torch.stack([critic(states, amounts) for critic in self.parts.critic])  # type: ignore[attr-defined]
         squares = ((outputs * picks).sum(2) - targets).square()
         self.context.measures[TD_ERROR] = squares.mean().item()
-        if rules.is_being_taught(self.context):  # The margin of DQfD (Hester et al., 2018), by regression.
-            gaps = outputs - targets[:, None] + self.context.settings["margin"]
-            squares = squares + (gaps.square() * (picks == 0)).mean(2)
         return squares.mean(1).sum() / 2
 
-    def _actor_loss(self, states: Batch, masks: Tensor, noise: Tensor) -> Tensor:
+    def _actor_loss(self, outputs: Tensor, states: Batch, masks: Tensor, noise: Tensor) -> Tensor:
         """The critics take turns to judge."""
         context, critics = self.context, self.parts.critic
         critic = critics[int(context.estimates["n_actor_updates"]) % len(critics)]  # type: ignore[index,arg-type]
         amount_temperature, choice_temperature = rules.temperatures(context)
-        outputs = self.parts.actor(states)
         noise = torch.cat([noise, -noise]) if len(noise) else noise.new_zeros(1, len(outputs), 0)
         actions, log_densities, surprises = zip(*(self._draw(outputs, masks, draw) for draw in noise), strict=True)
         with torch.no_grad():
@@ -108,9 +108,8 @@ class TdacReference(TdacEngine):
         """Also the weight of each of a critic's outputs under the actor's choices."""
         settings, losses, chances = self.context.settings, [], []
         for part in self.components[self.choices]:
-            flags = slice(part["mask_at"], part["mask_at"] + part["n_values"])
-            logits = outputs[:, part["at"] : part["at"] + part["n_values"]]
-            logs = logits.where(masks[:, flags], FORBIDDEN).log_softmax(1)
+            logits, flags = _slices(part)
+            logs = outputs[:, logits].where(masks[:, flags], FORBIDDEN).log_softmax(1)
             wanted = energies[:, flags].where(masks[:, flags], FORBIDDEN).softmax(1)
             losses.append(-(wanted * logs).sum(1).mean())
             chances.append(logs.detach().exp() / len(self.choices))
@@ -120,6 +119,26 @@ class TdacReference(TdacEngine):
             excess = torch.special.entr(wanted).sum(1) - target
             self.context.measures[CHOICES] += excess.mean().item() / len(self.choices)
         return sum(losses), torch.cat(chances, 1) if chances else 1.0
+
+    def _tethered(self, loss: Tensor, outputs: Tensor, masks: Tensor, places: np.ndarray) -> Tensor:
+        """
+        A loss whose slopes are this one's, mixed with a pull towards the actions that were taken, as in TD3+BC
+        (Fujimoto and Gu, 2021). An amount's mean then settles ``trust / (1 - trust)`` spreads away from them.
+        """
+        trust, actions = rules.trust(self.context), self.context.rows.actions[places]
+        slopes = torch.autograd.grad(loss, outputs)[0]
+        squashed = critic_inputs(self.components, actions, outputs)[0]
+        for part, taken in zip(self.components[self.amounts], squashed.T, strict=True):
+            std = softplus(outputs[:, part["spread_at"]] + part["std_offset"]) + part["min_std"]
+            offset = ((outputs[:, part["at"]] - taken.atanh()) / std).clamp(-FURTHEST, FURTHEST)
+            slope = slopes[:, part["at"]].clone()
+            slopes[:, part["at"]] = trust * slope + (1 - trust) * slope.abs() * offset.detach()
+        for part, taken in zip(self.components[self.choices], actions[:, self.choices].T, strict=True):
+            logits, flags = _slices(part)
+            chances = outputs.detach()[:, logits].where(masks[:, flags], FORBIDDEN).softmax(1)
+            pull = chances - one_hot(self.tensor(taken - part["low"]).long(), part["n_values"])
+            slopes[:, logits] = trust * slopes[:, logits] + (1 - trust) * pull / len(places)
+        return (outputs * slopes).sum()
 
     def _draw(self, outputs: Tensor, masks: Tensor, noise: Tensor) -> tuple[np.ndarray, Tensor, Tensor]:
         """
@@ -178,6 +197,11 @@ class TdacReference(TdacEngine):
         if not context.settings["is_validating"]:
             self.parts.normalizer.observe(self.tensor(context.observations[stored]))
         return all(self.update_once() for _ in range(rules.updates_due(context)))
+
+
+def _slices(part: np.void) -> tuple[slice, slice]:
+    """Where a choice is among the actor's outputs, and among a critic's or a mask's."""
+    return slice(part["at"], part["at"] + part["n_values"]), slice(part["mask_at"], part["mask_at"] + part["n_values"])
 
 
 def _adam(weights: FlatWeights, moments: Tensor, gradient: Tensor, rate: float, count: float) -> None:

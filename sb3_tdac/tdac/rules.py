@@ -13,6 +13,7 @@ from tdac_envs.compiler.jit import helper
 
 TD_ERROR = 2  # in `Context.measures`, after the two entropies
 LARGEST_MEASURE = 1e20  # Beyond it, an update has diverged.
+FURTHEST = 5.0  # spreads, beyond which an amount that was taken pulls a clone no harder
 ROUNDING = 1e-6  # of a reward, which SB3 keeps in float32
 LOG_TEMPERATURES = (-14.0, 3.0)  # Their range, which matters only where an entropy cannot be reached.
 
@@ -64,7 +65,7 @@ def enter_step(context: Context, index: int) -> bool:
 
 @helper
 def _look_for_clues(context: Context, index: int) -> None:
-    """A clue shows that the state matters: the same action as the last pays something else, or an episode terminates."""
+    """A clue shows that the state matters: a repeated action pays something else, or an episode terminates."""
     rows, stream, reward = context.rows, context.streams[index], context.exchange.rewards[index]
     if stream["is_repeated"] and rows.present[index] != NOWHERE and reward != stream["last_reward"]:
         context.estimates["n_clues"] += 1
@@ -231,9 +232,14 @@ def improves_actor(context: Context) -> bool:
 
 
 @helper
-def is_being_taught(context: Context) -> bool:
-    """Whether the critics are still learning from a teacher's steps alone."""
-    return context.clock[0] < context.estimates["taught_age"]
+def trust(context: Context) -> float:
+    """
+    How far the actor follows the critics, and not the actions that were taken. A teacher's steps do not show what
+    other actions do, so after them it climbs from 0.
+    """
+    if context.estimates["taught_age"] == 0:
+        return 1.0
+    return min(max((context.clock[0] - context.estimates["taught_age"]) / context.settings["weaning"], 0.0), 1.0)
 
 
 @helper
@@ -295,7 +301,7 @@ def finish_update(context: Context) -> None:
     estimates, measures, sums = context.estimates, context.measures, context.sums
     if improves_actor(context):
         estimates["n_actor_updates"] += 1
-        if not is_being_taught(context):
+        if trust(context) > 0:
             estimates["amount_log_temperature"] = _adapted(context, estimates["amount_log_temperature"], AMOUNTS)
             estimates["choice_log_temperature"] = _adapted(context, estimates["choice_log_temperature"], CHOICES)
     context.clock[0] += 1
