@@ -31,9 +31,9 @@ class Tuning:
     search_share: float = 0.5  # of the draws, while searching
     longest_hold: float = 100  # decisions
     n_clues: float = 10  # that end the search
-    taught_log_temperature: float = -4
-    warm_up: float = 4000
-    weaning: float = 8000  # The updates over which a clone comes to trust the critics.
+    taught_log_temperature: float = -4  # A clone's temperature starts at this, relative to the first.
+    weaning: float = 8000  # The updates over which a clone comes to trust the critics,
+    warm_up: float = 30_000  # and those over which its rate climbs from 0.
 
 
 def _record(*names: str) -> np.dtype:

@@ -63,7 +63,8 @@ class MlpPolicy(ActingPolicy):
         if self.optimizer_class is not None:
             raise ValueError("TDAC has its own Adam, so optimizer_class would be ignored. Leave it out.")
         if net_arch is None:
-            net_arch = [next(width for most, width in WIDTHS.items() if self.encoder.size <= most)] * 2
+            n_numbers = len(self.encoder.columns())
+            net_arch = [next(width for most, width in WIDTHS.items() if n_numbers <= most)] * 2
         self.net_arch, self.activation_fn = net_arch, activation_fn
         self._arguments.update(net_arch=net_arch, activation_fn=activation_fn, layer_norm=layer_norm)
         self._arguments.update(n_critics=n_critics, log_std_init=log_std_init)

@@ -77,7 +77,12 @@ class ReplayBuffer:
 
     def size(self) -> int:
         """The number of transitions that it holds. A held action is one."""
-        return int(np.count_nonzero(self.rows.outcomes["successor"][self._places()]))
+        return len(self.latest(self.buffer_size))
+
+    def latest(self, n_rows: int) -> ndarray:
+        """The outcomes among that many of the latest rows."""
+        outcomes = self.rows.outcomes[self._places(n_rows)]
+        return outcomes[outcomes["successor"] != NOWHERE]
 
     def resized(self, buffer_size: int) -> "ReplayBuffer":
         other = ReplayBuffer(buffer_size, self._widths, self._is_pixels)
@@ -114,22 +119,22 @@ class ReplayBuffer:
             saved["present"][:] = NOWHERE
         self._fill(saved)
 
-    def _places(self) -> ndarray:
-        """Where the rows are, from the oldest."""
+    def _places(self, n_rows: int) -> ndarray:
+        """Where that many of the latest rows are, from the oldest."""
         last = self.rows.counts[BEGUN]
-        return np.arange(max(last - self.buffer_size, 0) + 1, last + 1) % self.buffer_size
+        return np.arange(max(last - min(n_rows, self.buffer_size), 0) + 1, last + 1) % self.buffer_size
 
     def _contents(self) -> dict[str, Any]:
-        places, fields = self._places(), self.rows._asdict()
+        places, fields = self._places(self.buffer_size), self.rows._asdict()
         return fields | {name: fields[name][places] for name in Rows._fields[:5]}
 
     def _fill(self, contents: dict[str, Any]) -> None:
         n_kept = min(len(contents["outcomes"]), self.buffer_size)
-        self.rows.counts[:] = contents["counts"]
         self.rows.outcomes[: self.rows.counts[BEGUN] + 1] = 0
-        places = self._places()[-n_kept:]
+        self.rows.counts[:] = contents["counts"]
+        places = self._places(n_kept)
         for name in Rows._fields[:5]:
-            getattr(self.rows, name)[places] = contents[name][-n_kept:]
+            getattr(self.rows, name)[places] = contents[name][len(contents[name]) - n_kept :]
         self.rows = self.rows._replace(present=contents["present"].copy())
 
     def __reduce__(self) -> tuple:

@@ -15,7 +15,7 @@ from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag, check_range
 from sb3_tdac.core.goal import AUTO, EPISODE, STEP
 from sb3_tdac.core.normalization import OBSERVATIONS, SCALE
-from sb3_tdac.core.record import Steps
+from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, Steps
 from sb3_tdac.core.schedules import ByUpdate, Rate
 from sb3_tdac.learning import cloning
 from sb3_tdac.learning.actor_critic import ActorCritic
@@ -32,6 +32,7 @@ from sb3_tdac.tdac.replay import ReplayBuffer
 
 MOST_ROWS, MOST_NUMBERS = 1_000_000, 500_000_000  # in a buffer of the automatic size; the latter in its observations
 LESSON_UPDATES = (2000, 20_000)  # The critics make one for each of a teacher's steps, within these bounds.
+USUAL_ENDINGS = 30  # terminations among the latest rows, from which they are no accident
 SETTLED_COUNT = 100_000  # A clone's statistics of observations stay put, as if they came from this many.
 
 
@@ -323,11 +324,33 @@ class TDAC(ActorCritic):
         estimates["taught_entropy"] = pupil.entropy
         estimates["amount_log_temperature"] = self._tuning.taught_log_temperature
         self._state.reviews.n_averaged = 0.0
+        # A teacher's amounts follow from the state, so the critics would give them an arbitrary share of its value.
+        columns = [
+            critic.layers[0].weight.data[:, critic.features_extractor.features_dim :] for critic in engine.parts.critic
+        ]
         for _ in range(n_updates):
             if not engine.update_once():
                 raise self._diverged()
+            for weights in columns:
+                weights.zero_()
         advance(1 / 4)
         return match
+
+    def _after_rollout(self) -> None:
+        """A plant whose trip costs less than running on looks just like a maze whose exit has a toll."""
+        if self.per != AUTO or not self._has_terminated or self._n_updates < self._tuning.rate_age:
+            return
+        outcomes = self.replay_buffer.latest(int(self._tuning.least_window))
+        rewards, endings = outcomes["reward"], outcomes["ending"]
+        last, others = rewards[endings == TERMINATED], rewards[endings == CONTINUED]
+        is_usual = len(last) >= max(USUAL_ENDINGS, np.sum(endings == TRUNCATED)) and len(others) > 0
+        if is_usual and last.mean() < others.mean() < 0 and last.max() < others.max():
+            self._warn_once(
+                "objective",
+                f"Steps cost {-others.mean():.3g}, and the policy mostly ends its episodes at a cost of "
+                f"{-last.mean():.3g}, since only their return counts. That is right for an exit with a toll. If such "
+                "an ending is a failure, after which the task starts again, pass per='step'.",
+            )
 
     def _present_rate(self) -> float:
         return super()._present_rate() * rules.pace(self._engine.context)
