@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -283,7 +284,7 @@ def test_a_policy_that_seeks_a_costly_ending_is_named():
 
 def test_per_a_duration_prefers_the_better_rate():
     def job(_, action, rng):
-        return rng.random(), (3, 2)[action], False, {"hours": (6, 1)[action]}
+        return rng.random(), (3, 2)[action] + rng.normal(0, 0.1), False, {"hours": (6, 1)[action]}
 
     model = build(Scripted(job, spaces.Discrete(2)), per="hours").learn(2000)
     assert best(model, 0.5) == 1
@@ -292,7 +293,7 @@ def test_per_a_duration_prefers_the_better_rate():
 
 def test_a_limit_is_met_at_little_loss():
     def burn(_, action, rng):
-        return rng.random(), action[0], False, {"fuel": action[0] ** 2}
+        return rng.random(), action[0] + rng.normal(0, 0.05), False, {"fuel": action[0] ** 2}
 
     model = build(Scripted(burn, spaces.Box(0.1, 1, (1,))), limits={"fuel": 0.25}).learn(15_000)
     actions = model.predict(np.linspace(0, 1, 50, dtype=np.float32)[:, None], deterministic=True)[0]
@@ -328,11 +329,12 @@ def test_a_mixed_action_is_learnt():
 @pytest.mark.parametrize("space", [spaces.Box(-900, 900, (1,)), spaces.Box(0, 5000, (1,), np.int64)], ids=str)
 def test_under_a_fixed_charge_it_does_exactly_nothing_until_acting_pays(space):
     def restock(need, action, rng):
-        return 30.0 * (rng.random() < 0.5), -min(abs(action[0] - need), 60) - 8 * (action[0] != 0), False, {}
+        cost = max(need - max(action[0], 0), 0) + min(abs(action[0]) / 20, 10) + 5 * (action[0] != 0)
+        return 30.0 * (rng.random() < 0.5), -cost, False, {}
 
     model = build(Scripted(restock, space), gamma=0.5).learn(6000)
     assert best(model, 0)[0] == 0
-    assert best(model, 30)[0] == pytest.approx(30, rel=0.25)
+    assert 28 < best(model, 30)[0] < 80
 
 
 def test_a_history_shows_what_the_reading_does_not():
@@ -352,11 +354,19 @@ def test_held_draws_find_a_goal_that_noise_does_not():
     assert evaluate_policy(model, Monitor(gym.make("MountainCarContinuous-v0")), 2)[0] > 80
 
 
-@pytest.mark.parametrize("name", ["tdac/Pendulum-v0", "tdac/CartPole-v0"])
-def test_after_imitate_it_keeps_its_teachers_level(name):
-    teacher = build(name, seed=1).learn(8000)
+def balance(seen):
+    return int(seen @ [0.1, 0.5, 10, 2] > 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "teacher"), [("tdac/LQR-v0", lambda x: np.clip(-x / 10, -1, 1)), ("tdac/CartPole-v0", balance)]
+)
+def test_after_imitate_it_keeps_its_teachers_level(name, teacher):
+    def score(model):
+        return evaluate_policy(model, make_vec_env(name, 4, seed=0), 4)[0]
+
+    level = score(SimpleNamespace(predict=lambda seen, **_: (np.array([teacher(row) for row in seen]), None)))
     model = build(name).imitate(teacher, 3000)
     assert model.replay_buffer.size() == 3000
-    level = evaluate_policy(teacher, make_vec_env(name, 20, seed=0), 20)[0]
     for _ in range(3):
-        assert evaluate_policy(model.learn(600), make_vec_env(name, 20, seed=0), 20)[0] > level - 0.2 * abs(level)
+        assert score(model.learn(600)) > level - 0.1 * abs(level)

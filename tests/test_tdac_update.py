@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from numba import njit
 from scipy import stats
 from stable_baselines3.common.vec_env import DummyVecEnv
 from torch import nn
@@ -97,7 +98,6 @@ def test_they_follow_it_with_avx2_alone(tmp_path):
 
 def test_the_minibatch_kernels_compile_for_arm():
     from llvmlite import binding
-    from numba import njit
 
     from sb3_tdac.kernels.minibatch import TileNetwork, backward, forward, tiles
 
@@ -210,12 +210,15 @@ def test_an_amounts_probabilities_are_the_frequencies_of_its_draws(space):
         assert head(outputs).log_prob(torch.tensor([[draws[place]]])).exp().item() == pytest.approx(density, rel=1e-2)
 
 
+compiled = njit(choose)
+
+
 @pytest.mark.parametrize("space", [*BOXES, spaces.Box(7, 7, (1,))], ids=str)
 def test_the_kernels_draw_the_same_amounts(space):
     head, outputs, action = make_amount_head(space, 1.0), np.array([0.2, 1.0]), np.zeros(1)
-    table = head.components(space).view(np.recarray)
+    table = head.components(space)
     for share in np.linspace(0.001, 0.999, 41):
-        assert choose(table, outputs, np.zeros(0), np.array([share]), action)
+        assert compiled(table, outputs, np.zeros(0), np.array([share]), action)
         expected = head(torch.tensor(outputs[None])).quantile(torch.tensor([[share]])).item()
         assert action[0] == pytest.approx(expected, rel=1e-6, abs=1e-9)
 

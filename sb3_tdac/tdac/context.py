@@ -37,7 +37,7 @@ class Tuning:
 
 
 def _record(*names: str) -> np.dtype:
-    return np.dtype([(name, np.float64) for name in names])
+    return np.dtype((np.record, [(name, np.float64) for name in names]))
 
 
 # The model's arguments. An "auto" is NaN, and `target_entropy` is for one component.

@@ -66,7 +66,8 @@ def enter_step(context: Context, index: int) -> bool:
 @helper
 def _look_for_clues(context: Context, index: int) -> None:
     """A clue shows that the state matters: a repeated action pays something else, or an episode terminates."""
-    rows, stream, reward = context.rows, context.streams[index], context.exchange.rewards[index]
+    rows, stream = context.rows, context.streams[index]
+    reward = context.exchange.rewards[index] + context.exchange.infos[index].sum()  # A cost is a clue too.
     if stream["is_repeated"] and rows.present[index] != NOWHERE and reward != stream["last_reward"]:
         context.estimates["n_clues"] += 1
     stream["last_reward"] = reward
