@@ -109,6 +109,7 @@ class Year(Prices):
 def test_a_year_is_not_judged_by_its_first_days(make):
     with pytest.warns(RunWarning, match=r"It would take \d+ seconds"):
         result = simulate_policies(make, RULES, seconds=0.7)["in"]
+    assert result.gain_interval == (-np.inf, np.inf)
     assert result.verdict == "unclear" and "budget" in [doubt.kind for doubt in result.warnings]
     assert simulate_policies(lambda: Year(0), RULES, n_steps=50)["in"].gain == pytest.approx(-305 / 365, abs=0.01)
 

@@ -136,13 +136,16 @@ class Outcomes:
         scores = replayed or self._by_block(blocks)
         n_units = len(scores[self.baseline].totals)
         alpha_each = alpha / max(len(self.names) - 1, 1)
+        # The start of an episode says nothing of its end, and one scenario nothing of the spread.
+        is_unbounded = (self.is_endless and self.shortfall) or (n_units == 1 and not replayed)
         findings = {}
         for name, score in scores.items():
             warnings = [*broken_limits(score.number, self.goal, alpha), *_cuts(score), *drifts[name]]
             ruled_out = list(VERDICTS) if name in void else []
             if self._fails_more(name) or (replayed and n_units == 1 and self.was_trained_on):
                 ruled_out.append("better")
-            findings[name] = Finding(score.reward, warnings, list(_clipping(score)), score.numbers(), ruled_out)
+            reward = replace(score.reward, slack=np.inf) if is_unbounded else score.reward
+            findings[name] = Finding(reward, warnings, list(_clipping(score)), score.numbers(), ruled_out)
         shared = list(self._doubts(scores, bool(replayed)))
         rows = judge(findings, self.baseline, shared, scores[self.baseline].count(STEPS), alpha_each)
         basis = f"on the same scenarios: {self._basis(blocks, n_units if replayed else None)}.\n{remark}".strip()

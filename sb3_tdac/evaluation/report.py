@@ -179,9 +179,13 @@ def _record(row: Row, is_baseline: bool) -> dict[str, Any]:
 
 
 def _cells(value: float, interval: tuple[float, float], sign: str = "") -> tuple[str, str]:
-    """With as many decimals as show the interval's width to two digits."""
+    """With as many decimals as show the interval's width to two digits, or an exact value to three."""
     width = interval[1] - interval[0]
-    decimals = max(1 - math.floor(math.log10(width / 2)), 0) if 0 < width < math.inf else 2
+    decimals = 2
+    if 0 < width < math.inf:
+        decimals = max(1 - math.floor(math.log10(width / 2)), 0)
+    elif 0 < abs(value) < 1:
+        decimals = 2 - math.floor(math.log10(abs(value)))
     middle, low, high = (f"{number:{sign},.{decimals}f}" for number in (value, *interval))
     return middle, f"{low} to {high}"
 

@@ -1,6 +1,6 @@
 """From the totals of scenarios to values and their intervals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,12 +21,14 @@ class Mean:
 
     :param influences: Each row's share of the error, to first order. The rows are independent.
     :param sizes: Each row's steps.
+    :param slack: An error that the rows cannot show, which widens the interval on both sides.
     """
 
     value: float
     influences: np.ndarray
     sizes: np.ndarray
     rounding: float
+    slack: float = 0.0
 
     @classmethod
     def of(cls, amounts: np.ndarray, spans: np.ndarray, sizes: np.ndarray) -> Self:
@@ -52,14 +54,15 @@ class Mean:
         Where a few scenarios lie far out on one side, the sample may have too few of their kind, and then has too small
         a spread as well. Room for two more of them gives about the exact bound for a Poisson count.
         """
-        half_width = self.noise.half_width(alpha)
+        half_width = self.noise.half_width(alpha) + self.slack
         lopsided = 2 * float(self.influences.max() + self.influences.min())
         return self.value - half_width + min(lopsided, 0), self.value + half_width + max(lopsided, 0)
 
     def minus(self, other: Self) -> Self:
         sizes = (self.sizes + other.sizes) / 2
         rounding = max(self.rounding, other.rounding)
-        return self._rounded(self.value - other.value, self.influences - other.influences, sizes, rounding)
+        difference = self._rounded(self.value - other.value, self.influences - other.influences, sizes, rounding)
+        return replace(difference, slack=self.slack + other.slack)
 
     def differs_from(self, other: Self, alpha: float) -> bool:
         """For means of different scenarios."""

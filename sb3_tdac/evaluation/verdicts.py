@@ -175,6 +175,8 @@ def _advice(gain: Measure, alpha: float, warnings: list[Doubt], n_steps: int) ->
     times = _times_the_data(gain, alpha)
     if warnings:
         return f"More data would help: {_amount(max(times, 200 / max(gain.effective_rows, 1)), n_steps)}."
+    if gain.interval(alpha) == (0, 0):
+        return "It earns just what the baseline does."
     if times > HOPELESS:
         return (
             f"It is within {max(map(abs, gain.interval(alpha))):.3g} of the baseline. More data would help only if a "

@@ -29,7 +29,7 @@ from sb3_tdac.sb3.vec_env import _checked_result
 from sb3_tdac.sb3.wrapping import Wrapping
 from sb3_tdac.search.recipes import Phase, Recipe
 from sb3_tdac.stac import STAC
-from tdac_envs.stdlib import ignoring_warnings
+from tdac_envs.stdlib import dumps, ignoring_warnings
 
 FIRST_CHUNK = 10  # steps, before the speed is known
 MOST_LIVE = 3  # models that a worker keeps ready to go on
@@ -269,8 +269,8 @@ def pack(task: SearchTask) -> bytes:
     specs = []
     for spec in gym.registry.values():
         with suppress(Exception):  # It may have nothing to do with the task.
-            specs.append((spec.id, cloudpickle.dumps(spec)))
-    return cloudpickle.dumps((specs, cloudpickle.dumps(task)))
+            specs.append((spec.id, dumps(spec)))
+    return dumps((specs, dumps(task)))
 
 
 def start(packed: bytes) -> None:
