@@ -26,10 +26,10 @@ def test_only_terminations_are_charged_and_rewards_are_raw(terminates, expected)
 
 @pytest.mark.parametrize("algo", [STAC, A2C])
 def test_the_callback_saves_the_best_model_and_leaves_the_run_alone(algo, tmp_path):
-    callback = AverageRewardEvalCallback("CartPole-v1", 100, 150, best_model_save_path=tmp_path / "best")
+    callback = AverageRewardEvalCallback("CartPole-v1", 100, 150, per="auto", best_model_save_path=tmp_path / "best")
     model = algo("MlpPolicy", "CartPole-v1", seed=0).learn(300, callback)
-    scores = callback.history["eval/reward_per_step"]
-    assert callback.history["timesteps"] == [0, 100, 200, 300] and (max(scores) < 1) == (algo is STAC)
+    scores = callback.history["eval/reward_per_episode"]
+    assert callback.history["timesteps"] == [0, 100, 200, 300]
     assert algo.load(tmp_path / "best" / "best_model").num_timesteps == 100 * np.argmax(scores)
     assert (weights(model) == weights(algo("MlpPolicy", "CartPole-v1", seed=0).learn(300))).all()
 

@@ -210,7 +210,7 @@ def test_it_closes_its_environments_leaves_no_folders_and_takes_an_id_with_wrapp
 
 
 def test_auto_counts_whole_episodes_where_they_terminate():
-    found = find_policy("CartPole-v1", per="auto", seconds=1, workers=1)
+    found = find_policy("CartPole-v1", seconds=1, workers=1)
     assert str(found).startswith("Reward per episode") and found.report["baseline"].value == pytest.approx(9.4, abs=1)
 
 

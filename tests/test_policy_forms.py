@@ -203,10 +203,11 @@ def test_a_model_and_its_frozen_copy_see_alike_with_or_without_the_wrapper():
 
 
 @pytest.mark.parametrize(
-    "space", [spaces.Box(0, 50, (2,)), spaces.Box(0, 6, (1,), np.int64), spaces.Discrete(3)], ids=str
+    "space", [spaces.Box(0, 50, (2,)), spaces.Box(0, 60, (1,), np.int64), spaces.Discrete(3)], ids=str
 )
-def test_tdac_is_a_policy_like_any_other(space):
-    model = TDAC("MlpPolicy", Toy(action_space=space, ends=5, terminates=True), seed=0).learn(20)
+@pytest.mark.parametrize("algo", [STAC, TDAC])
+def test_our_learners_are_policies_like_any_other(algo, space):
+    model = algo("MlpPolicy", Toy(action_space=space, ends=5, terminates=True), seed=0).learn(20)
     point = np.zeros((4000, 2), np.float32)
     bound = BoundPolicy(model, model.observation_space, space, None)
     drawn, own = bound.act(point, np.random.default_rng(0)), model.predict(point)[0]

@@ -141,11 +141,11 @@ def test_a_rule_that_means_something_else_in_double_precision_stays_in_python():
 
 def test_an_episodes_return_and_the_warning_about_terminations():
     rules = {"left": lambda seen: 0, "lean": lambda seen: int(seen[2] + seen[3] > 0)}
-    report = simulate_policies("CartPole-v1", rules, per="episode", n_steps=8000)
+    report = simulate_policies("CartPole-v1", rules, n_steps=8000)
     assert report["left"].value == pytest.approx(9.35, abs=0.6)
     assert (report["lean"].verdict, report["lean"].warnings) == ("better", [])
     with pytest.warns(UserWarning, match="per='episode'"):
-        result = simulate_policies("CartPole-v1", rules, n_steps=2000)["lean"]
+        result = simulate_policies("CartPole-v1", rules, per="step", n_steps=2000)["lean"]
     assert (result.value, result.verdict, result.warnings[0].kind) == (1, "unclear", "terminations")
 
 

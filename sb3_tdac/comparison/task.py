@@ -12,10 +12,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_tdac.comparison.fingerprint import environment_digests
 from sb3_tdac.core.errors import check_choice, check_count, warn
-from sb3_tdac.core.goal import EPISODE, STEP, Goal
+from sb3_tdac.core.goal import AUTO, EPISODE, STEP, Goal
 from sb3_tdac.evaluation.runners import EnvRunner, VectorRunner
 from sb3_tdac.evaluation.runners import make as make_one
-from sb3_tdac.evaluation.verdicts import AUTO
 from sb3_tdac.kernels.scenarios import CUT, Scenarios
 from sb3_tdac.policies.players import RandomPlayer
 from sb3_tdac.sb3.wrapping import NO_LIMIT

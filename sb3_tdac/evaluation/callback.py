@@ -29,7 +29,7 @@ MOST_GROWTH = 10  # of the steps in an evaluation, as a model learns to last unt
 
 class AverageRewardEvalCallback(PeriodicCallback):
     """
-    Logs ``eval/reward_per_step`` for any SB3 model, with STAC's own idle steps, held actions and masks. Every
+    Logs ``eval/reward_per_step`` for any SB3 model, with our models' idle steps, held actions and masks. Every
     evaluation is on the same scenarios, so that checkpoints differ by their policies alone.
 
     It also logs the reward per ``per``, such as ``eval/reward_per_hours``, and as ``eval/<name>`` the mean of each
@@ -41,7 +41,8 @@ class AverageRewardEvalCallback(PeriodicCallback):
         take more if the episodes grow longer. By default 100,000 in the compiled loop, and otherwise 2,000.
     :param best_model_save_path: A folder for ``best_model.zip``.
     :param deterministic: Passed to ``predict``.
-    :param per: What the best model's reward is counted per, as in STAC; by default the model's own.
+    :param per: What the best model's reward is counted per, as in STAC. By default it is the model's own, or
+        ``"auto"`` for another library's.
     :param limits: As in STAC; by default the model's own. A model that breaks one never replaces one that meets all.
     :ivar best_mean_reward: The best model's reward per ``per``.
     """
@@ -82,7 +83,7 @@ class AverageRewardEvalCallback(PeriodicCallback):
         player = runner.player(self.model, self.deterministic, holds_to_masks=False)
         with torch.random.fork_rng(devices=[], enabled=not self.deterministic):  # PPO samples from the global one.
             scenarios = self._scenarios = self._scenarios or self._plan(runner, player)
-            score = runner.run(player, scenarios._replace(fine_below=float(idling.low), prize_above=float(idling.high)))
+            score = runner.run(player, scenarios)
         self._has_terminated |= score.count(TERMINATIONS) > 0
         if isinstance(goal, AutoGoal) and self._has_terminated and not scenarios.is_endless:
             goal = replace(goal, per=EPISODE)
@@ -117,7 +118,7 @@ class AverageRewardEvalCallback(PeriodicCallback):
 
     def _idling(self) -> Idling:
         """The model's idle steps, in the environment's own units. It also gives ``eval_env`` the model's statistics."""
-        delay, *in_rewards = self.model.idling() if hasattr(self.model, "idling") else Idling()
+        idling = self.model.idling() if hasattr(self.model, "idling") else Idling()
         scale = 1.0
         if (wrapper := self.model.get_vec_normalize_env()) is not None:
             try:
@@ -126,7 +127,7 @@ class AverageRewardEvalCallback(PeriodicCallback):
                 raise ValueError("The model trains under VecNormalize. Give eval_env the same wrappers.") from error
             if wrapper.norm_reward:
                 scale = math.sqrt(wrapper.ret_rms.var + wrapper.epsilon)
-        return Idling(delay, *(scale * number for number in in_rewards))
+        return Idling(idling.delay, scale * idling.pay)
 
     def _save(self) -> None:
         if self.best_model_save_path is not None:

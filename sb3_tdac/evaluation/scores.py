@@ -9,7 +9,7 @@ from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.goal import EPISODE, STEP, Goal
 from sb3_tdac.evaluation.intervals.units import Noise, noise_of
 from sb3_tdac.evaluation.verdicts import ALPHA, ROUNDING, AutoGoal, is_over, unit_of_limits
-from sb3_tdac.kernels.scenarios import CUT, EPISODES, FAILURES, FINED, NUMBERS, PRIZED, REWARD, STEPS, TERMINATIONS
+from sb3_tdac.kernels.scenarios import CUT, EPISODES, FAILURES, NUMBERS, REWARD, STEPS, TERMINATIONS
 
 MOST_ROWS = 1024  # of totals; further scenarios share them
 
@@ -92,10 +92,8 @@ class Score(NamedTuple):
         return self.count(STEPS) / max(self.count(EPISODES), 1)
 
     def per_step(self, idling: Idling) -> Mean:
-        """The reward per step, with idle steps after terminations. The scenarios must have had ``idling``'s bounds."""
+        """The reward per step, with idle steps after terminations."""
         rewards, steps, terminations = self.totals[:, [REWARD, STEPS, TERMINATIONS]].T
-        if rewards.sum():  # Idle steps that would work against an ending's own reward are left out.
-            terminations = terminations - self.totals[:, FINED if rewards.sum() < 0 else PRIZED]
         idle = idling.delay * terminations
         return Mean.of(rewards + idling.pay * idle, steps + idle, steps)
 

@@ -10,11 +10,11 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_count, check_flag, check_range
-from sb3_tdac.core.goal import EPISODE, STEP, Goal
+from sb3_tdac.core.goal import AUTO, EPISODE, STEP, Goal
 from sb3_tdac.evaluation.comparing import Budget, compare_policies
 from sb3_tdac.evaluation.report import Report
 from sb3_tdac.evaluation.runners import Maker, VectorRunner
-from sb3_tdac.evaluation.verdicts import AUTO, AutoGoal, check_policies, unit_of_limits
+from sb3_tdac.evaluation.verdicts import AutoGoal, check_policies, unit_of_limits
 from sb3_tdac.logs.sampling import without_normalization
 from sb3_tdac.policies.players import is_fixed
 from sb3_tdac.sb3.vec_env import as_vec_env
@@ -86,7 +86,7 @@ def simulate_policies(
     :param baseline: The name of the policy that gains are measured against; by default the first.
     :param per: What reward is counted per: ``"step"``, ``"episode"``, the name of a duration in ``info``, or
         ``"auto"``, which is an episode if any policy terminates one, and otherwise a step. By default it is that of
-        this package's models among the policies, or else ``"step"``.
+        this package's models among the policies, or else ``"auto"``.
     :param limits: For names in ``info``, the most that each may average per the same unit. A policy that may break one
         is never ``"better"``. By default they are those of the models.
     :param seed: Seeds the scenarios.
@@ -129,12 +129,13 @@ def goal_of(policies: Iterable[Any], per: str | None, limits: Any) -> Goal:
         if isinstance(getattr(policy, "goal", None), Goal) and hasattr(policy, "per")
     ]
     units = {goal.per for goal in goals}
-    if per is None and any(isinstance(goal, AutoGoal) for goal in goals) and units <= {STEP, EPISODE}:
+    is_auto = not goals or any(isinstance(goal, AutoGoal) for goal in goals)
+    if per is None and is_auto and units <= {STEP, EPISODE}:
         per = AUTO
     elif per is None:
         if len(units) > 1:
             raise ValueError(f"The models were trained per {sorted(units)}, so they share no measure. Pass per.")
-        per = next(iter(units), STEP)
+        (per,) = units
     if limits is None:
         own = [goal.limits for goal in goals if goal.limits and unit_of_limits(goal) == (STEP if per == AUTO else per)]
         if any(one != own[0] for one in own):

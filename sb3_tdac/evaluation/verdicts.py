@@ -12,7 +12,6 @@ from sb3_tdac.core.errors import Doubt
 from sb3_tdac.core.goal import STEP, Goal
 from sb3_tdac.evaluation.intervals.units import Noise
 
-AUTO = "auto"
 ALPHA = 0.05  # the chance of any wrong "better" or "worse" in a report
 POWER = 0.8  # the chance that the advised amount of data gives a verdict
 HOPELESS = 100  # times the data

@@ -14,11 +14,9 @@ from tdac_envs.compiler.simulator import advance, restart
 
 # Why the kernel returned.
 PAUSED, FINISHED, DIVERGED, BAD_MASK, BAD_ACTION, BAD_RESULT = range(6)
-# Columns of the totals. `CUT` counts the episodes that did not end, and `FINED` and `PRIZED` the terminations whose
-# reward lay beyond the scenarios' bounds. `CHECKSUM` tells one series of rewards from another, and `CHANGES` counts the
-# steps whose reward was not the `LAST` one. The named numbers begin at `NUMBERS`.
-REWARD, STEPS, EPISODES, TERMINATIONS, FINED, PRIZED, CUT, CLIPPED, FAILURES = range(9)
-CHECKSUM, CHANGES, LAST, NUMBERS = range(9, 13)
+# Columns of the totals. `CUT` counts the episodes that did not end. `CHECKSUM` tells one series of rewards from another,
+# and `CHANGES` counts the steps whose reward was not the `LAST` one. The named numbers begin at `NUMBERS`.
+REWARD, STEPS, EPISODES, TERMINATIONS, CUT, CLIPPED, FAILURES, CHECKSUM, CHANGES, LAST, NUMBERS = range(11)
 # Entries of a position: the scenario, the steps taken in it, its episode, the steps in that, and those in all.
 SCENARIO, STEP, EPISODE, AGE, TAKEN = range(5)
 
@@ -31,7 +29,6 @@ class Scenarios(NamedTuple):
     :param is_endless: Whether one goes on across the ends of episodes. If not, it is one episode.
     :param warm_up: The first steps of each, which are not counted.
     :param enough: After this many steps in all, and two scenarios, no other is begun.
-    :param fine_below: With ``prize_above``, the bounds of an ``Idling``.
     """
 
     key: int
@@ -40,8 +37,6 @@ class Scenarios(NamedTuple):
     is_endless: bool
     warm_up: int = 0
     enough: int = 2**62
-    fine_below: float = -math.inf
-    prize_above: float = math.inf
 
 
 class Stage(NamedTuple):
@@ -147,8 +142,6 @@ def enter(
         if has_ended or (is_last and not scenarios.is_endless):
             row[EPISODES] += 1
             row[TERMINATIONS] += terminated
-            row[FINED] += terminated and reward < scenarios.fine_below
-            row[PRIZED] += terminated and reward > scenarios.prize_above
             row[CUT] += not has_ended
     if scenarios.warm_up == 0 or at[STEP] < 4 * scenarios.warm_up:  # which all long runs of a round reach
         row[CHECKSUM] += reward / (at[STEP] + math.pi)

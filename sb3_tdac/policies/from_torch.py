@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import distributions as td
 
+from sb3_tdac.core.actions.amounts import AmountActions
 from sb3_tdac.core.actions.distributions import ActionDistribution, GatedActions
 from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
 from sb3_tdac.core.spaces import bounds, choices
@@ -153,12 +154,12 @@ def as_distribution(result: Any, space: spaces.Space, n_rows: int) -> Distributi
     :param result: A distribution, a list with one for each discrete component, or the actions themselves.
     """
     shape = (n_rows, math.prod(space.shape or ()))
+    if isinstance(getattr(result, "inner", result), AmountActions):
+        return OwnAmounts(space, result)
     if isinstance(result, GatedActions):
         main = as_distribution(result.inner.distribution, space, n_rows)
         chance = result.logit.detach().sigmoid()
         return Gated(main, result.rest.cpu().numpy(), chance.cpu().numpy(), result.is_countable)
-    if isinstance(result, ActionDistribution):
-        return OwnAmounts(space, result)
     if isinstance(result, np.ndarray | torch.Tensor):
         actions = np.asarray(result)
         if actions.size != math.prod(shape):

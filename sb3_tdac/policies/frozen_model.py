@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.td3.policies import TD3Policy
 
+from sb3_tdac.core.actions.amounts import AmountActions
 from sb3_tdac.core.errors import warn
 from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.spaces import Batch, as_batch, as_tensors, batch_size, bounds, choices
@@ -181,7 +182,7 @@ class FrozenModel:
         policy: Any = self.policy
         if isinstance(policy, _MASKABLE):
             own: Any = policy.get_distribution(observations, action_masks=masks)
-            if hasattr(own, "amounts"):  # Its torch distribution is that of a draw before it becomes an amount.
+            if isinstance(own, AmountActions):  # Its torch distribution is that of a draw before it becomes an amount.
                 return own
             return getattr(own, "distributions", None) or own.distribution
         if isinstance(policy, ActorCriticPolicy):

@@ -126,6 +126,7 @@ class ModelPlayer(Player):
         )
         self._state = None
         is_own = isinstance(getattr(model, "policy", None), ActingPolicy)
+        self._takes_one = is_own and env.action_space.shape is not None
         self._check = ActionCheck(env.action_space) if is_checked and not is_own else None
 
     def act(self, observations: Batch, masks: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
@@ -135,6 +136,9 @@ class ModelPlayer(Player):
         if self._keeps_state:
             named |= {"state": self._state if False in starts.tolist() else None, "episode_start": starts}
         seen = self.normalizer.normalize_obs(observations) if self.normalizer else observations
+        if self._takes_one and len(starts) == 1:  # which it checks far more quickly than a batch
+            action, self._state = self.model.predict(take(seen, 0), **named)
+            return np.asarray(action)[None]
         actions, self._state = self.model.predict(seen, **named)
         if self._check is None:
             return actions

@@ -48,6 +48,7 @@ class ActionCheck:
         self.is_listed = np.concatenate(
             [np.full(len(bounds(part)[0]), not isinstance(part, spaces.Box)) for part in parts_of(space)]
         )
+        self._is_box = isinstance(space, spaces.Box)
         self._given = GivenAction(space)
         self._sizes = MaskCheck(space).sizes
         self._flag_offsets = self._sizes.cumsum() - self._sizes - self.low[self.is_listed]
@@ -60,7 +61,11 @@ class ActionCheck:
         )
         if is_label and (mask is None or mask[int(action) - self._labels[0]]):  # the usual case, in a microsecond
             return int(action), False
-        row = self.layout.rows([self._given(action)])[0]
+        action = self._given(action)
+        if self._is_box:
+            within = np.minimum(np.maximum(action, self.layout.space.low), self.layout.space.high)  # type: ignore[attr-defined]
+            return within, within.tolist() != action.tolist()
+        row = self.layout.rows([action])[0]
         if mask is not None and not mask[(row[self.is_listed] + self._flag_offsets).astype(int)].all():
             raise Misfit(
                 f"the action {action}, which the mask forbids",
@@ -91,6 +96,8 @@ class UserRule:
         self.space = action_space
         self.n_clipped = 0
         self._check = ActionCheck(action_space)
+        self._shape = action_space.shape or ()
+        self._dtype = action_space.dtype or object
         self._n_calls = 0
         self._is_erratic = False
         self._snapshot: _Snapshot | None = None
@@ -130,8 +137,9 @@ class UserRule:
         holds_to_masks: bool = True,
     ) -> np.ndarray:
         """A checked action for each row, each from its own of the ``functions``."""
-        own = map_batch(np.array, observations)  # A rule may change its argument.
-        actions = np.empty((len(functions), *(self.space.shape or ())), self.space.dtype or object)
+        # A rule may change its argument.
+        own = observations.copy() if isinstance(observations, np.ndarray) else map_batch(np.array, observations)
+        actions = np.empty((len(functions), *self._shape), self._dtype)
         self.n_clipped = 0
         for row, function in enumerate(functions):
             mask = None if masks is None else masks[row]
@@ -141,7 +149,7 @@ class UserRule:
             elif envs and "action_masks" in self._required:
                 named["action_masks"] = np.ones(MaskCheck(self.space).size, bool)
             try:
-                answer = function(take(own, row), **named)
+                answer = function(take(own, row) if isinstance(own, dict) else own[row], **named)
             except Exception as error:
                 self._explain(error, take(observations, [row] * 3), named)
                 raise

@@ -17,12 +17,13 @@ from sb3_tdac.evaluation.comparing import new_key, seconds_per_step
 from sb3_tdac.evaluation.runners import EnvRunner, OutOfTime, make
 from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.kernels.scenarios import Scenarios
+from sb3_tdac.learning import lessons
 from sb3_tdac.learning.cloning import FEWEST_ROWS
 from sb3_tdac.policies.players import Constant, Player
 from sb3_tdac.search.race import RACE_ALPHA
 from sb3_tdac.search.recipes import IMITATING, plain
 from sb3_tdac.search.workers import SearchTask, as_a_guest
-from sb3_tdac.stac import STAC, lessons
+from sb3_tdac.stac import STAC
 from tdac_envs.stdlib import ignoring_warnings
 
 FEWEST_CONSTANTS = 4  # that are tried however long that takes
@@ -30,7 +31,7 @@ MOST_LISTED = 32  # values of a component that are all tried
 SHARES = 0, 0.5, 1, 0.25, 0.75, 0.125, 1 / 32, 1 / 128  # of the range; a generous bound hides the small amounts
 N_HALVINGS = 10
 
-ARCHITECTURE = {"net_arch": {"pi": [], "vf": [64, 64]}}
+ARCHITECTURE = {"net_arch": {"pi": [], "vf": [64, 64]}, "gate": False}
 MOST_WEIGHTS = 1000
 FIRST_STEP = 0.2  # of what the linear fit leaves of the logged actions, which is mostly their noise
 CANDIDATE_STEPS = 1500

@@ -1,22 +1,17 @@
 """``find_policy``."""
 
-from contextlib import closing, suppress
-from dataclasses import replace
 from typing import Any
 
 import loky
 
 from sb3_tdac.core.errors import check_count, check_flag
-from sb3_tdac.core.goal import EPISODE, Goal
-from sb3_tdac.evaluation.runners import EnvRunner, Maker, OutOfTime, make
+from sb3_tdac.core.goal import Goal
+from sb3_tdac.evaluation.runners import Maker
 from sb3_tdac.evaluation.simulate import check_seconds, checked_seed, goal_of
-from sb3_tdac.evaluation.verdicts import AUTO
-from sb3_tdac.kernels.scenarios import TERMINATIONS, Scenarios
 from sb3_tdac.logs.transitions import Transitions
-from sb3_tdac.policies.players import RandomPlayer
 from sb3_tdac.search.found import Found
 from sb3_tdac.search.from_log import from_log
-from sb3_tdac.search.search import LEAST_SECONDS, search
+from sb3_tdac.search.search import search
 from sb3_tdac.search.workers import SearchTask
 
 
@@ -26,7 +21,7 @@ def find_policy(
     baseline: Any = None,
     test_env: Maker | None = None,
     seconds: float = 60,
-    per: str = "step",
+    per: str = "auto",
     limits: dict[str, float] | None = None,
     gamma: float | None = None,
     seed: int | None = 0,
@@ -45,9 +40,10 @@ def find_policy(
     :param baseline: Today's policy, as :func:`simulate_policies` takes it. By default it is the best constant action.
     :param test_env: Another id or function, such as one for later dates. The verdict then comes from it alone.
     :param seconds: The time on the wall, without compiling.
-    :param per: What reward is counted per: ``"step"``, ``"episode"``, or the name of a duration in ``info``. On a
-        simulator also ``"auto"``: an episode if episodes terminate, and otherwise a step.
-    :param limits: For names in ``info``, the most that each may average, per the same unit.
+    :param per: What reward is counted per: ``"step"``, ``"episode"``, the name of a duration in ``info``, or
+        ``"auto"``. On a simulator that is an episode if episodes terminate, and otherwise a step.
+    :param limits: For names in ``info``, the most that each may average, per the same unit; under ``"auto"``,
+        per step.
     :param gamma: For a log, the discount. By default it is 0.99 if episodes terminate, and otherwise there is none.
     :param seed: Seeds the runs and the scenarios. How far each run gets still depends on the machine.
     :param workers: The number of cores to use; by default all.
@@ -64,27 +60,16 @@ def find_policy(
                 "baseline was given with a log, whose baseline is the logged policy. Leave it out, and then compare "
                 "with your rule by evaluate_policies, or by simulate_policies on fit_simulator(log)."
             )
-        if test_env is not None or per == AUTO:
+        if test_env is not None:
             raise ValueError(
-                "test_env and per='auto' are for a simulator, and a log is judged by its own rows. Leave them out, and "
-                "then pass found.model to simulate_policies."
+                "test_env was given with a log, which is judged by its own rows. Leave it out, and then pass "
+                "found.model to simulate_policies."
             )
-        return from_log(make_env, goal, gamma, seconds, seed, n_workers, shown)
+        return from_log(make_env, Goal(goal.per, goal.limits), gamma, seconds, seed, n_workers, shown)
     if hasattr(make_env, "to_csv"):
         raise TypeError("make_env is a table. Make a log of it first, with Transitions.from_dataframe.")
     if gamma is not None:
         raise ValueError(
             "gamma was given with a simulator, which is scored without a discount. Say what counts with per."
         )
-    if per == AUTO and _terminates(make_env):
-        goal = replace(goal, per=EPISODE)
     return search(SearchTask(make_env, goal, baseline), seconds, seed, n_workers, shown, test_env=test_env)
-
-
-def _terminates(make_env: Maker) -> bool:
-    """Under random actions. If only a better policy does, the report still counts whole episodes."""
-    with closing(make(make_env)) as env, suppress(OutOfTime):
-        runner = EnvRunner(env, Goal())
-        with runner.within(LEAST_SECONDS):
-            return runner.run(RandomPlayer(env.action_space), Scenarios(0, 1, 2000, True)).count(TERMINATIONS) > 0
-    return False

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from sb3_tdac.evaluation.comparing import Horizon
-from sb3_tdac.evaluation.scores import Mean, Score
+from sb3_tdac.evaluation.scores import Score
 from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.search import recipes
 from sb3_tdac.search.recipes import Phase
@@ -194,10 +194,10 @@ class Race:
 
 
 class Choice(NamedTuple):
-    """:param late_gain: What the winner has over the best of the first half of the race, if that is known."""
+    """:param scores: Of the winner and of the best of the race's first half, on the same scenarios, if both are known."""
 
     winner: Checkpoint
-    late_gain: Mean | None = None
+    scores: tuple[Score, Score] | None = None
 
 
 def choose(race: Race, horizon: Horizon, key: int, n_steps: int, half_time: float) -> Choice:
@@ -232,4 +232,4 @@ def choose(race: Race, horizon: Horizon, key: int, n_steps: int, half_time: floa
     )
     if not early or early[0] not in scores:
         return Choice(winner)
-    return Choice(winner, scores[winner].reward.minus(scores[early[0]].reward))
+    return Choice(winner, (scores[winner], scores[early[0]]))

@@ -12,7 +12,8 @@ from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_tdac.core.goal import EPISODE, STEP
+from sb3_tdac.core.actions.amounts import squashed
+from sb3_tdac.core.goal import EPISODE, STEP, Goal
 from sb3_tdac.evaluation.runners import EnvRunner
 from sb3_tdac.stac import STAC
 from sb3_tdac.stac.automatic import default_gate
@@ -97,13 +98,12 @@ def policy_name(space: spaces.Space) -> str:
     return "CnnPolicy" if is_image_space(space) else "MlpPolicy"
 
 
-def challengers(base: Phase, runner: EnvRunner, terminates: bool, steady: Phase) -> Iterator[Phase]:
+def challengers(base: Phase, runner: EnvRunner, goal: Goal, terminates: bool, steady: Phase) -> Iterator[Phase]:
     """The likeliest to help come first, since a short search tries only those."""
-    goal = runner.goal
-    no_unit = {name: value for name, value in base.settings.items() if name != "per"}
+    per_step = base.settings | {"per": STEP}
     may_change_unit = goal.per == EPISODE and not goal.limits
     # Where the observation does not show the time left, an episode's return is harder to learn than its rate.
-    by_step = no_unit if may_change_unit and not terminates else base.settings
+    by_step = per_step if may_change_unit and not terminates else base.settings
 
     def variant(label: str, settings: dict[str, Any] = base.settings, **more: Any) -> Phase:
         return Phase(label, settings=settings | more)
@@ -127,9 +127,9 @@ def challengers(base: Phase, runner: EnvRunner, terminates: bool, steady: Phase)
     yield variant("a short horizon", gamma=0.9)
     yield variant("no reward for exploring", ent_coef=0)
     if may_change_unit:
-        yield variant("reward per step", no_unit)
+        yield variant("reward per step", per_step)
     elif terminates and goal.per == STEP:
-        yield variant("no idle steps", reset_delay=0)
+        yield variant("idle steps after a termination", reset_delay=100)
     yield replace(base, label="larger steps", factors={"learning_rate": 3, "critic_learning_rate": 3})
     if not (is_quantity or isinstance(space, spaces.Discrete)):
         yield gated
@@ -157,8 +157,12 @@ def from_constant(base: Phase, untrained: STAC, row: np.ndarray) -> Phase:
         if part["n_values"]:
             biases[part["at"] + value - part["low"]] = np.log(stay / (1 - stay) * max(part["n_values"] - 1, 1))
         else:
-            biases[part["at"]] = (value - part["centre"]) / part["radius"]
-            share = min(NARROW, max(abs(value), LEAST_SPREAD) / part["radius"])
+            if part["unit"]:  # It is on a logarithmic scale, where a spread is already a share of the amount.
+                biases[part["at"]] = np.arctanh(squashed(part, value))
+                share = NARROW
+            else:
+                biases[part["at"]] = (value - part["centre"]) / part["radius"]
+                share = min(NARROW, max(abs(value), LEAST_SPREAD) / part["radius"])
             biases[part["spread_at"]] = (
                 np.log(np.expm1(share * np.logaddexp(part["std_offset"], 0))) - part["std_offset"]
             )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sb3_tdac.core.errors import Doubt, warn
+from sb3_tdac.core.goal import EPISODE, Goal
 from sb3_tdac.evaluation.comparing import (
     LONG_EPISODE,
     Budget,
@@ -24,7 +25,7 @@ from sb3_tdac.evaluation.evidence import FEWEST_SCENARIOS, no_report
 from sb3_tdac.evaluation.report import Report, counted, progress
 from sb3_tdac.evaluation.runners import EnvRunner, Maker, OutOfTime, make
 from sb3_tdac.evaluation.scores import Score
-from sb3_tdac.evaluation.verdicts import Result, blaming
+from sb3_tdac.evaluation.verdicts import AutoGoal, Result, blaming
 from sb3_tdac.kernels.scenarios import STEPS, TERMINATIONS, Scenarios
 from sb3_tdac.policies.players import Constant, Player, RandomPlayer
 from sb3_tdac.search import recipes
@@ -91,6 +92,7 @@ class _SimulatorSearch:
     def __init__(self, own: Worker, cores: Cores, seconds: float, seed: int | None, test_env: Maker | None) -> None:
         self.own = own
         self.task = own.task
+        self.goal = own.task.goal
         self.runner = own.runner
         self.cores = cores
         self.seconds = seconds
@@ -122,6 +124,7 @@ class _SimulatorSearch:
         began = time.perf_counter()
         if 2 * episode_seconds <= MOST_SCORING * self.seconds:
             self.start = self.runner.run(self.untrained, scenarios)
+            self._settle_unit(self.start)
         cost = time.perf_counter() - began + SAVING
         self.race = Race(self.cores, scenarios, cost, self.first_seed, partial(self._show_progress, bar))
         if self.start or not self.baseline:
@@ -166,6 +169,10 @@ class _SimulatorSearch:
         if needed / 3 > self.judging or not self.test_horizon.is_known:  # Two are enough if there is only one scenario.
             self.judging = 0.0
 
+    def _settle_unit(self, score: Score) -> None:
+        if isinstance(self.goal, AutoGoal) and score.count(TERMINATIONS) and not self.horizon.is_endless:
+            self.goal = replace(self.goal, per=EPISODE)
+
     def _may_prove_endless(self) -> bool:
         """Training lasts longer than a probe, and may show that no episode ends."""
         return self.test_env is None and self.horizon.is_endless and not self.horizon.is_known
@@ -202,7 +209,7 @@ class _SimulatorSearch:
                 self.errors.append(error)
         else:
             steady = recipes.from_constant(default, self.own.untrained, self.constants.best)
-            usual = recipes.challengers(default, self.runner, self.start.count(TERMINATIONS) > 0, steady)
+            usual = recipes.challengers(default, self.runner, self.goal, self.start.count(TERMINATIONS) > 0, steady)
             phases = [recipes.hinted(default, hint) for hint in hints]
             phases += [phase for phase in usual if phase.settings | self.task.settings == phase.settings]
             end -= CHOOSING * self.seconds
@@ -245,6 +252,8 @@ class _SimulatorSearch:
 
     def _judge(self, seconds: float) -> Report:
         winner = self._winner()
+        if isinstance(winner, Checkpoint):
+            self._settle_unit(winner.score)
         horizon = self.test_horizon
         if self._may_prove_endless() and winner.n_new >= LONG_EPISODE and not winner.has_ended_an_episode:
             horizon = horizon._replace(is_known=True)
@@ -256,7 +265,7 @@ class _SimulatorSearch:
         budget = Budget(self._steps(seconds, self.test_pace), max(1.2 * seconds, LEAST_SECONDS))
         try:
             report = compare_policies(
-                make_env, self.task.goal, policies, BASELINE, budget, self.generator, False, horizon, is_own
+                make_env, self.goal, policies, BASELINE, budget, self.generator, False, horizon, is_own
             )
         except Exception as error:  # The policy must still reach the user.
             return self._no_verdict(Doubt(f"The verdict failed with {named(error)}", "failures"))
@@ -265,7 +274,7 @@ class _SimulatorSearch:
         return report.with_remark("They come from test_env, and not from the simulator that the policy was trained on.")
 
     def _no_verdict(self, reason: Doubt) -> Report:
-        return no_report([BASELINE, FOUND], BASELINE, self.task.goal, reason)
+        return no_report([BASELINE, FOUND], BASELINE, self.goal, reason)
 
     def _found(self, report: Report, is_interrupted: bool) -> Found:
         winner = self._winner()
@@ -284,12 +293,12 @@ class _SimulatorSearch:
         curve = np.array([[elapsed, report[FOUND].gain]])
         if self.start and isinstance(winner, Checkpoint):
             has_learnt = rank(winner) > self.start.rank(RACE_ALPHA)
-            notes.append(_outlook(self.choice or Choice(winner), has_learnt, report[FOUND]))
-            curve = _curve(self.race, winner, self.began, report[FOUND].gain)
+            notes.append(_outlook(self.choice or Choice(winner), self.goal, has_learnt, report[FOUND]))
+            curve = _curve(self.race, winner, self.goal, self.began, report[FOUND].gain)
         make_env = self.task.make_env
         env_code = f"gym.make({make_env!r})" if isinstance(make_env, str) else "make_env()"
         code = recipes.as_code(winner.recipe, recipes.policy_name(self.runner.env.observation_space), env_code)
-        task = self.task._replace(baseline=self._baseline_policy())
+        task = self.task._replace(baseline=self._baseline_policy(), goal=self.goal)
         return Found(self._model(winner), report, code, n_steps, notes, task, curve, elapsed)
 
     def _model(self, winner: Trained) -> STAC:
@@ -325,13 +334,14 @@ def _shortened(scenarios: Scenarios, share: float) -> Scenarios:
     return scenarios._replace(length=length, warm_up=scenarios.warm_up * length // scenarios.length)
 
 
-def _outlook(choice: Choice, has_learnt: bool, result: Result) -> str:
+def _outlook(choice: Choice, goal: Goal, has_learnt: bool, result: Result) -> str:
     """Whether more time would help."""
-    gain = choice.late_gain
     if not has_learnt:
         return "No run beat the untrained policy. More time may help; so may rewards that come sooner."
-    if gain is None:
+    if choice.scores is None:
         return "The search was too short to tell whether more time would help."
+    late, early = (score._replace(goal=goal).reward for score in choice.scores)
+    gain = late.minus(early)
     low, high = gain.interval()
     if low > 0:
         return (
@@ -348,11 +358,12 @@ def _rounded(amount: float) -> str:
     return f"{float(f'{amount:.2g}'):,g}"
 
 
-def _curve(race: Race, winner: Checkpoint, began: float, gain: float) -> np.ndarray:
+def _curve(race: Race, winner: Checkpoint, goal: Goal, began: float, gain: float) -> np.ndarray:
     """Rows of a time and the gain of the best checkpoint by then. The race's scores are shifted to fit the verdict."""
     points = []
+    shift = gain - winner.score._replace(goal=goal).reward.value
     best = race.checkpoints[0][1]
     for when, one in list(race.checkpoints):
         best = max(best, one, key=rank)
-        points.append((when - began, best.score.reward.value - winner.score.reward.value + gain))
+        points.append((when - began, best.score._replace(goal=goal).reward.value + shift))
     return np.array(points)

@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 from sb3_tdac.comparison.runner import LocalProcesses
 from sb3_tdac.core.checks import ObservationCheck
 from sb3_tdac.core.errors import quiet
-from sb3_tdac.core.goal import STEP, Goal
+from sb3_tdac.core.goal import Goal
 from sb3_tdac.evaluation.runners import FAILED, EnvRunner, Maker, make, own_global_generators
 from sb3_tdac.evaluation.scores import Score
 from sb3_tdac.evaluation.verdicts import AutoGoal
@@ -48,7 +48,7 @@ class SearchTask(NamedTuple):
 
     def default(self) -> Phase:
         settings = dict(self.settings)
-        if self.goal.per != STEP and not (isinstance(self.goal, AutoGoal) and self.goal.limits):  # Those are per step.
+        if not isinstance(self.goal, AutoGoal):
             settings["per"] = self.goal.per
         if self.goal.limits:
             settings["limits"] = self.goal.limits
