@@ -29,7 +29,7 @@ N_UNITS, UNITS_LAG = 5, 3  # The units see the present, and the readings so many
 DECAY, UNITS_DECAY = 0.1, 1.0
 N_AVERAGED = 3
 FAR = 0.7  # The fit one step ahead stays only if its error in free run is below this share of the other's.
-SECONDS_FOR_UNITS = 5
+SECONDS_FOR_UNITS = 15  # about what trying them takes
 
 
 def fit_dynamics(data: Dataset, rows: np.ndarray, n_members: int, seconds: float, *more: Any, **named: Any) -> Dynamics:
