@@ -26,6 +26,7 @@ def stac_algorithm_1() -> dict[str, Any]:
         "average_reward_from": "reward",
         "projection_radius": _RADIUS,
         "gamma": 1.0,
+        "per": "step",
         "reset_delay": 0,
         "trace_decay": 0.0,
         "ent_coef": 0.0,
@@ -73,6 +74,8 @@ def tdc_algorithm_2() -> dict[str, Any]:
         "step_rule": "sgd",
         "normalize_observations": False,
         "normalize_rewards": False,
+        "center_rewards": False,
+        "trace_decay": 0.0,
         "policy_kwargs": {},
     }
 

@@ -18,6 +18,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import torch
+from stable_baselines3.common.utils import LinearSchedule
 
 import sb3_tdac
 from sb3_tdac import cli, presets
@@ -107,6 +108,12 @@ def stac(env, **changes):
 
 def evaluator(name, env="tdac/Garnet-v0", policy="MlpPolicy", **changes):
     own = {"gamma": 0.9, "target_policy": TARGET, "behavior_policy": UNIFORM, "policy_kwargs": NETWORK}
+    if "center_rewards" in inspect.signature(sb3_tdac.TDC).parameters:  # Spell out the defaults of 0.1.0.
+        own["center_rewards"] = False
+        if name == "TDRC":
+            own["learning_rate"] = LinearSchedule(0.05, 0.0, 1.0)
+        else:
+            own["step_rule"] = "sgd"
     return getattr(sb3_tdac, name)(policy, env, seed=3, **own | changes)
 
 

@@ -76,7 +76,7 @@ def test_spiral(rule):
     flags=st.lists(st.booleans(), min_size=5, max_size=5),
 )
 def test_random_networks_and_options(algo, net_arch, activation_fn, action_space, step_rule, flags):
-    network = {"net_arch": net_arch, "activation_fn": activation_fn, "layer_norm": flags[0] and algo not in (TDC, GTD2)}
+    network = {"net_arch": net_arch, "activation_fn": activation_fn, "layer_norm": flags[0]}
     options = {"normalize_observations": flags[1], "normalize_rewards": flags[2], "learning_rate": 1e-3}
     options |= {} if algo is STAC else {"action_values": flags[3]}
 
@@ -100,7 +100,7 @@ class MyTanh(nn.Tanh):
 
 @pytest.mark.parametrize(
     ("algo", "network", "reason"),
-    [(STAC, {"activation_fn": MyTanh}, "MyTanh"), (TDC, {"layer_norm": True}, "Hessian of LayerNorm")],
+    [(STAC, {"activation_fn": MyTanh}, "MyTanh"), (TDC, {"activation_fn": MyTanh}, "MyTanh")],
 )
 def test_what_the_kernels_cannot_run_goes_to_torch_with_the_reason(algo, network, reason):
     with pytest.warns(UserWarning, match=reason):

@@ -9,8 +9,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import oracles
-from helpers import DOUBLE, SKEWED, SMALL, UNIFORM, finite_differences, garnet, random_mdp, random_policy, weights
-from sb3_tdac import GTD2, STAC, TD, TDC, TDRC, Transitions, presets
+from helpers import SKEWED, SMALL, UNIFORM, Toy, finite_differences, garnet, random_mdp, random_policy, weights
+from sb3_tdac import GTD2, STAC, TD, TDAC, TDC, TDRC, Transitions, presets
 from sb3_tdac.callbacks import GradientNormCallback, TrackingErrorCallback, UpdateVarianceCallback
 from sb3_tdac.diagnostics.probe import Probe
 from tdac_envs import FiniteMDP, FiniteMDPEnv
@@ -23,13 +23,14 @@ TARGET, BEHAVIOR = random_policy(1, MDP), random_policy(2, MDP)
 def measured(model, steps, **options):
     """The last value of each key, without its prefix."""
     callbacks = [GradientNormCallback(10**6, **options), TrackingErrorCallback(10**6, **options)]
-    callbacks += [UpdateVarianceCallback(10**6)] * (type(model) not in (PPO, A2C) and "eval_env" not in options)
+    callbacks += [UpdateVarianceCallback(10**6)] * (type(model) not in (PPO, A2C, TDAC) and "eval_env" not in options)
     model.learn(steps, callbacks)
     return {key.split("/")[-1]: values[-1] for callback in callbacks for key, values in callback.history.items()}
 
 
 def evaluator(rule, **options):
     options = {"target_policy": TARGET, "behavior_policy": BEHAVIOR, "policy_kwargs": NET, "seed": 0} | options
+    options.setdefault("center_rewards", False)
     return rule("MlpPolicy", FiniteMDPEnv(MDP), 0.02, aux_learning_rate=0.05, gamma=0.9, **options)
 
 
@@ -64,7 +65,7 @@ def test_tdcs_diagnostics_match_their_definitions(ridge, action_values):
 @pytest.mark.parametrize("rule", [TD, TDC, GTD2, TDRC])
 @pytest.mark.parametrize("action_values", [False, True])
 def test_update_variance_is_that_of_the_learners_own_steps(rule, action_values):
-    model = evaluator(rule, action_values=action_values, **PLAIN)
+    model = evaluator(rule, action_values=action_values, **PLAIN | {"center_rewards": not action_values})
     found, start, steps, chances = measured(model, 40), copy.deepcopy(model.get_parameters()), [], []
     theta = weights(model)
     for s, a, t, chance, _ in oracles.outcomes(MDP, BEHAVIOR):
@@ -72,13 +73,13 @@ def test_update_variance_is_that_of_the_learners_own_steps(rule, action_values):
         steps.append((weights(model.learn_from(one_row(MDP, BEHAVIOR, s, a, t))) - theta) / 0.02)
         chances.append(chance)
     assert found["update_variance"] == pytest.approx(np.trace(np.cov(np.transpose(steps), aweights=chances, bias=True)))
-    assert ("tracking_error_sq" in found) == (rule is not TD)
+    assert ("tracking_error_mu_sq" in found) == (rule is not TD)
 
 
 def test_tdrcs_tracking_error_starts_as_the_squared_expected_td_error():
     model = TDRC("LinearPolicy", FiniteMDPEnv(MDP), target_policy=TARGET, behavior_policy=BEHAVIOR)
     expected = np.einsum("sa,sat,sat->s", TARGET, MDP.transitions, MDP.rewards)
-    assert measured(model, 0)["tracking_error_sq"] == pytest.approx(oracles.visits(MDP, BEHAVIOR) @ expected**2)
+    assert measured(model, 0)["tracking_error_mu_sq"] == pytest.approx(oracles.visits(MDP, BEHAVIOR) @ expected**2)
 
 
 @pytest.mark.parametrize("delay", [0, 5])
@@ -118,10 +119,12 @@ def test_ppo_and_a2c_are_judged_at_their_own_gamma_under_vec_normalize(algo):
     table = model.policy.get_distribution(seen).distribution.probs.detach().numpy()
     errors = model.policy.predict_values(seen).detach().numpy().ravel() - MDP.values(table, 0.7)
     assert found["objective"] == pytest.approx(oracles.reward_per_step(MDP, table.astype(float), 0), rel=1e-3)
-    assert found["tracking_error_sq"] == pytest.approx(MDP.stationary_distribution(table) @ errors**2, rel=1e-4)
+    mu = MDP.stationary_distribution(table)
+    assert found["value_error_sq"] == pytest.approx(mu @ errors**2, rel=1e-4)
+    assert found["tracking_error_sq"] == pytest.approx(np.cov(errors, aweights=mu, bias=True), rel=1e-4)
 
 
-@pytest.mark.parametrize("algo", [STAC, TDC, TDRC, A2C])
+@pytest.mark.parametrize("algo", [STAC, TDAC, TDC, TDRC, A2C])
 @pytest.mark.parametrize("name", ["tdac/Garnet-v0", "Pendulum-v1"])
 def test_diagnostics_never_change_the_run(algo, name):
     options = {"eval_env": name, "n_steps": 24} if name == "Pendulum-v1" else {}
@@ -133,20 +136,42 @@ def test_diagnostics_never_change_the_run(algo, name):
     assert np.isfinite(callbacks[0].history[f"{'estimated' if options else 'exact'}/grad_norm_sq"]).all()
 
 
-@pytest.mark.parametrize("algo", [STAC, TDC])
-def test_the_estimated_gradient_norm_is_unbiased(algo):
-    own = {} if algo is STAC else {"target_policy": SKEWED, "behavior_policy": UNIFORM, "gamma": 0.5}
-    model = algo("MlpPolicy", garnet(n_features=None), seed=0, policy_kwargs=SMALL | DOUBLE, **own).learn(20)
-    exact, found = Probe(model, None, 0, None)(), []
-    probe = Probe(model, make_vec_env(lambda: garnet(n_features=None), 48), 48 * 200, None)
-    for model.num_timesteps in range(12):
-        estimate = probe()
-        found.append((estimate.grad_norm_sq, estimate.objective))
-    error = np.std(found, axis=0) / np.sqrt(len(found))
-    truth = np.array([exact.grad_norm_sq, exact.objective])
-    # TDC inverts an A from 1,000 states. With 5 states that inflates its square by about 2 * 4 / 1,000.
-    assert (np.abs(np.mean(found, axis=0) - truth) < 3 * error + 0.008 * truth * (algo is TDC)).all()
-    assert error[0] < 0.25 * exact.grad_norm_sq
+@pytest.mark.parametrize(
+    ("algo", "own"),
+    [
+        (STAC, {}),
+        (TDAC, {}),
+        (TDC, {"gamma": 0.5}),
+        (TDC, {"per": "step", "trace_decay": 0.5}),
+        (TDRC, {"gamma": 0.9, "action_values": True}),
+    ],
+)
+def test_estimated_squares_are_never_negative_and_within_their_stated_error_of_the_exact_ones(algo, own):
+    if algo in (TDC, TDRC):
+        own = own | {"target_policy": SKEWED, "behavior_policy": UNIFORM}
+    model = algo("MlpPolicy", garnet(n_features=None), seed=0, policy_kwargs=dict(SMALL), **own).learn(20)
+    exact, scores = measured(model, 0), []
+    for model.seed in range(4):
+        found = measured(model, 0, eval_env=make_vec_env(lambda: garnet(n_features=None), 16), n_steps=8000)
+        keys = [key for key in exact if f"{key}_stderr" in found]
+        if algo is TDAC:  # Its estimated critic is compared with the value of the exploring policy, not of one action.
+            keys.remove("tracking_error_sq")
+        assert all(found[key] >= 0 for key in keys) and found["grad_norm_sq_stderr"] < exact["grad_norm_sq"]
+        scores += [(found[key] - exact[key]) / found[f"{key}_stderr"] for key in keys]
+    assert np.abs(scores).max() < 5 and 0.3 < np.std(scores) < 2
+
+
+def test_estimates_at_their_defaults_take_a_fraction_of_the_runs_steps():
+    watched, callback = Toy(), GradientNormCallback(eval_env=Toy(), n_steps=50)
+    TD("LinearPolicy", watched).learn(1000, callback)
+    assert callback.history["timesteps"] == [0, 500, 1000] and callback.eval_env.steps == 150
+
+
+def test_a_model_that_counts_per_episode_is_judged_by_its_return():
+    model = STAC("MlpPolicy", FiniteMDPEnv(MDP), per="episode", seed=0)
+    found = measured(model, 50)
+    table = model.policy.get_distribution(torch.tensor(MDP.features)).distribution.probs.detach().double().numpy()
+    assert found["objective"] == pytest.approx(MDP.start @ MDP.values(table / table.sum(1, keepdims=True), 1), rel=1e-4)
 
 
 def test_callbacks_fire_at_the_start_on_schedule_and_at_the_end():
@@ -164,7 +189,7 @@ def test_a_log_of_an_mdp_gives_exact_diagnostics_without_an_environment(tmp_path
         GradientNormCallback(5),
         {"gamma": 0.9, "target_policy": TARGET, "policy_kwargs": NET, "seed": 0},
     )
-    TDC("MlpPolicy", None, **options).learn_from(Transitions.load(tmp_path / "log"), callback=callback)
+    TDC("MlpPolicy", None, 0.02, **options).learn_from(Transitions.load(tmp_path / "log"), callback=callback)
     assert callback.history["exact/objective"][0] == pytest.approx(measured(evaluator(TDC), 0)["objective"])
 
 

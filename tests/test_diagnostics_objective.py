@@ -125,7 +125,7 @@ def two_endings():
 
 @pytest.mark.parametrize(
     ("idle_reward", "scaled", "expected"),
-    [("auto", False, -5.9 / 2), ("auto", True, -5.9 / 2), (-3.0, False, -11.9 / 3)],
+    [(0.0, False, -5.9 / 3), (0.0, True, -5.9 / 3), (-3.0, False, -11.9 / 3)],
 )
 def test_every_score_counts_the_idle_steps_that_the_learner_does(idle_reward, scaled, expected):
     def make(**options):
@@ -154,7 +154,7 @@ def test_estimates_agree_with_exact_values(build):
     exact, probe, found = Probe(model.learn(8), None, 0, None)(), Probe(model, make_vec_env(make, 50), 10_000, None), []
     for model.num_timesteps in range(10):
         estimate = probe()
-        found.append((estimate.grad_norm_sq, estimate.objective))
+        found.append((estimate.grad_norm_sq.value, estimate.objective))
     error = np.std(found, axis=0, ddof=1) / np.sqrt(len(found))
     assert (np.abs(np.mean(found, axis=0) - [exact.grad_norm_sq, exact.objective]) < 3.5 * error).all()
     assert error[0] < 0.25 * exact.grad_norm_sq

@@ -99,5 +99,5 @@ def test_learn_from_keeps_the_target_to_the_logs_masks(tmp_path):
     log = Transitions.collect(MaskedJob(), None, 3000, seed=0)
     model = TDRC("LinearPolicy", None, gamma=0.9, target_policy=np.full((3, 2), 0.5), seed=0).learn_from(log, 60_000)
     assert model.predict_values(np.array([1, 2])) == pytest.approx([1 / 0.55, 3 / 0.55], rel=0.1)
-    model.save(tmp_path / "model")
+    model.save(tmp_path / "model", include=["rows"])
     assert "masks" in TDRC.load(tmp_path / "model").estimate(np.array([0])).warnings[0]

@@ -123,8 +123,8 @@ def test_a_rule_that_a_callback_sets_counts_from_the_next_step():
         if callback.n_calls == 5:
             callback.model.directions = StandStill().directions
 
-    stopped = TDC("LinearPolicy", garnet(), seed=0).learn(10, Each(stop))
-    assert weights(stopped) == weights(TDC("LinearPolicy", garnet(), seed=0).learn(5))
+    stopped = TDC("LinearPolicy", garnet(), 0.01, seed=0).learn(10, Each(stop))
+    assert weights(stopped) == weights(TDC("LinearPolicy", garnet(), 0.01, seed=0).learn(5))
 
 
 def test_a_rule_cannot_change_the_log_or_the_auxiliary_weights_in_place():
@@ -148,7 +148,7 @@ def test_a_copy_of_a_built_in_rule_gets_its_diagnostics(base, action_values):
         mdp, callbacks = random_mdp(0), [TrackingErrorCallback(), UpdateVarianceCallback()]
         policies = {"target_policy": random_policy(1, mdp), "behavior_policy": random_policy(2, mdp)}
         options = {"action_values": action_values, "policy_kwargs": {"net_arch": [3], **DOUBLE}, "seed": 0}
-        kind("MlpPolicy", FiniteMDPEnv(mdp), 0.02, **policies, **options).learn(10, callbacks)
+        kind("MlpPolicy", FiniteMDPEnv(mdp), 0.02, center_rewards=True, **policies, **options).learn(10, callbacks)
         return {key: values[-1] for callback in callbacks for key, values in callback.history.items()}
 
     assert measured(Copy) == pytest.approx(measured(base))

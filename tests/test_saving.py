@@ -119,7 +119,7 @@ def test_load_takes_another_number_of_environments_and_reseeds_nothing(algo, tmp
 
 def test_values_come_from_a_model_loaded_without_an_environment(tmp_path):
     model = TDRC("MlpPolicy", garnet(), action_values=True, target_policy=SKEWED).learn(200)
-    model.save(tmp_path / "model")
+    model.save(tmp_path / "model", include=["rows"])
     loaded, features = TDRC.load(tmp_path / "model"), garnet().unwrapped.mdp.features
     assert loaded.predict_values(features[0]).shape == (1,)
     assert loaded.predict_values(features) == pytest.approx(model.predict_values(features))

@@ -108,9 +108,9 @@ def test_an_edited_reward_is_refused():
         build().learn(3, Each(lambda callback: callback.locals["rewards"].fill(7)))
 
 
-@pytest.mark.parametrize("name", ["action_values", "normalize_observations", "normalize_rewards"])
+@pytest.mark.parametrize("name", ["action_values", "normalize_observations", "normalize_rewards", "center_rewards"])
 def test_what_the_weights_were_made_for_cannot_change(name, tmp_path):
-    model = build(TDC).learn(3)
+    model = build(TDC, center_rewards=False).learn(3)
     model.save(tmp_path / "model")
     for change in (lambda: setattr(model, name, True), lambda: TDC.load(tmp_path / "model", **{name: True})):
         with pytest.raises(ValueError, match=f"{name} is False"):

@@ -69,6 +69,8 @@ def test_every_rule_across_terminations_and_time_limits(rule, n_envs, action_val
         {"target_policy": TARGET},
         {"target_policy": TARGET, "behavior_policy": FixedPolicy(BEHAVIOR, deterministic=True, epsilon=0.3)},
         {"behavior_policy": FixedPolicy(BEHAVIOR, epsilon=0.3), "learning_rate": lambda left: 0.01 * left},
+        {"target_policy": TARGET, "behavior_policy": BEHAVIOR, "trace_decay": 0.7},
+        {"target_policy": TARGET, "behavior_policy": BEHAVIOR, "per": "step"},
         {"learning_rate": ByUpdate(lambda n: 0.1 / (n + 1))},
     ],
 )
@@ -101,7 +103,7 @@ def test_both_keep_the_same_rows_for_an_interval():
 
 def test_the_loops_can_take_turns_and_a_run_resumes_exactly(tmp_path):
     def build():
-        return TDC("LinearPolicy", episodic(), target_policy=TARGET, behavior_policy=BEHAVIOR, seed=0)
+        return TDC("LinearPolicy", episodic(), 0.01, target_policy=TARGET, behavior_policy=BEHAVIOR, seed=0)
 
     model = build().learn(33).learn(33, Each(lambda _: True), reset_num_timesteps=False)
     assert model.active_loop == "python"

@@ -1,4 +1,4 @@
-"""One view of STAC's, PPO's and A2C's networks: a float64 copy, whose gradients leave the model alone."""
+"""One view of any actor-critic's networks: a float64 copy, whose gradients leave the model alone."""
 
 import copy
 from typing import Any
@@ -10,10 +10,11 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from torch import Tensor, nn
 
-from sb3_tdac.core.endings import Idling
+from sb3_tdac.core.goal import EPISODE, STEP
 from sb3_tdac.core.spaces import Batch, as_tensors, map_batch
 from sb3_tdac.diagnostics.decisions import Objective
-from sb3_tdac.stac import STAC
+from sb3_tdac.learning.actor_critic import ActorCritic
+from sb3_tdac.sb3.policy import ActingPolicy
 
 MAX_JACOBIAN_ENTRIES = 100_000_000
 _PLAIN = (ActorCriticPolicy.get_distribution, MaskableActorCriticPolicy.get_distribution)
@@ -28,56 +29,71 @@ def check_jacobian_size(n_rows: int, network: nn.Module) -> None:
         )
 
 
-def reward_scale(model: Any) -> float:
+def obeys_masks(model: Any) -> bool:
+    return isinstance(model.policy, ActingPolicy | MaskableActorCriticPolicy)
+
+
+def _reward_scale(model: Any) -> float:
     """What ``VecNormalize`` divides rewards by, which also scales what the model has learnt."""
     wrapper = model.get_vec_normalize_env()
     return float(np.sqrt(wrapper.ret_rms.var + wrapper.epsilon)) if wrapper and wrapper.norm_reward else 1.0
-
-
-def objective_of(model: Any) -> Objective:
-    if not isinstance(model, STAC):
-        return Objective()
-    (delay, *in_rewards), scale = model.idling(), reward_scale(model)
-    return Objective(Idling(delay, *(scale * number for number in in_rewards)), model.action_repeat)
 
 
 class Networks(nn.Module):
     """
     Values and rewards are in the environment's units.
 
+    :ivar is_own: Whether the model is one of this package's.
     :ivar gamma: The discount that the critic learns under.
-    :ivar eta: STAC's estimate of the reward per step; ``None`` for the others, whose values end at a termination.
+    :ivar eta: The reward per unit that the critic's values are measured from; ``None`` if they are plain discounted
+        ones, which end at a termination.
+    :ivar has_action_values: Whether a state's value is that of the most likely action there.
     """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        policy, is_stac = model.policy, isinstance(model, STAC)
-        if not is_stac and getattr(type(policy), "get_distribution", None) not in _PLAIN:
+        policy = model.policy
+        self.is_own = isinstance(model, ActorCritic)
+        self.gamma = model.gamma
+        self.scale = _reward_scale(model)
+        self.takes_masks = obeys_masks(model)
+        self.has_action_values = self.is_own and isinstance(policy.critic, nn.ModuleList)
+        self.objective = Objective()
+        self.eta = None
+        skipped: dict[int, Any] = {id(getattr(policy, "optimizer", None)): None}
+        if self.is_own:
+            self._read_objective(model)
+        elif getattr(type(policy), "get_distribution", None) in _PLAIN:
+            # SB3 keeps its last distribution, whose tensors belong to a graph and cannot be copied.
+            skipped[id(policy.action_dist)] = copy.copy(policy.action_dist)
+        else:
             raise ValueError(
-                f"{type(model).__name__} has no plain actor and state-value critic, so these diagnostics are undefined "
-                "for it. Use them with STAC, PPO, A2C, MaskablePPO, TRPO or the TDC family."
+                f"{type(model).__name__} has no plain actor and critic, so these diagnostics are undefined for it. "
+                "Use them with TDAC, STAC, PPO, A2C, MaskablePPO, TRPO or the TDC family."
             )
-        if is_stac and model.history:
+        self.policy: Any = copy.deepcopy(policy, skipped).to("cpu", torch.float64)
+        self.policy.set_training_mode(False)
+
+    def _read_objective(self, model: Any) -> None:
+        if model.history:
             raise ValueError(
                 f"This model has history={model.history}, so its actor and critic are not functions of the state, and "
                 "these diagnostics are undefined for it. Follow its reward with AverageRewardEvalCallback."
             )
-        self.gamma, self.objective, self.scale = model.gamma, objective_of(model), reward_scale(model)
-        self.eta = self.scale * model.average_reward if is_stac else None
-        self.takes_masks = self.obeys_masks(model)
-        skipped = {id(getattr(policy, "optimizer", None)): None}
-        if not is_stac:  # SB3 keeps its last distribution, whose tensors belong to a graph and cannot be copied.
-            skipped[id(policy.action_dist)] = copy.copy(policy.action_dist)
-        self.policy: Any = copy.deepcopy(policy, skipped).to("cpu", torch.float64)
-        self.policy.set_training_mode(False)
-
-    @staticmethod
-    def obeys_masks(model: Any) -> bool:
-        return isinstance(model, STAC) or isinstance(model.policy, MaskableActorCriticPolicy)
+        if model.goal.per not in (STEP, EPISODE):
+            raise ValueError(
+                f"This model counts its reward per {model.goal.per!r}, but these diagnostics know only steps and "
+                "episodes. Follow its reward with AverageRewardEvalCallback."
+            )
+        idling = model.idling()
+        idling = idling._replace(pay=self.scale * idling.pay)
+        self.objective = Objective(idling, model.action_repeat, model.goal.per == EPISODE)
+        if not self.has_action_values:
+            self.eta = self.scale * model.average_reward
 
     def forward(self, observations: Batch, masks: np.ndarray | None = None) -> Any:
         """The distribution of actions."""
-        if self.eta is not None:
+        if self.is_own:
             return self.policy.get_distribution(observations, masks)
         features = self.policy.pi_features_extractor(self._preprocessed(observations))
         distribution = self.policy._get_action_dist_from_latent(self.policy.mlp_extractor.forward_actor(features))
@@ -86,22 +102,24 @@ class Networks(nn.Module):
         return distribution
 
     @torch.no_grad()
-    def values(self, observations: Batch) -> np.ndarray:
+    def values(self, observations: Batch, masks: np.ndarray | None = None) -> np.ndarray:
         policy, tensors = self.policy, as_tensors(observations)
-        if self.eta is not None:
-            return self.scale * policy.predict_values(tensors).numpy().ravel()
-        features = policy.vf_features_extractor(self._preprocessed(tensors))
-        return self.scale * policy.value_net(policy.mlp_extractor.forward_critic(features)).numpy().ravel()
+        if self.has_action_values:
+            values = policy.predict_values(tensors, masks)
+        elif self.is_own:
+            values = policy.predict_values(tensors)
+        else:
+            features = policy.vf_features_extractor(self._preprocessed(tensors))
+            values = policy.value_net(policy.mlp_extractor.forward_critic(features))
+        return self.scale * values.numpy().ravel()
 
     def gradient(self, objective: Tensor) -> Tensor:
         """With respect to the weights that the objective depends on, which are the actor's."""
+        if not objective.requires_grad:
+            return torch.zeros(0, dtype=torch.float64)
         trained = [weights for weights in self.parameters() if weights.requires_grad]
-        parts = (
-            torch.autograd.grad(objective, trained, allow_unused=True, retain_graph=True)
-            if objective.requires_grad
-            else []
-        )
-        return torch.cat([torch.zeros(0, dtype=torch.float64), *(part.ravel() for part in parts if part is not None)])
+        parts = torch.autograd.grad(objective, trained, allow_unused=True, retain_graph=True)
+        return torch.cat([part.ravel() for part in parts if part is not None])
 
     def _preprocessed(self, observations: Batch) -> Batch:
         policy = self.policy

@@ -1,6 +1,6 @@
 """
-A finite MDP as STAC meets it: one decision after another. An action is held for some steps, or until a termination,
-which is followed by idle steps and a fresh start.
+A finite MDP as an actor-critic meets it: one decision after another. An action is held for some steps, or until a
+termination, which is followed by idle steps and a fresh start.
 """
 
 from collections.abc import Iterator
@@ -20,20 +20,22 @@ class Objective(NamedTuple):
 
     :param idling: In the environment's units.
     :param hold: The steps for which an action is held.
+    :param per_episode: Whether an episode's end lasts one unit of time, and other steps none.
     """
 
     idling: Idling = Idling()
     hold: int = 1
+    per_episode: bool = False
 
     def outcomes(
-        self, rewards: np.ndarray, ends: np.ndarray, gamma: float, sign: float
+        self, rewards: np.ndarray, ends: np.ndarray, gamma: float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """
         Each step with its idle steps: the discounted pay, the discounted duration, and the discount of what follows.
-
-        :param sign: That of the reward per step, which decides whether an ending has idle steps.
         """
-        delays = ends * self.idling.delays(rewards, sign)
+        if self.per_episode:
+            return rewards, ends.astype(float), np.full(ends.shape, gamma)
+        delays = ends * self.idling.delay
         idle = delays if gamma == 1 else gamma * (1 - gamma**delays) / (1 - gamma)
         return rewards + self.idling.pay * idle, 1 + idle, gamma ** (1 + delays)
 
@@ -46,14 +48,14 @@ class Decisions(NamedTuple):
     moves: np.ndarray
 
     @classmethod
-    def of(cls, mdp: FiniteMDP, objective: Objective, gamma: float, sign: float) -> "Decisions":
+    def of(cls, mdp: FiniteMDP, objective: Objective, gamma: float) -> "Decisions":
         if objective.hold > 1 and mdp.n_actions * mdp.n_states**3 > MOST_HELD_WORK:
             raise ValueError(
                 f"An exact diagnostic of held actions on {mdp.n_states:,} states is too large: the limit for actions "
                 f"times states cubed is {MOST_HELD_WORK:,}. Pass eval_env for estimates."
             )
         columns = []
-        for chances, pay, durations, discounts in _steps(mdp, objective, gamma, sign):
+        for chances, pay, durations, discounts in _steps(mdp, objective, gamma):
             going_on = chances * discounts * ~mdp.terminal
             once = np.stack([(chances * part).sum(axis=1) for part in (pay, durations, discounts * mdp.terminal)], 1)
             once[mdp.terminal, 1:] = 1  # Such a state is never reached, but the equations need a way out of it.
@@ -73,21 +75,21 @@ def td_error_moments(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ``[s, a]`` mean and mean square of a decision's TD error."""
     means, squares = [], []
-    for chances, pay, durations, discounts in _steps(mdp, objective, gamma, eta):
-        surplus, mean, square = pay - eta * durations, values, values**2
+    for chances, pay, durations, discounts in _steps(mdp, objective, gamma):
+        centred, mean, square = pay - eta * durations, values, values**2
         for _ in range(objective.hold):  # The target with one more step to go. A termination leads to a random start.
             rest = np.where(mdp.terminal, mdp.start @ values, mean)
             rest_sq = np.where(mdp.terminal, mdp.start @ values**2, square)
-            mean = (chances * (surplus + discounts * rest)).sum(axis=1)
-            square = (chances * (surplus**2 + 2 * surplus * discounts * rest + discounts**2 * rest_sq)).sum(axis=1)
+            mean = (chances * (centred + discounts * rest)).sum(axis=1)
+            square = (chances * (centred**2 + 2 * centred * discounts * rest + discounts**2 * rest_sq)).sum(axis=1)
         means.append(mean - values)
         squares.append(square - 2 * mean * values + values**2)
     return np.stack(means, axis=1), np.stack(squares, axis=1)
 
 
-def _steps(mdp: FiniteMDP, objective: Objective, gamma: float, sign: float) -> Iterator[tuple[np.ndarray, ...]]:
+def _steps(mdp: FiniteMDP, objective: Objective, gamma: float) -> Iterator[tuple[np.ndarray, ...]]:
     """For each action, the ``[s, s']`` probabilities and :meth:`Objective.outcomes`."""
     for action in range(mdp.n_actions):
         rewards = mdp.rewards[:, action].reshape(mdp.n_states, -1)
         chances = mdp.transitions[:, action] * ~mdp.terminal[:, None]
-        yield chances, *objective.outcomes(rewards, mdp.terminal, gamma, sign)
+        yield chances, *objective.outcomes(rewards, mdp.terminal, gamma)

@@ -1,4 +1,4 @@
-"""Exact diagnostics of an actor-critic on a finite MDP, in float64. ``J`` is its sampling policy's reward per step."""
+"""Exact diagnostics of an actor-critic on a finite MDP, in float64. ``J`` is what its sampling policy earns."""
 
 from functools import cached_property
 
@@ -29,10 +29,13 @@ class ExactControl:
         self.probabilities: Tensor = self._log_probabilities(slice(None)).exp()
         # A probability that has rounded to 0 must not cut the chain in two.
         self.table = np.maximum(self.probabilities.detach().numpy(), 1e-12) * (1 if self.masks is None else self.masks)
-        self.decisions = Decisions.of(mdp, agent.objective, 1.0, 0.0)
+        if agent.objective.per_episode and not mdp.terminal.any():
+            raise ValueError(
+                "This model counts its reward per episode, but only a time limit ends this MDP's, and exact "
+                "diagnostics know none. Pass eval_env for estimates."
+            )
+        self.decisions = Decisions.of(mdp, agent.objective, 1.0)
         self.mu = stationary(self.decisions.chain(self.table))
-        if agent.objective.idling.delay and mdp.terminal.any():
-            self.decisions = Decisions.of(mdp, agent.objective, 1.0, self._mean(self.decisions.pay))
         self.objective = self._mean(self.decisions.pay) / self._mean(self.decisions.durations)
 
     @cached_property
@@ -50,19 +53,25 @@ class ExactControl:
     @cached_property
     def value_errors(self) -> np.ndarray:
         agent = self.agent
-        if agent.eta is None:
+        if agent.has_action_values:
+            truth = self._action_values(agent.gamma)[np.arange(len(self.table)), self.table.argmax(axis=1)]
+        elif agent.eta is None:
             truth = self.mdp.values(self.table, agent.gamma)
         elif agent.gamma == 1:
             truth = self._values(self.decisions, self.mu)
         else:
-            truth = self._values(Decisions.of(self.mdp, agent.objective, agent.gamma, self.objective), 0)
-        return agent.values(self.observations) - truth
+            truth = self._values(Decisions.of(self.mdp, agent.objective, agent.gamma), 0)
+        return agent.values(self.observations, self.masks) - truth
+
+    def _action_values(self, gamma: float) -> np.ndarray:
+        mdp = self.mdp
+        backups = np.atleast_3d(mdp.rewards) + gamma * mdp.values(self.table, gamma)
+        return (mdp.transitions * backups).sum(axis=2)
 
     @property
     def tracking_error_sq(self) -> float:
-        """STAC's values have a free offset, so theirs is the error's variance."""
-        offset = 0 if self.agent.eta is None else self.mu @ self.value_errors
-        return float(self.mu @ (self.value_errors - offset) ** 2)
+        """The errors' variance, since a constant added to the values changes no advantage."""
+        return float(self.mu @ (self.value_errors - self.mu @ self.value_errors) ** 2)
 
     @property
     def value_error_sq(self) -> float:
@@ -97,5 +106,5 @@ class ExactControl:
 
     def _values(self, decisions: Decisions, level: np.ndarray | float) -> np.ndarray:
         """The sums of (reward - J). Without a discount their level is free, and ``level=mu`` gives them mean 0."""
-        surplus = (self.table * (decisions.pay - self.objective * decisions.durations)).sum(axis=1)
-        return np.linalg.solve(np.eye(len(surplus)) - decisions.chain(self.table) + level, surplus)
+        centred = (self.table * (decisions.pay - self.objective * decisions.durations)).sum(axis=1)
+        return np.linalg.solve(np.eye(len(centred)) - decisions.chain(self.table) + level, centred)

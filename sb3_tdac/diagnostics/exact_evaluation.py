@@ -3,7 +3,7 @@ Exact diagnostics of policy evaluation on a finite MDP, in float64.
 
 With ``phi`` the gradient of a value and ``mu`` the behaviour's stationary distribution, ``A = E[phi phi']``,
 ``b = E[rho delta phi]``, ``omega(theta) = (A + ridge I)^-1 b`` and ``J = b . omega(theta)``. With action values, each
-pair (s, a) plays the part of a state.
+pair (s, a) plays the part of a state. With traces, ``delta`` is the error of the lambda-return.
 """
 
 import copy
@@ -20,12 +20,14 @@ from sb3_tdac.core.networks import Network, Spiral
 from sb3_tdac.core.record import CONTINUED, TERMINATED, Steps
 from sb3_tdac.diagnostics.actor_critic import check_jacobian_size
 from sb3_tdac.tdc.block import Block
+from sb3_tdac.tdc.centering import AVERAGE_LEVEL, BASELINE, LEVEL
 from sb3_tdac.tdc.evaluation import Snapshot
 from sb3_tdac.tdc.policies import ValuePolicy
 from sb3_tdac.tdc.reference import Step, Weights, follow
 from tdac_envs import FiniteMDP
 
 DEFAULT_RIDGE = 1e-3
+MOST_OUTCOMES = 20_000  # triples (s, a, s') for a user's rule, each of which takes a millisecond or so
 
 
 def default_ridge(network: torch.nn.Module) -> float:
@@ -42,40 +44,57 @@ def along(theta: FlatWeights, values: Tensor, vector: Tensor) -> Tensor:
     return torch.autograd.grad(total, weights, create_graph=True)[0] if total.requires_grad else weights.detach()
 
 
-def thin_svd(rows: Tensor, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
-    """It costs rows x parameters. Without a ridge, it drops what the pseudo-inverse of ``A`` would."""
+def gradients_of(policy: ValuePolicy, theta: FlatWeights, inputs: list[Tensor]) -> Tensor:
+    """``phi`` for each row."""
+    names = [name for name, _ in policy.network.named_parameters()]
+    return row_gradients(policy.network, names, policy.row_values, *inputs) * theta.trainable
+
+
+def principal_axes(rows: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    """
+    The eigenvalues and eigenvectors of ``A = rows' rows``, at a cost of rows x parameters. Without a ridge, it drops
+    what the pseudo-inverse would.
+    """
     if not rows.isfinite().all():
         raise DivergenceError("The value network's gradient has overflowed. Lower learning_rate.")
-    left, singular, right = torch.linalg.svd(rows, full_matrices=False)
+    axes, singular, _ = torch.linalg.svd(rows.T, full_matrices=False)
     kept = singular**2 > (0 if ridge else 1e-15 * singular[0] ** 2)
-    return left[:, kept], singular[kept], right[kept]
+    return singular[kept] ** 2, axes.T[kept]
+
+
+def with_moving_level(td_errors: Tensor, spans: Tensor, weights: Tensor) -> Tensor:
+    """The same errors, as a function of theta under which the level moves to keep their weighted mean as it is."""
+    mean = weights @ td_errors
+    return td_errors - spans * (mean - mean.detach()) / (weights @ spans).clamp(min=1e-300)
 
 
 class ProjectedError:
     """
-    The quantities at one set of weights. Each is computed when first read. ``policy`` is copied and never changed.
+    The quantities at one set of weights. Each is computed when first read. The model is copied and never changed.
 
     :param observations: What the network sees in each state.
     :param target: The target policy's ``[s, a]`` table.
     :param behavior: The behaviour policy's.
+    :ivar values: The network's part of each row's value, without the level.
     """
 
     def __init__(
         self,
-        policy: ValuePolicy,
+        snapshot: Snapshot,
         mdp: FiniteMDP,
         observations: np.ndarray,
         target: np.ndarray,
         behavior: np.ndarray,
-        gamma: float,
         ridge: float,
     ) -> None:
-        n_actions = mdp.n_actions if policy.action_values else 1
-        check_jacobian_size(mdp.n_states * n_actions, policy)
-        self.policy = policy = copy.deepcopy(policy).to("cpu", torch.float64)
-        self.observations = observations
-        self.mdp, self.target, self.behavior, self.gamma, self.ridge = mdp, target, behavior, gamma, ridge
-        self.theta, self.scale = FlatWeights(policy.network), float(policy.normalizer.scale)
+        n_actions = mdp.n_actions if snapshot.policy.action_values else 1
+        check_jacobian_size(mdp.n_states * n_actions, snapshot.policy)
+        self.policy = policy = copy.deepcopy(snapshot.policy).to("cpu", torch.float64)
+        self.snapshot, self.estimand, self.ridge = snapshot, snapshot.estimand, ridge
+        self.mdp, self.observations, self.target, self.behavior = mdp, observations, target, behavior
+        self.theta = FlatWeights(policy.network)
+        self.scale = float(policy.normalizer.scale)
+        self.level = snapshot.means.item(LEVEL) if self.estimand.per_step else float(policy.level)
         self.mu = mdp.stationary_distribution(behavior)
         # Rows are states, or pairs in the order (s, a). `mix[s]` averages a state's rows as the target would.
         self.weights = torch.tensor((self.mu[:, None] * behavior).ravel() if policy.action_values else self.mu)
@@ -84,33 +103,50 @@ class ProjectedError:
         actions = np.tile(np.arange(n_actions), mdp.n_states)
         self.inputs = [torch.tensor(array) for array in (encoded, *policy.action_inputs(actions))]
         self.values = self.scale * policy.row_values(policy.network, *self.inputs)
-        self.continuing = torch.tensor(gamma * ~mdp.terminal)
+        # For each successor: its discount, and how much of the level the step's reward holds.
+        self.discounts = torch.tensor(self.estimand.gamma * ~mdp.terminal)
+        self.spans = torch.ones_like(self.discounts) if self.estimand.per_step else 1 - self.discounts
 
     def over_actions(self, rows: Tensor) -> Tensor:
         """From one entry for each row to one for each state."""
         return torch.einsum("sa,sa...->s...", self.mix, rows.reshape(*self.mix.shape, *rows.shape[1:]))
 
+    def _for_rows(self, table: np.ndarray) -> Tensor:
+        """From one entry for each state and action to one for each row."""
+        if self.policy.action_values:
+            return torch.tensor(table).flatten(0, 1)
+        return torch.tensor(np.einsum("sa,sa...->s...", self.target, table))
+
     @cached_property
     def td_errors(self) -> Tensor:
         """``E[rho delta]`` for each row, as a function of theta."""
-        following = torch.tensor(self.mdp.transitions) @ (self.continuing * self.over_actions(self.values))
-        rewards = (self.mdp.transitions * np.atleast_3d(self.mdp.rewards)).sum(axis=2)
-        backups = torch.tensor(rewards) + following
-        backups = backups.ravel() if self.policy.action_values else (torch.tensor(self.target) * backups).sum(1)
-        return backups - self.values
+        mdp = self.mdp
+        moves = self._for_rows(mdp.transitions)
+        rewards = self._for_rows((mdp.transitions * np.atleast_3d(mdp.rewards)).sum(axis=2))
+        state_values = self.over_actions(self.values)
+        following = self.discounts * state_values
+        if self.estimand.per_step:  # A termination leads to a fresh start.
+            following = following + torch.tensor(mdp.terminal) * (torch.tensor(mdp.start) @ state_values)
+        spans = moves @ self.spans
+        errors = rewards - spans * self.level + moves @ following - self.values
+        if self.snapshot.has_level:
+            errors = with_moving_level(errors, spans, self.weights)
+        if not self.estimand.trace_decay:
+            return errors
+        fading = self.estimand.trace_decay * moves * self.discounts
+        chain = torch.eye(mdp.n_states) - self.over_actions(fading)
+        return errors + fading @ torch.linalg.solve(chain, self.over_actions(errors))
 
     @cached_property
     def phi(self) -> Tensor:
-        network = self.policy.network
-        names = [name for name, _ in network.named_parameters()]
-        return row_gradients(network, names, self.policy.row_values, *self.inputs) * self.theta.trainable
+        return gradients_of(self.policy, self.theta, self.inputs)
 
     @cached_property
     def optimal_omega(self) -> Tensor:
         """In the environment's units."""
-        root = self.weights.sqrt()
-        left, singular, right = thin_svd(root[:, None] * self.phi, self.ridge)
-        return right.T @ (singular / (singular**2 + self.ridge) * (left.T @ (root * self.td_errors.detach())))
+        eigenvalues, axes = principal_axes(self.weights.sqrt()[:, None] * self.phi, self.ridge)
+        b = (self.weights * self.td_errors.detach()) @ self.phi
+        return (axes @ b / (eigenvalues + self.ridge)) @ axes
 
     @cached_property
     def objective(self) -> float:
@@ -128,8 +164,18 @@ class ProjectedError:
 
     @property
     def value_error_sq(self) -> float:
-        truth = torch.tensor(self.mdp.values(self.target, self.gamma))
-        return float(torch.tensor(self.mu) @ (self.over_actions(self.values.detach()) - truth) ** 2)
+        """Differential values have no level of their own, so theirs is the errors' variance."""
+        values = self.over_actions(self.values.detach()).numpy()
+        if self.estimand.per_step:
+            errors = values - self.mdp.differential_values(self.target)
+            errors -= self.mu @ errors
+        else:
+            errors = values + self.level - self.mdp.values(self.target, self.estimand.gamma)
+        return float(self.mu @ errors**2)
+
+    @property
+    def average_reward_error_sq(self) -> float:
+        return (self.snapshot.means.item(AVERAGE_LEVEL) - self.mdp.average_reward(self.target)) ** 2
 
     def tracking_error_sq(self, omega: Tensor) -> float:
         return float((self._lag(omega) ** 2).sum())
@@ -150,13 +196,19 @@ class ProjectedError:
         return float(self.weights @ (self.aux_values(aux_network) - self.td_errors.detach()) ** 2)
 
 
-def update_variance(problem: ProjectedError, rule: str, aux: torch.nn.Module) -> float:
+def update_variance(problem: ProjectedError) -> float:
     """
-    ``E|G - E G|^2``, in the environment's units.
+    ``E|G - E G|^2`` of one transition with no trace before it, in the environment's units.
 
     Every rule has ``G = p phi + q phi' + r Hessian omega``, with numbers p, q and r that depend on (s, a, s'). So the
     variance needs only inner products of those three families of vectors, and no ``G`` is ever formed.
     """
+    rule, aux = problem.snapshot.rule_name, problem.snapshot.aux
+    if problem.estimand.per_step and problem.mdp.terminal.any():
+        raise ValueError("Under per='step' the variance is known only without terminations. Leave this callback out.")
+    if rule is None:
+        return OwnRule(problem.snapshot).update_variance(problem)
+    baseline = problem.snapshot.means.item(BASELINE)
     mdp, phi, values = problem.mdp, problem.phi, problem.values.detach()
     next_phi, next_values = problem.over_actions(phi), problem.over_actions(values)
     expected, curved = torch.zeros_like(values), torch.zeros_like(phi)
@@ -173,10 +225,13 @@ def update_variance(problem: ProjectedError, rule: str, aux: torch.nn.Module) ->
         chance = torch.tensor((problem.mu * problem.behavior[:, action])[:, None] * mdp.transitions[:, action])
         rewards = torch.tensor(mdp.rewards[:, action].reshape(mdp.n_states, -1))
         rho = 1.0 if problem.policy.action_values else torch.tensor(ratios[:, [action]])
-        weighted_error = rho * (rewards + problem.continuing * next_values - values[rows, None])
+        weighted_error = rho * (
+            rewards - problem.spans * problem.level + problem.discounts * next_values - values[rows, None]
+        )
         own, bent, guess = phi[rows], curved[rows], expected[rows, None]
-        p = guess.expand_as(chance) if rule == "GTD2" else weighted_error
-        q, r = -problem.continuing * rho * guess, guess - weighted_error
+        p = (guess.expand_as(chance) if rule == "GTD2" else weighted_error) - rho * baseline
+        q = -problem.discounts * rho * (guess - baseline)
+        r = guess - weighted_error
         squares = p**2 * _dots(own, own) + q**2 * _dots(next_phi, next_phi).T + r**2 * _dots(bent, bent)
         crosses = p * q * (own @ next_phi.T) + p * r * _dots(own, bent) + q * r * (bent @ next_phi.T)
         second_moment += (chance * (squares + 2 * crosses)).sum()
@@ -196,9 +251,6 @@ def _hessian_products(problem: ProjectedError, vector: Tensor) -> Tensor:
     return torch.stack(products)
 
 
-MOST_OUTCOMES = 20_000  # triples (s, a, s'), each of which takes a millisecond or so
-
-
 class OwnRule:
     """A rule with its memory, such as a trace, as it is now."""
 
@@ -206,6 +258,7 @@ class OwnRule:
         self.weights = Weights.of(copy.deepcopy(snapshot.policy), copy.deepcopy(snapshot.aux))
         self.spare_rule, self.scale = snapshot.spare_rule, float(snapshot.policy.normalizer.scale)
         self.has_learnt = snapshot.has_learnt
+        self.means = snapshot.means
 
     def has_aux(self, block: Block, steps: Steps) -> bool:
         """Whether it moves auxiliary weights at this first row."""
@@ -228,7 +281,9 @@ class OwnRule:
         return max(second_moment - float(mean @ mean), 0.0)
 
     def _directions(self, block: Block, steps: Steps, row: int) -> tuple[Tensor, Tensor | None]:
-        step = Step(self.weights, block, steps, row, float(block.rewards[row]) / self.scale)
+        reward = (block.rewards.item(row) - block.spans.item(row) * self.means.item(LEVEL)) / self.scale
+        block = block._replace(carries=np.zeros_like(block.carries))
+        step = Step(self.weights, block, steps, row, reward, self.means.item(BASELINE) / self.scale, {})
         return follow(self.spare_rule(), step, self.weights)
 
 
@@ -247,6 +302,9 @@ def transitions(
     next_heads = problem.target[successors] if policy.action_values else heads
     ratios = ones if policy.action_values else problem.target[states, actions] / problem.behavior[states, actions]
     here, there = (policy.encoder(problem.observations[rows]) for rows in (states, successors))
-    block = Block(here, extras, heads, there, extras, next_heads, rewards, problem.gamma * ~ends, ratios)
-    endings, streams = np.where(ends, TERMINATED, CONTINUED), np.zeros(len(states), np.int64)
+    discounts, spans = (column.numpy()[successors] for column in (problem.discounts, problem.spans))
+    endings = np.where(ends, TERMINATED, CONTINUED)
+    streams = np.zeros(len(states), np.int64)
+    inputs = here, extras, heads, there, extras, next_heads
+    block = Block(*inputs, rewards, discounts, ratios, spans, 0 * ones, 0 * ones, streams)
     return block, Steps(mdp.features[states], actions, rewards, mdp.features[successors], endings, streams, ones > 0)

@@ -9,8 +9,8 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_tdac.core.errors import warn
-from sb3_tdac.diagnostics.actor_critic import Networks
-from sb3_tdac.diagnostics.estimated import EstimatedControl, EstimatedEvaluation, check_size
+from sb3_tdac.diagnostics.actor_critic import Networks, obeys_masks
+from sb3_tdac.diagnostics.estimated import EstimatedControl, EstimatedEvaluation, Sampling, check_size
 from sb3_tdac.diagnostics.exact_control import ExactControl
 from sb3_tdac.diagnostics.exact_evaluation import OwnRule, ProjectedError, default_ridge, outcomes, transitions
 from sb3_tdac.logs.transitions import provenance_of
@@ -48,15 +48,16 @@ class Probe:
             warn_if_far_from_stationary(self.mdp, table, time_limit(model.env))
 
     def snapshot(self) -> Snapshot:
-        return self.model._snapshot()
+        return self.model.snapshot()
 
     def __call__(self) -> Any:
         model, seen = self.model, partial(as_seen, self.model)
         if self.env is not None:
-            sampling = self.env, seen, self.n_steps, np.random.default_rng([model.seed or 0, model.num_timesteps, 1])
+            generator = np.random.default_rng([model.seed or 0, model.num_timesteps, 1])
+            sampling = Sampling(self.env, seen, self.n_steps, generator)
             if self.evaluates:
-                return EstimatedEvaluation(self.snapshot(), self.ridge, *sampling)
-            return EstimatedControl(Networks(model), *sampling)
+                return EstimatedEvaluation(self.snapshot(), self.ridge, sampling)
+            return EstimatedControl(Networks(model), model.policy, sampling)
         if model.env is not self._training_env:
             self._find_problem()
         if self.masks is not None:
@@ -65,7 +66,7 @@ class Probe:
             return ExactControl(Networks(model), self.mdp, seen(self.mdp.features), self.masks)
         now = self.snapshot()
         tables = self._tables(now)
-        return ProjectedError(now.policy, self.mdp, seen(self.mdp.features), *tables, now.estimand.gamma, self.ridge)
+        return ProjectedError(now, self.mdp, seen(self.mdp.features), *tables, self.ridge)
 
     @cached_property
     def has_aux(self) -> bool:
@@ -75,7 +76,7 @@ class Probe:
             return snapshot.rule_name != "TD"
         found = self()
         if self.env is not None:
-            return OwnRule(snapshot).has_aux(*found.first_trajectory)
+            return OwnRule(snapshot).has_aux(found.block, found.steps)
         first = (column[:1] for column in outcomes(found)[1:])
         return OwnRule(snapshot).has_aux(*transitions(found, *first))
 
@@ -91,7 +92,7 @@ class Probe:
         if self.log is None:
             wrapper = model.get_vec_normalize_env()
             check_observed(mdp, wrapper.get_original_obs() if wrapper else model._last_obs)
-            if self.evaluates or Networks.obeys_masks(model):
+            if self.evaluates or obeys_masks(model):
                 self.masks = self._listing(state_masks, model.env)
 
     @staticmethod

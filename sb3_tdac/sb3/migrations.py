@@ -18,7 +18,9 @@ _ADDED_TO_STAC: dict[int, dict[str, Any]] = {
     2: {"idle_reward": 0.0, "action_repeat": 1, "_width": 64},
     3: {"per": "step", "limits": None, "_first_radius": None, "_has_gate": False, "history": 0},
 }
-_ADDED_TO_TDC: dict[int, dict[str, Any]] = {}
+_ADDED_TO_TDC: dict[int, dict[str, Any]] = {
+    4: {"per": None, "trace_decay": 0.0, "center_rewards": False, "_is_tuned": False},
+}
 _DROPPED = ("_reward_sum", "_reward_count", "_reported_obstacle")
 
 # Up to format 3, STAC's numbers were kept by their place in a vector.
@@ -50,6 +52,8 @@ def attributes(data: dict[str, Any], algorithm: str, version: int) -> dict[str, 
     for name in ("target_policy", "behavior_policy"):
         if version < 4 and callable(data.get(name)):
             data[name] = FunctionOfBatch(data[name])
+    if "rows" in (data.get("_evidence") or {}):  # Formats 2 and 3 always held rows.
+        data["rows"] = data.pop("_evidence")["rows"]
     return data
 
 

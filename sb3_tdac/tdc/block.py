@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_tdac.core.errors import warn
-from sb3_tdac.core.record import Steps
+from sb3_tdac.core.record import CONTINUED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import Batch, bounds, map_batch, take
 from sb3_tdac.policies.distributions import Distribution
 from sb3_tdac.policies.policy import BoundPolicy, as_rows
@@ -29,7 +29,13 @@ class Rows(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Float64 arrays in C order, with one row for each update. See ``ValuePolicy.action_inputs``."""
+    """
+    Arrays in C order, with one row for each update. ``ValuePolicy.action_inputs`` explains ``extras`` and ``heads``.
+
+    :param spans: How much of the level a step's reward holds: see ``centering.py``.
+    :param carries: The factor by which the stream's traces go on into this step.
+    :param decays: Lambda, or 0 if they will not go on into the next.
+    """
 
     observations: np.ndarray
     extras: np.ndarray
@@ -40,15 +46,36 @@ class Block(NamedTuple):
     rewards: np.ndarray
     discounts: np.ndarray
     ratios: np.ndarray
+    spans: np.ndarray
+    carries: np.ndarray
+    decays: np.ndarray
+    streams: np.ndarray
 
 
 class Estimand(NamedTuple):
-    """What a value is the value of."""
+    """
+    What a value is the value of.
+
+    :param behavior: ``None`` if the target acts, and a log brings its own probabilities.
+    :param gamma: 1 under ``per_step``.
+    """
 
     target: BoundPolicy
+    behavior: BoundPolicy | None
     gamma: float
-    observation_space: spaces.Space
-    behavior: BoundPolicy | None = None  # None: the target acts, and a log brings its own probabilities
+    per_step: bool
+    trace_decay: float
+
+
+def restarted(steps: Steps, restarts: Batch) -> Steps:
+    """The steps as reward per step counts them: a termination leads to the next episode's first observation."""
+    ends = steps.terminations
+    following = where_rows(ends, restarts, steps.next_observations)
+    return steps._replace(next_observations=following, endings=np.where(ends, TRUNCATED, steps.endings))
+
+
+def where_rows(flags: np.ndarray, chosen: Batch, others: Batch) -> Batch:
+    return map_batch(lambda one, other: np.where(flags, one.T, other.T).T, chosen, others)
 
 
 class Recipe(NamedTuple):
@@ -59,18 +86,26 @@ class Recipe(NamedTuple):
     generator: np.random.Generator
 
     def block(self, rows: Rows) -> Block:
-        policy, steps = self.policy, rows.steps
+        policy, steps, estimand = self.policy, rows.steps, self.estimand
         inputs = next_inputs = policy.action_inputs(steps.actions)
-        ratios = np.ones(len(steps.rewards))
+        ratios = ones = np.ones(len(steps.rewards))
         if policy.action_values:
             next_inputs = self._next_inputs(steps)
-        elif rows.behavior_log_probs is not None or self.estimand.behavior not in (None, self.estimand.target):
-            ratios = self._ratios(steps, rows.behavior_log_probs)
+        else:
+            ratios = self._ratios(rows)
+        discounts = np.where(steps.terminations, 0.0, estimand.gamma)
+        spans = ones if estimand.per_step else 1 - discounts
+        carries = decays = np.zeros(len(ones))
+        if estimand.trace_decay:
+            trace_ratios = self._trace_ratios(rows) if policy.action_values else ratios
+            carries = np.where(steps.starts, 0.0, estimand.gamma * estimand.trace_decay * trace_ratios)
+            decays = np.where(steps.endings == CONTINUED, estimand.trace_decay, 0.0)
         columns = (
             *(policy.encoder(rows.seen), *inputs, policy.encoder(rows.next_seen), *next_inputs),
-            *(steps.rewards, np.where(steps.terminations, 0.0, self.estimand.gamma), ratios),
+            *(steps.rewards, discounts, ratios, spans, carries, decays),
         )
-        return Block._make(np.ascontiguousarray(column, np.float64) for column in columns)
+        numbers = [np.ascontiguousarray(column, np.float64) for column in columns]
+        return Block._make([*numbers, np.array(steps.streams, np.int64)])
 
     def draw(self, n_rows: int) -> np.ndarray:
         """All that :meth:`block` takes from the generator for this many rows."""
@@ -85,17 +120,26 @@ class Recipe(NamedTuple):
                 "states whose masks are not known. Use action_values=False, or a target that avoids the forbidden "
                 "actions by itself."
             )
-
         # A terminal observation may be one that the policy cannot read, and its value is not used.
-        def live(following: np.ndarray, current: np.ndarray) -> np.ndarray:
-            return np.where(steps.terminations.reshape(-1, *[1] * (current.ndim - 1)), current, following)
-
-        distribution = target(map_batch(live, steps.next_observations, steps.observations))
+        distribution = target(where_rows(steps.terminations, steps.observations, steps.next_observations))
         return target_inputs(self.policy, target, distribution, lambda: self.draw(len(steps.rewards)))
 
-    def _ratios(self, steps: Steps, logged: np.ndarray | None) -> np.ndarray:
+    def _trace_ratios(self, rows: Rows) -> np.ndarray:
+        try:
+            return self._ratios(rows)
+        except ValueError as error:
+            raise ValueError(
+                "A trace of action values follows the target's actions by importance ratios, which this data does not "
+                f"give. Use trace_decay=0. The cause: {str(error).partition('. ')[0]}."
+            ) from error
+
+    def _ratios(self, rows: Rows) -> np.ndarray:
         target, behavior = self.estimand.target, self.estimand.behavior
-        actions, distribution = as_rows(steps.actions), target(steps.observations, steps.masks)
+        steps, logged = rows.steps, rows.behavior_log_probs
+        if logged is None and behavior in (None, target):
+            return np.ones(len(steps.rewards))
+        actions = as_rows(steps.actions)
+        distribution = target(steps.observations, steps.masks)
         check_density(distribution, "target")
         if logged is None:
             assert behavior is not None

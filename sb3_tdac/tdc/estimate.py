@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from sb3_tdac.core.encoder import Encoder
@@ -25,6 +24,12 @@ from sb3_tdac.policies.policy import BoundPolicy
 from sb3_tdac.tdc.block import Estimand, masks_matter, target_inputs
 from sb3_tdac.tdc.policies import ValuePolicy
 
+MOST_ROWS = 200_000  # that an interval rests on
+MOST_BYTES = 2**25
+MOST_CHANCES = 2**26  # rows times Discrete actions
+SAVED_BYTES = 2**23
+MOST_OUTSIDE = 0.1  # of the starts
+TOLERANCE = 0.03  # of the value's size
 ACTION_DRAWS = 64  # that stand for a stochastic target's action, where the actions cannot be listed
 
 
@@ -43,10 +48,10 @@ class Values(NamedTuple):
 
     def of_states(self, observations: Batch) -> np.ndarray:
         blocks = self._state_inputs(observations)
-        return np.concatenate([np.mean([self._values(*draw) for draw in draws], axis=0) for draws in blocks])
+        return np.concatenate([np.mean([self.policy.values_of(*draw) for draw in draws], axis=0) for draws in blocks])
 
     def of_actions(self, observations: Batch, actions: np.ndarray) -> np.ndarray:
-        return self._values(self.policy.encoder(observations), *self.policy.action_inputs(actions))
+        return self.policy.values_of(self.policy.encoder(observations), *self.policy.action_inputs(actions))
 
     def _state_inputs(self, observations: Batch) -> Iterator[list[tuple[np.ndarray, ...]]]:
         """For each block of observations, the sets of network inputs whose mean value is V(s)."""
@@ -63,21 +68,6 @@ class Values(NamedTuple):
             ranks = target.uniform(n_draws, np.random.default_rng(0)).argsort(axis=0)
             draws = [np.tile((rank + 0.5) / n_draws, (len(encoded), 1)) for rank in ranks]
             yield [(encoded, *target_inputs(policy, target, distribution, draw.copy)) for draw in draws]
-
-    @torch.no_grad()
-    def _values(self, *inputs: np.ndarray) -> np.ndarray:
-        device = self.policy.normalizer.scale.device
-        values = self.policy.row_values(
-            self.policy.network, *(torch.as_tensor(array, device=device) for array in inputs)
-        )
-        return (values.double() * self.policy.normalizer.scale).cpu().numpy()
-
-
-MOST_ROWS, MOST_BYTES = 200_000, 2**25  # of the rows that an interval rests on
-MOST_CHANCES = 2**26  # rows times Discrete actions
-SAVED_BYTES = 2**23
-MOST_OUTSIDE = 0.1  # of the starts
-TOLERANCE = 0.03  # of the value's size
 
 
 @dataclass(frozen=True)
@@ -104,14 +94,23 @@ def _without_interval(values: np.ndarray, reason: str) -> Estimate:
 
 
 def estimate(
-    log: Transitions | None, estimand: Estimand, starts: Batch, values_of: Callable[[Batch], np.ndarray]
+    log: Transitions | None,
+    estimand: Estimand,
+    space: spaces.Space,
+    starts: Batch,
+    values_of: Callable[[Batch], np.ndarray],
 ) -> Estimate:
     """:param values_of: The network's values of raw observations, which ``starts`` are too."""
     from sb3_tdac.evaluation.intervals.assess import assess_from_starts  # scikit-learn is slow to import.
 
-    (target, gamma, space, _), values = estimand, values_of(starts)
+    target, gamma = estimand.target, estimand.gamma
+    values = values_of(starts)
     if log is None or len(log) < LEAST_ROWS:
-        return _without_interval(values, "the model holds too few rows. Call learn_from(log, 0) to give it the log.")
+        reason = (
+            "the model holds too few rows, and a loaded one has none. Give it the log with learn_from(log, 0), which "
+            "leaves the weights as they are."
+        )
+        return _without_interval(values, reason)
     n_actions = int(target.space.n) if isinstance(target.space, spaces.Discrete) else 1
     if n_actions > MOST_ACTIONS:
         reason = (

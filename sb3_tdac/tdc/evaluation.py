@@ -1,27 +1,26 @@
 """Learning a policy's value from a live environment or from a log."""
 
-import copy
 import time
 from abc import abstractmethod
-from collections import deque
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import configure_logger
-from torch import Tensor, nn
+from torch import nn
 
 from sb3_tdac.core.checks import MaskCheck, Misfit
-from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag
+from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag, check_range, warn
+from sb3_tdac.core.goal import STEP
 from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.record import CONTINUED, Steps
 from sb3_tdac.core.schedules import Rate, rates_at
-from sb3_tdac.core.spaces import Batch, as_batch, batch_size, channels_first, check_spaces, map_batch
+from sb3_tdac.core.spaces import Batch, as_batch, batch_size, channels_first, check_spaces, concatenate, map_batch, take
 from sb3_tdac.core.step_rules import checked_step
 from sb3_tdac.kernels.layout import Unsupported
 from sb3_tdac.kernels.loop import Agent
@@ -34,59 +33,37 @@ from sb3_tdac.sb3.boundary import mask_reader
 from sb3_tdac.sb3.callbacks import Callbacks
 from sb3_tdac.sb3.compiled_loop import Stretch
 from sb3_tdac.sb3.finite import find_mdp
-from sb3_tdac.tdc.block import Estimand, Recipe, Rows, check_support
+from sb3_tdac.tdc import defaults
+from sb3_tdac.tdc.block import Estimand, Recipe, Rows, check_support, restarted, where_rows
+from sb3_tdac.tdc.centering import AVERAGE_LEVEL
+from sb3_tdac.tdc.convergence import doubt_of
+from sb3_tdac.tdc.defaults import Annealed
 from sb3_tdac.tdc.estimate import Estimate, Values, columns_to_save, estimate
 from sb3_tdac.tdc.kernel import CompiledEngine
 from sb3_tdac.tdc.policies import CnnPolicy, LinearPolicy, MlpPolicy, MultiInputPolicy, SpiralPolicy, ValuePolicy
 from sb3_tdac.tdc.policy_pair import Given, PolicyPair, is_saved_as_target
 from sb3_tdac.tdc.reference import AuxVector, Engine, Rule, Settings, Step, TorchEngine, Vector, new_state
+from sb3_tdac.tdc.snapshot import Snapshot, spare_copy
 from sb3_tdac.tdc.sources import Due, LiveSource, LogSource, as_raw, as_seen, check_has_probabilities, normalizer_of
 from sb3_tdac.tdc.table_agent import TableAgent, table_obstacle
 from tdac_envs import FiniteMDP
 from tdac_envs.compiler.jit import CompileError
 
-
-class Snapshot(NamedTuple):
-    """
-    :param policy: The model's own, as is ``aux``: copy them before any change.
-    :param rule_name: ``None`` for a user's own rule.
-    :param spare_rule: Gives the rule with a copy of its present memory, so that calling it leaves the run alone.
-    :param log: What it is learning from, if that is no environment.
-    """
-
-    policy: ValuePolicy
-    aux: nn.Module
-    estimand: Estimand
-    rule_name: str | None
-    spare_rule: Callable[[], Rule]
-    has_learnt: bool
-    log: Transitions | None
-
-
-def spare_copy(model: Any, shared: Collection[str]) -> Any:
-    """A copy with its own attributes, and its own copies of its class's containers, except for the ``shared`` ones."""
-    spare, kinds = copy.copy(model), (dict, list, set, deque, np.ndarray, Tensor)
-    inherited = {name: value for kind in reversed(type(model).__mro__) for name, value in vars(kind).items()}
-    own = {name: value for name, value in inherited.items() if isinstance(value, kinds) and name[:2] != "__"}
-    memo = {id(model): spare} | {id(value): value for name, value in vars(model).items() if name in shared}
-    for name, value in (own | vars(spare)).items():
-        with suppress(TypeError, RuntimeError):  # An open file, say, cannot be copied.
-            vars(spare)[name] = copy.deepcopy(value, memo)
-    return spare
-
-
-LONGEST_HORIZON = 100
 BLOCK_ROWS = 4096
 BLOCK_NUMBERS = 2**21  # of encoded observations, which bounds a block of images
+AUTO = "auto"
 
 
 class PolicyEvaluation(Learner):
     """
-    Learns the discounted value of a target policy from another policy's transitions. A subclass supplies the rule by
-    overriding :meth:`directions`.
+    Learns the value of a target policy from another policy's transitions. A subclass supplies the rule by overriding
+    :meth:`directions`.
 
     A policy is a table, a trained model, a function or a :class:`~sb3_tdac.FixedPolicy`. Rates are numbers, SB3
-    schedules or :class:`~sb3_tdac.ByUpdate`; ``None`` takes one that suits the rule and the network.
+    schedules or :class:`~sb3_tdac.ByUpdate`; a built-in rule has tuned ones.
+
+    ``"auto"`` and a rate of ``None`` take the *tuned* defaults. If you set a rate, a step rule or an optimiser, or
+    write a rule, they take the *plain* ones: SGD on raw inputs, as in the paper. The manual lists both.
 
     :param policy: The value network: ``"MlpPolicy"``, ``"LinearPolicy"``, ``"SpiralPolicy"``, ``"CnnPolicy"`` or
         ``"MultiInputPolicy"``.
@@ -94,8 +71,11 @@ class PolicyEvaluation(Learner):
     :param learning_rate: The step size of the value weights (alpha).
     :param aux_learning_rate: That of the auxiliary weights (beta).
     :param gamma: The discount.
+    :param per: ``"step"`` learns the target's reward per step and its differential values, with no discount.
+    :param trace_decay: Lambda, by which eligibility traces fade; 0 for none.
+    :param center_rewards: Whether the constant part of the values is learnt apart, which makes a high ``gamma`` fast.
+        It is on for the built-in rules, and always off at ``gamma=1``.
     :param projection_radius: Radius of the ball round 0 that holds the auxiliary weights; ``None`` for none.
-        ``"auto"`` is 3 for the built-in MLPs, except under TDRC, and otherwise none.
     :param action_values: Whether to learn Q(s, a), which needs no behaviour probabilities.
     :param target_policy: The policy to evaluate; by default the behaviour policy, or else the uniform one.
     :param behavior_policy: The policy that acts. In ``learn`` it defaults to the target.
@@ -111,8 +91,6 @@ class PolicyEvaluation(Learner):
     :param device: ``"auto"`` is the CPU, except for a convolutional network where there is a GPU.
     """
 
-    _algorithm = "PolicyEvaluation"
-    _evidence: dict[str, Any] | None = None  # what a file held of the data
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "LinearPolicy": LinearPolicy,
         "MlpPolicy": MlpPolicy,
@@ -120,21 +98,27 @@ class PolicyEvaluation(Learner):
         "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
+    _algorithm = "PolicyEvaluation"
     _rate_names = ("learning_rate", "aux_learning_rate")
     _train_keys = ("td_error_sq", "critic_grad_norm", "aux_norm")
-    _settings = (*Learner._settings, "step_rule", "projection_radius")
-    _fixed_settings = (*Learner._fixed_settings, "action_values")
-    _transient = (*Learner._transient, "_bound_to", "_table_agent", "_flushing", "_acting", "_most_waiting")
-    _mlp_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
-    # The Hessian term grows with the square of omega, and without a bound it blows up on values in the hundreds.
-    _mlp_radius: ClassVar[float | None] = 3.0
+    _settings = (*Learner._settings, "step_rule", "projection_radius", "trace_decay")
+    _fixed_settings = (*Learner._fixed_settings, "action_values", "center_rewards", "per")
+    _transient = (
+        *Learner._transient,
+        *("_bound_to", "_table_agent", "_flushing", "_acting", "_most_waiting", "_is_learning"),
+    )
     # The `directions` of the built-in class that this one derives from, and that class's name.
     _built_in: ClassVar[tuple[Any, str | None]] = (None, None)
     _divergence_advice = "Lower learning_rate and aux_learning_rate, set a smaller projection_radius, or use TDRC."
+
     _source: LiveSource | LogSource | None = None
     _table_agent: TableAgent | None = None
     _log_position = (0, 0)  # the length of the last log read in sequence, and its next row
+    _first_step = 0  # from which the tuned step sizes are annealed
+    _saved_rows: dict[str, Any] | None = None  # the columns that a file held
+    _verdict: tuple[int, str | None] = (0, None)  # a number of updates, and any doubt that the values had converged
     _flushing = False
+    _is_learning = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -151,13 +135,16 @@ class PolicyEvaluation(Learner):
         *,
         aux_learning_rate: Rate | None = None,
         gamma: float = 0.99,
-        projection_radius: float | Literal["auto"] | None = "auto",
+        per: str | None = None,
+        trace_decay: float = 0.0,
+        center_rewards: bool | str = AUTO,
+        projection_radius: float | str | None = AUTO,
         action_values: bool = False,
         target_policy: Any = None,
         behavior_policy: Any = None,
-        step_rule: str = "sgd",
-        normalize_observations: bool | None = False,
-        normalize_rewards: bool = False,
+        step_rule: str = AUTO,
+        normalize_observations: bool | str | None = AUTO,
+        normalize_rewards: bool | str = AUTO,
         backend: str = "auto",
         policy_kwargs: dict[str, Any] | None = None,
         stats_window_size: int = 100,
@@ -180,12 +167,17 @@ class PolicyEvaluation(Learner):
         )
         self.aux_learning_rate = aux_learning_rate
         self.gamma = gamma
-        self.projection_radius = projection_radius  # type: ignore[assignment]
+        self.per = per
+        self.trace_decay = trace_decay
+        self.center_rewards = center_rewards
+        self.projection_radius = projection_radius
         self.action_values = action_values
         self.step_rule = step_rule
         self.normalize_observations = normalize_observations
         self.normalize_rewards = normalize_rewards
         self.backend = backend
+        sets_steps = learning_rate is not None or aux_learning_rate is not None or step_rule not in (AUTO, "adagrad")
+        self._is_tuned = bool(self._rule_name) and not (sets_steps or self.policy_kwargs.get("optimizer_class"))
         self._policy: ValuePolicy | None = None
         self._mdp_states: tuple[np.ndarray, np.ndarray] | None = None
         self._pair = PolicyPair.of(target_policy, behavior_policy)
@@ -230,6 +222,7 @@ class PolicyEvaluation(Learner):
             self._set_mdp(find_mdp(self.env))
             if reset_num_timesteps or not isinstance(self._source, LiveSource):
                 self._source = LiveSource(self._network.encoder.size)
+        self._begin_annealing(reset_num_timesteps)
         stop_after = self._draw_stop(total_timesteps) if random_stop else None
         name = tb_log_name or type(self).__name__
         return self._learn_live(
@@ -240,7 +233,7 @@ class PolicyEvaluation(Learner):
         self,
         transitions: Transitions,
         total_updates: int | None = None,
-        sampling: str = "iid",
+        sampling: str = AUTO,
         callback: MaybeCallback = None,
         log_interval: int | None = 10_000,
         tb_log_name: str | None = None,
@@ -254,20 +247,33 @@ class PolicyEvaluation(Learner):
 
         :param total_updates: By default, the number of rows.
         :param sampling: ``"iid"`` draws rows with replacement; ``"sequential"`` reads them in order, round and round.
+            ``"auto"`` is the first, unless there are traces. They need the second, which then takes one episode after
+            another.
         """
-        check_choice("sampling", sampling, ("iid", "sequential"))
+        check_choice("sampling", sampling, (AUTO, "iid", "sequential"))
+        if sampling == "iid" and self.trace_decay:
+            raise ValueError(
+                "Rows that are drawn at random leave no trace. Use sampling='sequential' or trace_decay=0."
+            )
         self._adopt(transitions)
         n_updates = check_count("total_updates", len(transitions) if total_updates is None else total_updates, low=0)
+        self._begin_annealing(reset_num_timesteps)
         if reset_num_timesteps:
-            self.num_timesteps, self._log_position = 0, (0, 0)
+            self.num_timesteps = 0
+            self._log_position = (0, 0)
         size, position = self._log_position
-        reading = self._streams["rows"] if sampling == "iid" else None, position * (size == len(transitions)), n_updates
-        self._source = source = LogSource(transitions, self.observation_space, self.action_space, *reading)
+        if size != len(transitions):
+            position = 0
+        generator = None if sampling == "sequential" or self.trace_decay else self._streams["rows"]
+        source = LogSource(transitions, self.observation_space, self._estimand, generator, position, n_updates)
+        self._source = source
         name = tb_log_name or type(self).__name__
         if not self._custom_logger:
             self._logger = configure_logger(self.verbose, self.tensorboard_log, name, reset_num_timesteps)
-        self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
-        self._total_timesteps, self.ep_info_buffer, self.ep_success_buffer = self.num_timesteps + n_updates, None, None
+        self.start_time = time.time_ns()
+        self._num_timesteps_at_start = self.num_timesteps
+        self._total_timesteps = self.num_timesteps + n_updates
+        self.ep_info_buffer = self.ep_success_buffer = None
         end = self.num_timesteps + (self._draw_stop(n_updates) if random_stop else n_updates)
         self._bind()
         with self._training(self._init_callback(callback), progress_bar, log_interval, name, 1) as callbacks:
@@ -287,6 +293,8 @@ class PolicyEvaluation(Learner):
                 self._current_progress_remaining = 1 - self.num_timesteps / self._total_timesteps
                 self._end_rollout(callbacks, log_interval)
         source.review_ratios()
+        self._state.fit_streams(0)  # A trace holds the last rows' features, and would be saved.
+        self._bind()
         return self
 
     def predict(
@@ -314,12 +322,15 @@ class PolicyEvaluation(Learner):
 
     def predict_values(self, observations: Batch, actions: np.ndarray | None = None) -> np.ndarray:
         """
-        The target policy's values, of shape ``(n,)``, in the environment's units.
+        The target policy's values, of shape ``(n,)``, in the environment's units. Under ``per="step"`` they are
+        differential values, of which only the differences count. It warns if they have not converged.
 
         :param observations: One observation or a batch.
         :param actions: With ``action_values=True``, gives Q(s, a) in place of V(s).
         """
-        values, observations = self._values(), self._checked("observations", observations, self.observation_space)
+        values = self._values()
+        observations = self._checked("observations", observations, self.observation_space)
+        self._warn_if_unconverged()
         if actions is None:
             return values.of_states(observations)
         if not self.action_values:
@@ -331,10 +342,49 @@ class PolicyEvaluation(Learner):
 
     def estimate(self, start_observations: Batch) -> Estimate:
         """The target's mean discounted value from these starts, with no time limit, and how far to trust it."""
-        values, starts = self._values(), self._checked("start_observations", start_observations, self.observation_space)
-        return estimate(
-            self._rows(), self._estimand, as_raw(self, starts), lambda raw: values.of_states(as_seen(self, raw))
-        )
+        if self.per == STEP:
+            raise ValueError(
+                "Under per='step' a start has no discounted value. Read average_reward, or use evaluate_policies for "
+                "an interval."
+            )
+        values = self._values()
+        starts = as_raw(self, self._checked("start_observations", start_observations, self.observation_space))
+        rows, space = self._rows(), self.observation_space
+        return estimate(rows, self._estimand, space, starts, lambda raw: values.of_states(as_seen(self, raw)))
+
+    @property
+    def average_reward(self) -> float:
+        """Under ``per="step"``, the target's reward per step. It warns if that has not converged."""
+        if self.per != STEP:
+            raise AttributeError("This model learns discounted values, and no reward per step. Use per='step'.")
+        self._warn_if_unconverged()
+        return self._average_level
+
+    @property
+    def _average_level(self) -> float:
+        return self._state.get_buffer("means")[AVERAGE_LEVEL].item()
+
+    def _warn_if_unconverged(self) -> None:
+        """A callback that reads the values knows that the run is not over."""
+        self._flush()
+        if not self._is_learning and (doubt := self._doubt()):
+            warn(doubt, "not_converged")
+
+    def _doubt(self) -> str | None:
+        """Why not to trust the values yet, if there is a reason."""
+        policy = self.policy
+        if self._source is not None and self._verdict[0] != self._n_updates:
+            with suppress(ValueError), np.errstate(all="ignore"):  # `learn` reports what it cannot learn from.
+                self._verdict = self._n_updates, self._judge(policy, *self._source.sample(2 * self._block_rows))
+        return self._verdict[1]
+
+    def _judge(self, policy: ValuePolicy, steps: Steps, logged: np.ndarray | None) -> str | None:
+        estimand = self._estimand._replace(trace_decay=0.0)
+        seen = as_seen(self, steps.observations), as_seen(self, steps.next_observations)
+        rows = Rows(steps, *seen, None if estimand.behavior else logged)
+        block = Recipe(policy, estimand, np.random.default_rng(0)).block(rows)
+        values = policy.values_of(*block[:3]), policy.values_of(*block[3:6])
+        return doubt_of(block, *values, self._average_level if estimand.per_step else None, self._n_updates)
 
     @staticmethod
     def _checked(name: str, values: Batch, space: Any) -> Batch:
@@ -348,15 +398,24 @@ class PolicyEvaluation(Learner):
         self._flush()
         if self._source is not None:
             return self._source.evidence()
-        return from_columns(self._evidence["rows"]) if self._evidence and "rows" in self._evidence else None
+        return from_columns(self._saved_rows) if self._saved_rows else None
 
-    def _snapshot(self) -> Snapshot:
-        log = self._source.log if isinstance(self._source, LogSource) else None
-        policy, rule = self.policy, (self._rule_name, self._spare_rule)
-        return Snapshot(policy, self._state.aux, self._estimand, *rule, self._n_updates > 0, log)
+    def snapshot(self) -> Snapshot:
+        """:meta private:"""
+        return Snapshot(
+            policy=self.policy,
+            aux=self._state.aux,
+            estimand=self._estimand,
+            rule_name=self._rule_name,
+            spare_rule=self._spare_rule,
+            has_learnt=self._n_updates > 0,
+            log=self._source.log if isinstance(self._source, LogSource) else None,
+            has_level=self._has_level,
+            means=self._state.get_buffer("means").numpy(),
+        )
 
     def _spare_rule(self) -> Rule:
-        large = "_state", "_streams", "_evidence", "_mdp_states", "observation_space", "action_space", "ep_info_buffer"
+        large = "_state", "_streams", "_mdp_states", "observation_space", "action_space", "ep_info_buffer"
         return spare_copy(self, {*PolicyEvaluation._excluded_save_params(self), *large}).directions
 
     def _draw_stop(self, total: int) -> int:
@@ -365,7 +424,7 @@ class PolicyEvaluation(Learner):
     def _adopt(self, log: Transitions) -> None:
         if not isinstance(log, Transitions):
             raise TypeError(f"learn_from got a {type(log).__name__}. Put the data in a Transitions first.")
-        check_has_probabilities(log, self.action_values, self.behavior_policy is not None)
+        check_has_probabilities(log, self.action_values, self.behavior_policy is not None, self.trace_decay)
         mdp = provenance_of(log).mdp or find_mdp(self.env)
         if self._policy is None:
             # The log's own spaces, else those that the policies imply, else what the data show.
@@ -418,8 +477,16 @@ class PolicyEvaluation(Learner):
         return self._policy
 
     @property
-    def _has_builtin_mlp(self) -> bool:
-        return issubclass(self.policy_class, MlpPolicy) and not self.policy_kwargs.get("value_net_class")
+    def _has_level(self) -> bool:
+        return bool(self.center_rewards) or self.per == STEP
+
+    @property
+    def _defaults(self) -> defaults.Defaults:
+        rule = self._built_in[1]
+        has_own_network = bool(self.policy_kwargs.get("value_net_class"))
+        if rule and self._is_tuned:
+            return defaults.tuned(rule, self.policy_class, has_own_network, self._has_level)
+        return defaults.plain(rule, self.policy_class, has_own_network)
 
     @property
     def _rule_name(self) -> str | None:
@@ -431,38 +498,63 @@ class PolicyEvaluation(Learner):
     def _estimand(self) -> Estimand:
         """What is being estimated now. It is replaced, never changed."""
         known = self._known_estimand or self._bind_policies()
-        self._known_estimand = known if known.gamma == self.gamma else known._replace(gamma=self.gamma)
-        return self._known_estimand
-
-    def _default_rates(self) -> tuple[Rate, Rate | None]:
-        """The paper's, unless the network is wide enough for them to overshoot."""
-        return (1e-3, 5e-3) if issubclass(self.policy_class, MlpPolicy) else (0.01, 0.05)
+        gamma = 1.0 if self.per == STEP else self.gamma
+        if (known.gamma, known.trace_decay) != (gamma, self.trace_decay):
+            known = known._replace(gamma=gamma, trace_decay=self.trace_decay)
+        self._known_estimand = known
+        return known
 
     def _build_aux(self, policy: ValuePolicy) -> nn.Module:
         return AuxVector(sum(parameter.numel() for parameter in policy.parameters()))
 
     def _check_arguments(self) -> None:
-        for name, default in zip(self._rate_names, self._default_rates(), strict=True):
+        if self.per not in (None, STEP):
+            raise ValueError(f"per is {self.per!r}, which is unknown here. Use 'step', or None for discounted values.")
+        if self._policy is None:
+            self._choose_centering()
+        if self.center_rewards and self.gamma == 1 and self.per != STEP:
+            raise ValueError(
+                "This model centres its rewards, which needs a discount, so gamma cannot become 1. Build a new model."
+            )
+        chosen = self._defaults
+        for name in self._rate_names:
             if getattr(self, name) is None:
-                vars(self)[name] = default
-        if self.projection_radius == "auto":
-            vars(self)["projection_radius"] = self._mlp_radius if self._has_builtin_mlp else None
+                vars(self)[name] = getattr(chosen, name)
+        for name in ("projection_radius", "step_rule", "normalize_observations", "normalize_rewards"):
+            if getattr(self, name) == AUTO:
+                vars(self)[name] = getattr(chosen, name)
         super()._check_arguments()
-        checked_step(self.step_rule, self.projection_radius)
+        checked_step(self.step_rule, self.projection_radius)  # type: ignore[arg-type]
+        check_range("trace_decay", self.trace_decay, 0, 1)
+
+    def _choose_centering(self) -> None:
+        if self.center_rewards == AUTO:
+            vars(self)["center_rewards"] = self._rule_name is not None
+        check_flag("center_rewards", self.center_rewards)
+        if self.gamma == 1 and not self._n_updates:
+            vars(self)["center_rewards"] = False
+
+    def _reward_unit(self, is_mlp: bool) -> float:
+        """One unit of the network's output, as a multiple of the rewards' size; 0 leaves rewards alone."""
+        if not check_flag("normalize_rewards", self.normalize_rewards):
+            return 0.0
+        if not is_mlp:
+            return 1.0
+        return self._defaults.unit if self._is_tuned or self._has_level else defaults.mlp_unit(self.gamma)
 
     def _setup_model(self) -> None:
         self._check_arguments()
-        mlp = self._has_builtin_mlp
-        if mlp:
-            self.policy_kwargs = {**dict(self._mlp_defaults), **self.policy_kwargs}
-        observations = mlp if self.normalize_observations is None else self.normalize_observations
-        # An MLP learns best when its outputs are near 1, and values are up to a horizon's worth of rewards.
-        unit = 1 / max(1 - self.gamma, 1 / LONGEST_HORIZON) if mlp else 1.0
+        is_mlp = issubclass(self.policy_class, MlpPolicy) and not self.policy_kwargs.get("value_net_class")
+        if is_mlp:
+            self.policy_kwargs = self._defaults.policy_kwargs | self.policy_kwargs
+        observations = is_mlp if self.normalize_observations is None else self.normalize_observations
         self._policy = policy = self._build_policy(
             action_values=check_flag("action_values", self.action_values),
+            has_level=self.center_rewards and self.per != STEP,
             normalize_observations=check_flag("normalize_observations", observations),
-            reward_unit=unit * check_flag("normalize_rewards", self.normalize_rewards),
+            reward_unit=self._reward_unit(is_mlp),
         )
+        self._level_pace = self._defaults.level_pace
         with torch_seed(self._weight_seed + 1):
             aux = self._build_aux(policy)
         self._state = new_state(policy.network, aux)
@@ -471,9 +563,20 @@ class PolicyEvaluation(Learner):
         self._bind()
         self._set_mdp(find_mdp(self.env))
 
+    def _bind(self) -> None:
+        self._flush()
+        if self._policy is not None:
+            self._state.fit_streams(self.n_envs if self.trace_decay else 0)
+        super()._bind()
+
+    @property
+    def _engine_settings(self) -> tuple:
+        """An engine is made anew if any of these changes."""
+        return self.backend, self.directions, bool(self.trace_decay)
+
     def _make_engine(self, compiled: bool) -> Engine:
         policy, name = self._network, self._rule_name
-        self._bound_to = self.backend, self.directions
+        self._bound_to = self._engine_settings
         arguments = policy, self._state, self._meter.train_sums
         if not compiled:
             return TorchEngine(*arguments, self.directions, policy.optimizer if policy.optimizer_class else None)
@@ -486,7 +589,7 @@ class PolicyEvaluation(Learner):
         return self._engine
 
     def _has_same_policy(self) -> bool:
-        return self._policy is self._watched and self._bound_to == (self.backend, self.directions)
+        return self._policy is self._watched and self._bound_to == self._engine_settings
 
     def _read_settings(self) -> None:
         """The engine is given them with each block."""
@@ -512,15 +615,18 @@ class PolicyEvaluation(Learner):
         if is_listed and self._mdp_states and behavior and behavior is not target:
             live = self._mdp_states[0][~self._mdp_states[1]]
             check_support(target(live), behavior(live), target, live)
-        return Estimand(target, self.gamma, self.observation_space, behavior)
+        return Estimand(target, behavior, self.gamma, self.per == STEP, self.trace_decay)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_policy", "_pair", "_known_estimand", "_source"]
+        data = "rows", "_saved_rows", "_evidence"  # The last is release 0.1.0's summary of its rows.
+        return [*super()._excluded_save_params(), "_policy", "_pair", "_known_estimand", "_source", *data]
 
     def _data_to_save(self) -> dict[str, Any]:
+        self._doubt()  # A loaded model has no rows to judge by.
         rows = self._rows()
-        evidence = rows and {"rows": columns_to_save(rows, self.action_space)}
-        return super()._data_to_save() | self._pair.saved() | {"_rule_owner": self._rule_owner(), "_evidence": evidence}
+        data = super()._data_to_save() | self._pair.saved() | {"_rule_owner": self._rule_owner()}
+        data["rows"] = rows and columns_to_save(rows, self.action_space)
+        return data | {name: None for name in self._rate_names if isinstance(data[name], Annealed)}
 
     @classmethod
     def _rule_owner(cls) -> str:
@@ -543,6 +649,7 @@ class PolicyEvaluation(Learner):
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
         self._pair = PolicyPair.of(data.pop("target_policy", None), data.pop("behavior_policy", None))
+        self._saved_rows = data.pop("rows", None)
         super()._restore(data, parameters)
 
     # Transitions wait, and are applied in blocks. Nobody can tell: they are applied before any setting changes, before
@@ -567,6 +674,32 @@ class PolicyEvaluation(Learner):
         estimand = self._estimand
         return estimand.behavior or estimand.target
 
+    @contextmanager
+    def _training(self, *arguments: Any) -> Iterator[Callbacks]:
+        self._is_learning = True
+        try:
+            with super()._training(*arguments) as callbacks:
+                yield callbacks
+        finally:
+            self._is_learning = False
+
+    def _begin_annealing(self, reset_num_timesteps: bool) -> None:
+        """Each call anneals the tuned step sizes anew, unless it goes on with one that was stopped."""
+        if reset_num_timesteps:
+            self._first_step = 0
+        elif self.num_timesteps >= self._total_timesteps:
+            self._first_step = self.num_timesteps
+
+    def _rates(self, name: str, clock: np.ndarray) -> np.ndarray:
+        """A step size for each of the next updates, given the number of steps before each."""
+        rate = getattr(self, name)
+        first = self._first_step if isinstance(rate, Annealed) else 0
+        progress = np.maximum(1 - (clock - first) / max(self._total_timesteps - first, 1), 0)
+        return rate(progress) if isinstance(rate, Annealed) else rates_at(name, rate, progress, self._n_updates)
+
+    def _present_rate(self) -> float:
+        return self._rates("learning_rate", np.array([self.num_timesteps])).item()
+
     def _choose_loop(self, callbacks: Callbacks) -> None:
         super()._choose_loop(callbacks)
         is_watched = callbacks.next_due() == 0
@@ -580,12 +713,14 @@ class PolicyEvaluation(Learner):
 
     def _observe(self, steps: Steps, new_obs: Batch) -> None:
         wrapper, raw = self._acting
+        if self.per == STEP:
+            steps = restarted(steps, new_obs)
         seen = steps.observations, steps.next_observations
         if wrapper:
             following, dones = wrapper.get_original_obs(), steps.endings != CONTINUED
             if dones.any():
                 last = wrapper.unnormalize_obs(steps.next_observations)
-                following = map_batch(lambda ended, now: np.where(dones, ended.T, now.T).T, last, following)
+                following = where_rows(dones, last, following)
             steps = steps._replace(observations=raw, next_observations=following)
         if self._vec_normalize_env is not None:
             steps = steps._replace(rewards=self._raw_rewards(steps.rewards))
@@ -619,6 +754,9 @@ class PolicyEvaluation(Learner):
         assert self._table_agent is not None and isinstance(self._source, LiveSource)
         if len(stretch.rewards):
             steps = self._table_agent.steps(stretch.rewards, stretch.endings, self._boundary.has_masks)
+            if self.per == STEP:
+                later = take(steps.observations, slice(self.n_envs, None))
+                steps = restarted(steps, concatenate([later, self._boundary.observations]))
             self._add(Rows(steps, steps.observations, steps.next_observations))
 
     def _diverged(self) -> ValueError:
@@ -658,13 +796,14 @@ class PolicyEvaluation(Learner):
                 self._log_position = len(source.log), source.position
 
     def _apply(self, due: Due) -> None:
-        progress = np.maximum(1 - due.clock / self._total_timesteps, 0)
-        rates = aux_rates = rates_at("learning_rate", self.learning_rate, progress, self._n_updates)
+        rates = aux_rates = self._rates("learning_rate", due.clock)
         if self.aux_learning_rate is not None:
-            aux_rates = rates_at("aux_learning_rate", self.aux_learning_rate, progress, self._n_updates)
+            aux_rates = self._rates("aux_learning_rate", due.clock)
         rule, radius = checked_step(self.step_rule, self.projection_radius)
         kappa = float(getattr(self, "aux_regularization", 0))
-        settings = Settings(due.first, rates, aux_rates, rule, radius, kappa, self._n_updates)
+        settings = Settings(
+            due.first, rates, aux_rates, rule, radius, kappa, self._has_level, self._level_pace, self._n_updates
+        )
         n_applied = self._engine.update(due.block, due.steps, settings)
         self._n_updates += n_applied
         if n_applied < len(rates):

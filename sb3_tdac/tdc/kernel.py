@@ -13,14 +13,15 @@ from sb3_tdac.core.record import Steps
 from sb3_tdac.core.state import LearnerState
 from sb3_tdac.core.step_rules import is_safe
 from sb3_tdac.kernels.hessian import hessian_product
-from sb3_tdac.kernels.layout import ADJOINT, OUTPUT, CompiledNetwork, Unsupported
-from sb3_tdac.kernels.network import forward, gradient
+from sb3_tdac.kernels.layout import ADJOINT, IDENTITY, OUTPUT, CompiledNetwork
+from sb3_tdac.kernels.network import NEGLIGIBLE, forward, gradient
 from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import apply_step, dot, project
 from sb3_tdac.tdc.block import Block
+from sb3_tdac.tdc.centering import BASELINE, center, move_level
 from sb3_tdac.tdc.policies import ValuePolicy
 from sb3_tdac.tdc.reference import Engine, Settings
-from tdac_envs.compiler.jit import CompileError, Kernel, helper
+from tdac_envs.compiler.jit import CompileError, Kernel, helper, inlined
 
 RULES = ("TD", "TDC", "GTD2", "TDRC")
 TD, TDC, GTD2, TDRC = range(4)
@@ -30,21 +31,34 @@ class Learnt(NamedTuple):
     """
     One set of weights. Auxiliary weights that are no network borrow the value network's ``layers`` and ``work``.
 
-    :param direction: Room for an update's direction.
+    :param traces: A row for each stream; none without traces.
+    :param direction: Room for an update's direction, as ``spare`` is for any other such vector.
     """
 
     layers: ndarray
     weights: ndarray
     work: ndarray
     squares: ndarray
+    traces: ndarray
     direction: ndarray
+    spare: ndarray
+
+    @classmethod
+    def of(cls, network: CompiledNetwork, weights: ndarray, squares: ndarray, traces: ndarray) -> "Learnt":
+        return cls(network.layers, weights, network.work, squares, traces, *np.zeros((2, len(squares)), squares.dtype))
 
 
-class Book(NamedTuple):
-    """:param origin: Zeros, the centre of the auxiliary weights' ball."""
+class Shared(NamedTuple):
+    """
+    What belongs to neither set of weights.
+
+    :param origin: Zeros, the centre of the auxiliary weights' ball.
+    """
 
     rule: int
     origin: ndarray
+    guess_traces: ndarray
+    means: ndarray
     observation_stats: ndarray
     reward_stats: ndarray
     counts: ndarray
@@ -71,19 +85,22 @@ class CompiledEngine(Engine):
     ) -> None:
         super().__init__(policy, state, sums)
         self._successor = successor
-        rule, network = RULES.index(rule_name), CompiledNetwork(policy.network, 2, policy.sizes)
-        if rule in (TDC, GTD2) and network.layers["norm_epsilon"].any():
-            raise Unsupported("the kernels have no Hessian of LayerNorm")
-        aux = CompiledNetwork(self.aux, 1, policy.sizes) if rule == TDRC else network
-        omega = (aux.flat if rule == TDRC else FlatWeights(self.aux)).vector.numpy()
+        rule = RULES.index(rule_name)
+        network = aux = CompiledNetwork(policy.network, 2, policy.sizes)
+        if rule == TDRC:
+            aux = CompiledNetwork(self.aux, 1, policy.sizes)
+            omega = aux.flat.vector.numpy()
+        else:
+            omega = FlatWeights(self.aux).vector.numpy()
         squares, aux_squares = (tensor.numpy() for tensor in self.squares)
+        trace, aux_trace, guess_trace = self.traces.values()
         self._groups = (
-            Learnt(network.layers, network.weights, network.work, squares, np.zeros_like(squares)),
-            Learnt(aux.layers, omega, aux.work, aux_squares, np.zeros_like(omega)),
-            Book(rule, np.zeros_like(omega), *policy.normalizer.arrays(), sums),
+            Learnt.of(network, network.weights, squares, trace),
+            Learnt.of(aux, omega, aux_squares, aux_trace),
+            Shared(rule, np.zeros_like(omega), guess_trace, self.means, *policy.normalizer.arrays(), sums),
         )
 
-    def update(self, block: Block, steps: Steps, settings: Settings) -> int:
+    def _update(self, block: Block, steps: Steps, settings: Settings) -> int:
         try:
             self._kernel = self._kernel or _update.entry_point(block, settings, *self._groups)
         except CompileError as error:
@@ -92,58 +109,128 @@ class CompiledEngine(Engine):
 
 
 @Kernel
-def _update(block: Block, settings: Settings, main: Learnt, aux: Learnt, book: Book) -> int:
-    rule, layers, theta, omega, direction = book.rule, main.layers, main.weights, aux.weights, main.direction
-    here, there, aux_here, n_inputs = main.work[0], main.work[1], aux.work[0], block.observations.shape[1]
+def _update(block: Block, settings: Settings, main: Learnt, aux: Learnt, shared: Shared) -> int:
+    """Each rule's direction is ``own * phi - following * phi' - h``, and what earlier steps left in the traces."""
+    rule, means, stats = shared.rule, shared.means, shared.reward_stats
+    layers, theta, omega = main.layers, main.weights, aux.weights
+    here, there, aux_here = main.work[0], main.work[1], aux.work[0]
+    n_inputs = block.observations.shape[1]
+    has_aux_vector = rule in (TDC, GTD2)
     for i in range(len(settings.rates)):
         row = settings.first + i
+        n_updates = settings.n_updates + i
         heads, rho, discount = block.heads[row], block.ratios[row], block.discounts[row]
-        observe(book.observation_stats, book.counts, block.observations[row])
-        reward = admit(book.reward_stats, book.counts, block.rewards[row]) / book.reward_stats[SCALE]
-        normalize(book.observation_stats, book.counts, block.observations[row], here[0, OUTPUT])
-        normalize(book.observation_stats, book.counts, block.next_observations[row], there[0, OUTPUT])
+        observe(shared.observation_stats, shared.counts, block.observations[row])
+        if settings.has_level:
+            reward = center(means, stats, shared.counts, block.rewards[row], block.spans[row], rho, n_updates)
+        else:
+            reward = admit(stats, shared.counts, block.rewards[row])
+        scale = stats[SCALE]
+        normalize(shared.observation_stats, shared.counts, block.observations[row], here[0, OUTPUT])
+        normalize(shared.observation_stats, shared.counts, block.next_observations[row], there[0, OUTPUT])
         value = _value(layers, theta, here, n_inputs, block.extras[row], heads)
         next_value = _value(layers, theta, there, n_inputs, block.next_extras[row], block.next_heads[row])
-        td_error = reward + discount * next_value - value
+        td_error = reward / scale + discount * next_value - value
+        baseline = rho * means[BASELINE] / scale
 
-        # Each rule's direction is `own * phi - discount * rho * expected * phi' - h`.
-        expected, aux_factor = 0.0, 1.0
-        if rule in (TDC, GTD2):
+        guess = 0.0
+        own = rho * td_error - baseline
+        aux_factor = 1.0
+        if has_aux_vector:
             phi = aux.direction
             _add_gradient(layers, theta, here, heads, 1.0, phi, 0.0)
-            expected = dot(phi, omega)
-            aux_factor = rho * td_error - expected
-            own = theta.dtype.type(rho * td_error if rule == TDC else expected)
-            for j in range(len(direction)):
-                direction[j] = own * phi[j]
-            hessian_product(layers, theta, here, omega, direction, -aux_factor)
+            guess = dot(phi, omega)
+            aux_factor = rho * td_error - guess
+            if rule == GTD2:
+                own = guess - baseline
+            _scale(phi, own, main.direction)
+            if len(layers) > 1 or layers[0].activation != IDENTITY:  # A linear network has no curvature.
+                hessian_product(layers, theta, here, omega, main.direction, -aux_factor)
         else:
-            _add_gradient(layers, theta, here, heads, rho * td_error, direction, 0.0)
+            _add_gradient(layers, theta, here, heads, own, main.direction, 0.0)
         if rule == TDRC:
-            for j in range(n_inputs):
-                aux_here[0, OUTPUT, j] = here[0, OUTPUT, j]
-            expected = _value(aux.layers, omega, aux_here, n_inputs, block.extras[row], heads)
-            for j in range(len(omega)):
-                aux.direction[j] = omega[j]
-            surprise = rho * td_error - expected
-            _add_gradient(aux.layers, omega, aux_here, heads, surprise, aux.direction, -settings.aux_regularization)
+            _scale(here[0, OUTPUT, :n_inputs], 1.0, aux_here[0, OUTPUT])
+            guess = _value(aux.layers, omega, aux_here, n_inputs, block.extras[row], heads)
+            _scale(omega, -settings.aux_regularization, aux.direction)
+            _add_gradient(aux.layers, omega, aux_here, heads, rho * td_error - guess, aux.direction, 1.0)
+        guess_trace = rho * guess
+        if len(main.traces):
+            _scale(aux.direction, aux_factor, aux.direction)
+            aux_factor = 1.0
+            guess_trace = _follow_traces(block, row, main, aux, shared, td_error, guess)
         if rule != TD:
-            _add_gradient(layers, theta, there, block.next_heads[row], -discount * rho * expected, direction, 1.0)
+            following = discount * ((1 - block.decays[row]) * guess_trace - baseline)
+            _add_gradient(layers, theta, there, block.next_heads[row], -following, main.direction, 1.0)
 
-        rate, aux_rate, n_updates = settings.rates[i], settings.aux_rates[i], settings.n_updates + i
-        norm = math.sqrt(dot(direction, direction))
+        rate, aux_rate = settings.rates[i], settings.aux_rates[i]
+        norm = math.sqrt(dot(main.direction, main.direction))
         aux_norm = abs(aux_factor) * math.sqrt(dot(aux.direction, aux.direction))
         if not (is_safe(norm, rate) and is_safe(aux_norm, aux_rate)):
             return i
-        apply_step(settings.step_rule, theta, main.squares, direction, 1.0, rate, n_updates)
+        apply_step(settings.step_rule, theta, main.squares, main.direction, 1.0, rate, n_updates)
         if rule != TD:
             apply_step(settings.step_rule, omega, aux.squares, aux.direction, aux_factor, aux_rate, n_updates)
-            project(omega, book.origin, settings.radius)
-            book.sums[3] += math.sqrt(dot(omega, omega))
-        book.sums[0] += 1
-        book.sums[1] += (td_error * book.reward_stats[SCALE]) ** 2
-        book.sums[2] += norm
+            project(omega, shared.origin, settings.radius)
+            shared.sums[3] += math.sqrt(dot(omega, omega))
+        td_error *= scale
+        if settings.has_level:
+            span, step_rule = block.spans[row], settings.step_rule
+            rate *= settings.level_pace
+            move_level(means, rho * td_error, scale * guess_trace, span, rho, rate, aux_rate, step_rule, n_updates)
+        shared.sums[0] += 1
+        shared.sums[1] += td_error * td_error
+        shared.sums[2] += norm
     return len(settings.rates)
+
+
+@helper
+def _follow_traces(
+    block: Block, row: int, main: Learnt, aux: Learnt, shared: Shared, td_error: float, guess: float
+) -> float:
+    """Add what earlier steps left to both directions, and this step to the traces. Return the guesses' trace."""
+    rule, stream, heads = shared.rule, block.streams[row], block.heads[row]
+    rho, carry = block.ratios[row], block.carries[row]
+    trace, aux_trace = main.traces[stream], aux.traces[stream]
+    if rule != GTD2:
+        _add(trace, carry * td_error, main.direction)
+    if rule == TDRC:
+        _add(aux_trace, carry * td_error, aux.direction)
+    elif rule != TD:
+        _add(trace, carry * td_error, aux.direction)
+        _add(aux_trace, -carry * td_error, main.direction)
+    _add_gradient(main.layers, main.weights, main.work[0], heads, 1.0, main.spare, 0.0)
+    _accumulate(trace, carry, rho, main.spare)
+    if rule == TD:
+        return 0.0
+    if rule == TDRC:
+        _add_gradient(aux.layers, aux.weights, aux.work[0], heads, 1.0, aux.spare, 0.0)
+        _accumulate(aux_trace, carry, rho, aux.spare)
+        shared.guess_traces[stream] = carry * shared.guess_traces[stream] + rho * guess
+        return shared.guess_traces[stream]
+    _scale(shared.origin, 1.0, aux.spare)
+    hessian_product(main.layers, main.weights, main.work[0], aux.weights, aux.spare, 1.0)
+    _accumulate(aux_trace, carry, rho, aux.spare)
+    return dot(trace, aux.weights)
+
+
+@inlined
+def _scale(vector: ndarray, factor: float, out: ndarray) -> None:
+    by = out.dtype.type(factor)
+    for j in range(len(vector)):
+        out[j] = by * vector[j]
+
+
+@helper
+def _add(vector: ndarray, factor: float, out: ndarray) -> None:
+    for j in range(len(vector)):
+        out[j] += factor * vector[j]
+
+
+@helper
+def _accumulate(trace: ndarray, carry: float, rho: float, newest: ndarray) -> None:
+    for j in range(len(trace)):
+        total = carry * trace[j] + rho * newest[j]
+        trace[j] = total if abs(total) > NEGLIGIBLE else 0.0
 
 
 @helper

@@ -25,10 +25,12 @@ class ValuePolicy(EncodingPolicy):
     """
     A network of state values or of action values.
 
+    :param has_level: Whether a value is the network's plus ``level``, a constant that centring learns.
     :param value_net_class: Any smooth module, built as ``cls(observation_space, **value_net_kwargs)``.
     """
 
     network: nn.Module
+    level: Tensor
 
     def __init__(
         self,
@@ -37,6 +39,7 @@ class ValuePolicy(EncodingPolicy):
         lr_schedule: Schedule | None = None,
         *,
         action_values: bool = False,
+        has_level: bool = False,
         value_net_class: type[nn.Module] | None = None,
         value_net_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
@@ -50,6 +53,7 @@ class ValuePolicy(EncodingPolicy):
         self._arguments.update(
             action_values=action_values, value_net_class=value_net_class, value_net_kwargs=value_net_kwargs
         )
+        self._arguments["has_level"] = self.has_level = has_level
         self.action_values = action_values
         self.has_heads = action_values and isinstance(action_space, spaces.Discrete)
         self._n_heads = spaces.flatdim(action_space) if self.has_heads else 1
@@ -59,13 +63,14 @@ class ValuePolicy(EncodingPolicy):
             value_net_class(observation_space, **value_net_kwargs or {}) if value_net_class else self._build()
         )
         self.to(self._arguments["dtype"])
+        self.register_buffer("level", torch.zeros((), dtype=torch.float64), persistent=has_level)
         if not list(self.parameters()):
             raise ValueError("The value network has no parameters, so it cannot learn. Give it an nn.Parameter.")
 
     @property
     def value_net(self) -> nn.Module:
         """Maps a batch of observations to values in the environment's units, and holds theta and nothing else."""
-        normalises = self._arguments["normalize_observations"] or self._arguments["reward_unit"]
+        normalises = self._arguments["normalize_observations"] or self._arguments["reward_unit"] or self.has_level
         return self.network if self._arguments["value_net_class"] and not normalises else _ValueNet(self)
 
     @property
@@ -87,7 +92,7 @@ class ValuePolicy(EncodingPolicy):
 
     def forward(self, obs: PyTorchObs, *extras: Tensor) -> Tensor:
         """Values of shape ``(n,)``, or ``(n, n_actions)`` for the values of Discrete actions."""
-        outputs = self._outputs(self.network, self._encode(obs), *extras) * self.normalizer.scale
+        outputs = self._outputs(self.network, self._encode(obs), *extras) * self.normalizer.scale + self.level
         return outputs if self.has_heads else outputs[:, 0]
 
     def predict_values(self, obs: PyTorchObs) -> Tensor:
@@ -129,6 +134,16 @@ class ValuePolicy(EncodingPolicy):
         """
         return (self._outputs(network, encoded, extras) * heads.to(self.dtype)).sum(1)
 
+    @torch.no_grad()
+    def values_of(self, *inputs: np.ndarray) -> np.ndarray:
+        """
+        The values of encoded observations, extras and heads, in the environment's units.
+
+        :meta private:
+        """
+        values = self.row_values(self.network, *(torch.as_tensor(array, device=self.device) for array in inputs))
+        return (values.double() * self.normalizer.scale + self.level).cpu().numpy()
+
     def action_inputs(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """
         The extras and heads of a batch of actions. State values have one output and no extras. Action values have an
@@ -160,7 +175,7 @@ class _ValueNet(nn.Module):
         policy, weights = self._policy[0], next(self.network.parameters())
         encoded = policy.encoder.tensor(map_batch(partial(torch.as_tensor, device=weights.device), observations))
         inputs = policy.encoder.split(policy.normalizer(encoded).to(weights.dtype))
-        outputs = self.network(inputs, *extras) * policy.normalizer.scale
+        outputs = self.network(inputs, *extras) * policy.normalizer.scale + policy.level
         return outputs if policy.has_heads else outputs.reshape(-1)
 
     def _register(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -196,8 +211,8 @@ class MlpPolicy(ValuePolicy):
     A multi-layer perceptron.
 
     :param net_arch: Hidden widths, as a list or ``dict(vf=[...])``; 64 and 64 by default.
-    :param activation_fn: The hidden layers' activation; tanh by default, and a leaky ReLU for TDRC.
-    :param layer_norm: Whether LayerNorm, without parameters, comes before each activation; on for TDRC.
+    :param activation_fn: The hidden layers' activation; a leaky ReLU among the tuned defaults, and otherwise tanh.
+    :param layer_norm: Whether LayerNorm, without parameters, comes before each activation; on among the tuned defaults.
     :param output_activation_fn: An activation after the last layer.
     :param kwargs: ``dtype``, ``value_net_class``, ``value_net_kwargs``, and SB3's ``features_extractor_class``,
         ``features_extractor_kwargs``, ``normalize_images``, ``optimizer_class`` and ``optimizer_kwargs``.

@@ -15,11 +15,12 @@ from sb3_tdac.core.spaces import Batch, as_batch, concatenate, take
 from sb3_tdac.logs.columns import check_column
 from sb3_tdac.logs.history import actions_in, arrange
 from sb3_tdac.logs.transitions import Transitions
-from sb3_tdac.tdc.block import Block, Recipe, Rows, warn_of_mean_ratio
+from sb3_tdac.tdc.block import Block, Estimand, Recipe, Rows, restarted, warn_of_mean_ratio
 
 # `estimate` looks at no more than this many rows of a live run, nor at more than this many numbers.
 LIVE_EVIDENCE_ROWS = 20_000
 EVIDENCE_NUMBERS = 2**24
+LOOK_AHEAD = 512  # rows of a log
 
 
 def normalizer_of(model: BaseAlgorithm) -> VecNormalize | None:
@@ -86,14 +87,17 @@ class LiveSource:
     def discard(self) -> None:
         self._waiting, self.n_waiting = [], 0
 
+    def sample(self, n_rows: int) -> tuple[Steps, None]:
+        """The latest rows, which need no logged probabilities."""
+        parts = [part._replace(infos=None) for part in self._recent]
+        parts = [part for part in parts if (part.masks is None) == (parts[-1].masks is None)]
+        return Steps.join(parts).take(slice(-n_rows, None)), None
+
     def evidence(self) -> Transitions | None:
         """The latest rows, one environment's after another's."""
         if not self._recent:
             return None
-        parts = [part._replace(infos=None) for part in self._recent]
-        if any(part.masks is None for part in parts):
-            parts = [part for part in parts if (part.masks is None) == (parts[-1].masks is None)]
-        steps = Steps.join(parts).take(slice(-self._most_recent, None))
+        steps = self.sample(self._most_recent)[0]
         steps = steps.take(np.argsort(steps.streams, kind="stable"))
         starts = steps.starts | (np.diff(steps.streams, prepend=-1) != 0)
         names = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
@@ -102,14 +106,18 @@ class LiveSource:
         return log
 
 
-LOOK_AHEAD = 512  # rows
-
-
-def check_has_probabilities(log: Transitions, action_values: bool, has_behavior: bool) -> None:
-    if not (action_values or has_behavior) and log.behavior_log_probs is None:
+def check_has_probabilities(log: Transitions, action_values: bool, has_behavior: bool, trace_decay: float) -> None:
+    if has_behavior or log.behavior_log_probs is not None:
+        return
+    if not action_values:
         raise ValueError(
             "The log has no behavior_log_probs, so state values cannot be corrected for the policy that made it. "
             "Pass behavior_policy, or use action_values=True, which needs no probabilities."
+        )
+    if trace_decay:
+        raise ValueError(
+            "The log has no behavior_log_probs, so a trace cannot be corrected for the policy that made it. Pass "
+            "behavior_policy, or use trace_decay=0."
         )
 
 
@@ -118,6 +126,7 @@ class LogSource:
     Counts the updates that are due, and draws their rows when they are applied. If they are applied a few at a time
     it prepares more, but the generators move only with the rows that are used, so the run is the same.
 
+    :param estimand: If it has traces, episodes are read one after another, so that one trace serves.
     :param generator: Draws rows with replacement. ``None`` reads them in order, from ``position``.
     :param n_updates: The most that will be taken.
     """
@@ -126,19 +135,27 @@ class LogSource:
         self,
         log: Transitions,
         observation_space: spaces.Space,
-        action_space: spaces.Space,
+        estimand: Estimand,
         generator: np.random.Generator | None,
         position: int,
         n_updates: int,
     ) -> None:
-        self.log, self.generator, self.position, self.n_waiting = log, generator, position, 0
-        self._space, self._n_left, self._ratio_sums = observation_space, n_updates, np.zeros(3)
+        self.log = log
+        self.generator = generator
+        self.position = position
+        self.n_waiting = 0
+        self._space = observation_space
+        self._n_left = n_updates
+        self._ratio_sums = np.zeros(3)
         self._observations = [
             check_column(name, getattr(log, name), observation_space, finite=False)
             for name in ("observations", "next_observations")
         ]
-        self._actions = actions_in(log, action_space)
-        log._check_probabilities(action_space)
+        self._actions = actions_in(log, estimand.target.space)
+        log._check_probabilities(estimand.target.space)
+        self._episodes = arrange(log) if estimand.trace_decay else None
+        self._size = len(log if self._episodes is None else self._episodes.order)
+        self._restarts = _restart_rows(log) if estimand.per_step and log.terminations.any() else None
         self.forget()
 
     def forget(self) -> None:
@@ -160,13 +177,19 @@ class LogSource:
         self._used, self.n_waiting, self._n_left = first + n_rows, self.n_waiting - n_rows, self._n_left - n_rows
         recipe.draw(n_rows)
         if self.generator is None:
-            self.position = (self.position + n_rows) % len(self.log)
+            self.position = (self.position + n_rows) % self._size
         else:
             self.generator.random(n_rows)
         return Due(self._block, self._steps, first, clock)
 
     def discard(self) -> None:
         self.n_waiting = 0
+
+    def sample(self, n_rows: int) -> tuple[Steps, np.ndarray | None]:
+        """Rows from all over the log, with any logged probabilities."""
+        indices = np.random.default_rng(0).choice(len(self.log), min(n_rows, len(self.log)), replace=False)
+        logged = self.log.behavior_log_probs
+        return self._read(indices), None if logged is None else logged[indices]
 
     def evidence(self) -> Transitions:
         return self.log
@@ -176,32 +199,52 @@ class LogSource:
         warn_of_mean_ratio(count, total, total_sq, len(self.log))
 
     def _prepare(self, recipe: Recipe, n_rows: int, as_seen: Callable[[Batch], Batch], in_episodes: bool) -> None:
-        check_has_probabilities(self.log, recipe.policy.action_values, recipe.estimand.behavior is not None)
+        estimand = recipe.estimand
+        has_behavior = estimand.behavior is not None
+        check_has_probabilities(self.log, recipe.policy.action_values, has_behavior, estimand.trace_decay)
+        if estimand.trace_decay and self._episodes is None:
+            raise ValueError("This call does not read whole episodes, so traces cannot begin. Call learn_from again.")
         sources = [generator.bit_generator for generator in (self.generator, recipe.generator) if generator]
-        states, size = [source.state for source in sources], len(self.log)
-        if self.generator is None:
-            indices = (self.position + np.arange(n_rows)) % size
-        else:
-            indices = (self.generator.random(n_rows) * size).astype(np.int64)
-        steps = self._read(indices, in_episodes and self.generator is None)
-        logged = None if recipe.estimand.behavior else self.log.behavior_log_probs
+        states = [source.state for source in sources]
+        indices, steps = self._next_rows(n_rows, in_episodes)
+        logged = None if has_behavior else self.log.behavior_log_probs
         seen = as_seen(steps.observations), as_seen(steps.next_observations)
-        block = recipe.block(Rows(steps, *seen, None if logged is None else logged[indices]))
+        self._block = recipe.block(Rows(steps, *seen, None if logged is None else logged[indices]))
         for source, state in zip(sources, states, strict=True):
             source.state = state
-        self._block, self._steps, self._used, self._prepared = block, steps, 0, n_rows
-        self._ratio_sums += n_rows, block.ratios.sum(), block.ratios @ block.ratios
+        self._steps = steps
+        self._used = 0
+        self._prepared = n_rows
+        self._ratio_sums += n_rows, self._block.ratios.sum(), self._block.ratios @ self._block.ratios
 
-    def _read(self, indices: np.ndarray, in_episodes: bool) -> Steps:
+    def _next_rows(self, n_rows: int, in_episodes: bool) -> tuple[np.ndarray, Steps]:
+        if self.generator is not None:
+            indices = (self.generator.random(n_rows) * self._size).astype(np.int64)
+            return indices, self._read(indices)
+        places = (self.position + np.arange(n_rows)) % self._size
+        if self._episodes is not None:
+            indices, continues = self._episodes.order[places], self._episodes.continues
+            steps = self._read(indices)
+            endings = np.where(continues[places] | steps.terminations, steps.endings, TRUNCATED)
+            return indices, steps._replace(endings=endings, starts=~continues[places - 1])
+        steps = self._read(places)
+        if in_episodes:
+            streams, starts = self._streams_and_starts
+            steps = steps._replace(streams=streams[places], starts=starts[places])
+        return places, steps
+
+    def _read(self, indices: np.ndarray) -> Steps:
+        """Each row stands alone."""
         log = self.log
         now, following = (as_batch(take(column, indices), self._space) for column in self._observations)
         cut_off = np.where(log.truncations[indices], TRUNCATED, CONTINUED)
         endings = np.where(log.terminations[indices], TERMINATED, cut_off)
         masks = None if log.action_masks is None else log.action_masks[indices]
         streams, starts = np.zeros(len(indices), np.int64), np.ones(len(indices), bool)
-        if in_episodes:
-            streams, starts = (column[indices] for column in self._streams_and_starts)
-        return Steps(now, self._actions[indices], log.rewards[indices], following, endings, streams, starts, masks)
+        steps = Steps(now, self._actions[indices], log.rewards[indices], following, endings, streams, starts, masks)
+        if self._restarts is None:
+            return steps
+        return restarted(steps, as_batch(take(self._observations[0], self._restarts[indices]), self._space))
 
     @cached_property
     def _streams_and_starts(self) -> tuple[np.ndarray, np.ndarray]:
@@ -226,3 +269,18 @@ def _previous_rows(log: Transitions) -> np.ndarray:
     places = np.flatnonzero(arranged.continues)
     previous[arranged.order[places + 1]] = arranged.order[places]
     return previous
+
+
+def _restart_rows(log: Transitions) -> np.ndarray:
+    """For each row, the first of the next episode. The log's first episode follows its last."""
+    arranged = arrange(log)
+    firsts = np.flatnonzero(arranged.starts)
+    if not len(firsts) or (arranged.starts.all() and not (log.terminations | log.truncations).all()):
+        raise ValueError(
+            "Under per='step' a termination leads to the start of an episode, but this log does not show where its "
+            "episodes start. Keep its rows in order, or give Transitions the column episode_starts."
+        )
+    following = np.searchsorted(firsts, np.arange(len(arranged.order)), side="right") % len(firsts)
+    rows = np.zeros(len(log), np.int64)
+    rows[arranged.order] = arranged.order[firsts[following]]
+    return rows
