@@ -1,7 +1,6 @@
 """A program written against an earlier release still runs, and one seed still gives the papers' weights."""
 
 import json
-import pickle
 
 import pytest
 
@@ -35,9 +34,3 @@ EXACT = [run for run in promises.RUNS if run == "STAC as printed" or not run.sta
 @pytest.mark.parametrize(("release", "run"), [(release, run) for release in sorted(WEIGHTS) for run in EXACT])
 def test_a_seed_gives_the_released_weights_after_a_thousand_steps(release, run):
     assert promises.weights(run) == pytest.approx(WEIGHTS[release][run], abs=1e-6)
-
-
-def test_a_compiled_environment_that_release_0_2_0_pickled_runs_as_it_did():
-    env = pickle.loads((ROOT / "tests" / "stored" / "lost-sales-0.2.0.pkl").read_bytes())
-    env.reset(seed=0)
-    assert [env.step(4)[1] for _ in range(6)] == [-12, -28, -1, -1, -12, -4]

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.logger import Logger
 
 import oracles
 from helpers import Toy, same_state, state
 from sb3_tdac import STAC
 from tdac_envs import CompiledEnv
+from test_stac_goals import Dumps
 from test_stac_update import critic_value, literal, split
 
 
@@ -28,24 +30,29 @@ def test_idle_steps_that_pay_a_number_by_hand(gamma, source, backend):
     assert model.average_reward == pytest.approx(eta)
 
 
-@pytest.mark.parametrize(
-    ("ordinary", "last", "same_as"),
-    [
-        (1, 1, {"idle_reward": 0}),
-        (-1, 0, {"idle_reward": 0}),
-        (1, -2, {"idle_reward": 0}),
-        (-1, -9, {"reset_delay": 0}),
-        (1, 9, {"reset_delay": 0}),
-    ],
-    ids=["a fall", "a goal among costs", "a fine among gains", "a fine among costs", "a prize among gains"],
-)
-def test_auto_pays_nothing_unless_that_would_undo_a_fine_or_a_prize(ordinary, last, same_as, backend):
-    def run(**options):
-        env = Toy(reward=lambda step, _: ordinary if step % 10 else last, ends=10, terminates=True)
-        return state(literal(env, backend, average_reward_from="reward", **{"reset_delay": 4, **options}).learn(30))
+@pytest.mark.parametrize("limit", [None, 5])
+def test_the_defaults_count_an_episodes_return_from_the_first_termination_by_hand(limit, backend):
+    """The horizon starts at 20 steps. Idle steps follow a termination, up to the time limit or else for ever."""
 
-    assert same_state(run(idle_reward="auto"), run(**same_as))
-    assert not same_state(run(idle_reward="auto"), run(idle_reward=0.5))
+    class Ends(Toy):
+        def step(self, action):
+            seen, reward, *_ = super().step(action)
+            return seen, reward, self.steps == (limit or 0) + 2, self.steps == limit, {}
+
+    env, gamma, steps = Ends(reward=lambda step, _: float(step)), 0.95, limit or 0
+    model = literal(env, backend, reset_delay=None, per="auto", average_reward_from="auto", step_rule="adagrad")
+    model.critic_learning_rate, eta = 0.0, 0.0
+    model.learn(steps + 1)
+    for reward in range(1, steps + 2):
+        eta += 0.05 * (reward - eta)
+    assert model.goal.per == "step"
+    model.set_logger(Logger(None, [dumps := Dumps()]))
+    model.learn(1, reset_num_timesteps=False)
+    n_idle = limit - 2 if limit else 1000
+    here, restart = (critic_value(env.seen[index])(split(model)[1]) for index in (-3, -1))
+    delta = steps + 2 - eta * (gamma ** np.arange(1 + n_idle)).sum() + gamma ** (1 + n_idle) * restart - here
+    assert dumps.last["train/td_error_sq"] == pytest.approx(delta**2)
+    assert (model.goal.per, model.average_reward) == ("episode", 2 * steps + 3)
 
 
 def test_a_time_limit_has_no_idle_steps(backend):
@@ -65,24 +72,32 @@ def step(state, action, params, rng):
 
 
 @pytest.mark.parametrize(
-    ("ordinary", "last", "idle_reward", "best"),
+    ("ordinary", "last", "goal", "best"),
     [
-        (1, 1, "auto", 0),
-        (-1, -1, "auto", 1),
-        (-1, -10, "auto", 0),
-        (1, 10, "auto", 1),
-        (-1, -10, 0, 1),
-        (-1, -1, -3, 0),
-        (1, 1, 3, 1),
+        (1, 1, {}, 0),
+        (-1, -1, {}, 1),
+        (-1, -10, {}, 1),
+        (1, 10, {}, 0),
+        (-1, -10, {"per": "step", "reset_delay": 0}, 0),
+        (1, 10, {"per": "step", "reset_delay": 0}, 1),
+        (-1, -10, {"reset_delay": 100}, 1),
+        (-1, -1, {"reset_delay": 100, "idle_reward": -3}, 0),
+        (1, 1, {"reset_delay": 100, "idle_reward": 3}, 1),
     ],
+    ids=str,
 )
-def test_it_seeks_a_goal_and_avoids_a_failure_whatever_the_rewards_sign(ordinary, last, idle_reward, best):
+def test_the_objective_alone_decides_whether_an_ending_is_sought(ordinary, last, goal, best):
     env = CompiledEnv(reset, step, spaces.Box(0, 1), spaces.Discrete(2), [ordinary, last])
-    model = STAC("MlpPolicy", env, 1e-4, reset_delay=100, idle_reward=idle_reward, seed=0).learn(20_000)
+    model = STAC("MlpPolicy", env, seed=0, **goal).learn(20_000)
     assert np.mean(model.predict(np.linspace(0, 1, 200)[:, None])[0] == best) > 0.8
 
 
-@pytest.mark.parametrize("value", ["Auto", None, np.nan, np.inf, [0, 1]], ids=str)
+@pytest.mark.parametrize("value", ["auto", 3, None, np.nan, np.inf, [0, 1]], ids=str)
 def test_anything_else_is_refused(value):
     with pytest.raises(ValueError, match="idle_reward"):
         STAC("MlpPolicy", Toy(), idle_reward=value)
+
+
+def test_the_objective_that_auto_came_to_is_saved(tmp_path):
+    STAC("MlpPolicy", Toy(ends=3, terminates=True)).learn(5).save(tmp_path / "model")
+    assert STAC.load(tmp_path / "model").goal.per == "episode"

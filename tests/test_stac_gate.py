@@ -65,13 +65,20 @@ def test_the_score_is_that_of_the_mixture(backend):
     [
         spaces.Box(0, 3, (1,), np.int64),
         spaces.Box(-1, 3, (2,), np.float64),
+        spaces.Box(0, 5000, (1,), np.int64),
+        spaces.Box(0, 20, (2,), np.float64),
+        spaces.Box(-60, 60, (1,), np.float64),
+        spaces.Dict(amount=spaces.Box(-90, 0, (1,), np.int64), kind=spaces.Discrete(2)),
         spaces.MultiDiscrete([2, 3], start=[1, 0]),
         spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 2, (), np.int64)]),
     ],
     ids=str,
 )
 def test_the_backends_agree(space):
-    assert_agree(STAC, lambda: Toy(action_space=space), 100, policy_kwargs=SMALL | {"gate": True})
+    def make():
+        return Toy(None, space, lambda step, action: np.sin(step) + np.sum(spaces.flatten(space, action)) % 2)
+
+    assert_agree(STAC, make, 100, policy_kwargs=SMALL | {"gate": True})
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -96,35 +103,56 @@ def restock(state, action, params, rng):
     return -max(0.3 * net, -10 * net) - 100 * (action[0] > 0), False
 
 
-def shop():
-    return TimeLimit(CompiledEnv(empty, restock, spaces.Box(0, 120, (1,)), spaces.Box(0, 100, (1,), np.int64)), 1000)
+def shop(dtype=np.int64):
+    return TimeLimit(CompiledEnv(empty, restock, spaces.Box(0, 120, (1,)), spaces.Box(0, 100, (1,), dtype)), 1000)
 
 
 def economic_order(stock):
     return np.array([58 * (stock[0] < 9)])
 
 
-def test_a_fixed_charge_is_spread_over_large_orders_only_with_a_gate():
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_a_fixed_charge_is_spread_over_large_orders_only_with_a_gate(dtype):
     """The economic order quantity costs sqrt(2 * 100 * 5 * 0.3) = 17.3 a day where demand is certain."""
     models = {
-        "default": STAC("MlpPolicy", shop(), seed=0).learn(100_000),
-        "without": STAC("MlpPolicy", shop(), seed=0, policy_kwargs={"gate": False}).learn(70_000),
-        "pupil": STAC("MlpPolicy", shop(), seed=0).imitate(economic_order, 2000),
+        "default": STAC("MlpPolicy", shop(dtype), seed=0).learn(100_000),
+        "without": STAC("MlpPolicy", shop(dtype), seed=0, policy_kwargs={"gate": False}).learn(70_000),
+        "pupil": STAC("MlpPolicy", shop(dtype), seed=0).imitate(economic_order, 2000),
     }
-    report = simulate_policies(shop, models, n_steps=10_000)
+    report = simulate_policies(lambda: shop(dtype), models, n_steps=10_000)
     assert min(report["default"].value, report["pupil"].value) > -19 and report["without"].value < -30
 
 
-def test_weights_that_were_saved_without_a_gate_can_be_set(tmp_path):
-    old = STAC("MlpPolicy", shop(), seed=0, policy_kwargs={"gate": False}).learn(20_000)
+@pytest.mark.parametrize("gate", [False, True])
+def test_weights_for_a_linear_scale_with_or_without_a_gate_can_be_set(gate, tmp_path):
+    old = STAC("MlpPolicy", shop(), seed=0, policy_kwargs={"gate": gate, "log_std_init": -0.2}).learn(20_000)
     old.save(tmp_path / "old")
     new = STAC("MlpPolicy", shop(), seed=1)
     new.set_parameters(tmp_path / "old")
     new.save(tmp_path / "new")
     assert (weights(STAC.load(tmp_path / "new")) == weights(old)).all()
+    stocks = np.arange(30.0)[:, None]
+    assert (new.predict(stocks, deterministic=True)[0] == old.predict(stocks, deterministic=True)[0]).all()
     assert (weights(new.learn(100)) != weights(old)).any()
 
 
 def test_a_single_choice_takes_no_gate():
     with pytest.raises(ValueError, match="Leave out gate"):
         STAC("MlpPolicy", Toy(), policy_kwargs={"gate": True})
+
+
+@pytest.mark.parametrize("space", [spaces.Box(0, 40, (1,), np.int64), spaces.Box(-20, 20, (1,), np.int64)], ids=str)
+def test_on_a_logarithmic_scale_each_whole_amount_is_drawn_as_often_as_its_probability_says(space):
+    model = STAC("MlpPolicy", Toy(action_space=space), seed=0, policy_kwargs=DOUBLE)
+    model.policy.actor.layers[-1].bias.data[1] = 3
+    amounts = torch.arange(space.low[0], space.high[0] + 1)[:, None]
+    chances = model.policy.evaluate_actions(torch.zeros(len(amounts), 2), amounts)[1].exp().detach().numpy()
+    counts = np.bincount(model.predict(np.zeros((40_000, 2)))[0].ravel() - space.low[0])
+    assert stats.chisquare(counts, 40_000 * chances).pvalue > 1e-3
+
+
+def test_the_amounts_of_a_gated_model_are_logged_as_it_takes_them():
+    space = spaces.Box(0, 5000, (1,), np.int64)
+    model = STAC("MlpPolicy", Toy(action_space=space), seed=0)
+    log = Transitions.collect(Toy(action_space=space), FixedPolicy(model), 2000, seed=0)
+    assert stats.ks_2samp(log.actions.ravel(), model.predict(log.observations)[0].ravel()).pvalue > 1e-3

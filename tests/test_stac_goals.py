@@ -93,16 +93,15 @@ def test_an_episodes_return_by_hand(gamma, backend):
 def test_the_unit_decides_which_job_is_best(per, best, rate):
     model = STAC("MlpPolicy", jobs(), per=per, seed=0).learn(30_000)
     assert model.active_loop == "compiled" and (choices(model) == best).all()
-    assert model.average_reward == pytest.approx(rate, rel=0.1)
+    assert model.average_reward == pytest.approx(rate, rel=0.05)
 
 
+@pytest.mark.parametrize("per", ["episode", "auto"])
 @pytest.mark.parametrize("limited", [False, True], ids=["it terminates", "a time limit ends it"])
-def test_per_episode_maximises_the_total_and_not_the_rate(limited):
-    total, rate = (
-        STAC("MlpPolicy", field(limited), seed=0, **goal) for goal in ({"per": "episode"}, {"reset_delay": 0})
-    )
+def test_per_episode_maximises_the_total_and_not_the_rate(limited, per):
+    total, rate = (STAC("MlpPolicy", field(limited), seed=0, **goal) for goal in ({"per": per}, {"reset_delay": 0}))
     assert [model.learn(40_000).predict([0.0], deterministic=True)[0] for model in (total, rate)] == [0, 1]
-    assert total.average_reward == pytest.approx(10, rel=0.15)
+    assert total.average_reward == pytest.approx(10, rel=0.05)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -144,7 +143,7 @@ def test_a_run_that_is_too_short_to_know_says_so():
     ],
     ids=["per hour", "per episode"],
 )
-def test_every_loop_and_a_save_in_a_trial_give_one_run(make, goal):
+def test_every_loop_and_a_save_in_a_validation_give_one_run(make, goal):
     def build():
         return STAC("MlpPolicy", make(), seed=0, policy_kwargs=SMALL, **goal)
 
@@ -167,7 +166,7 @@ def test_every_loop_and_a_save_in_a_trial_give_one_run(make, goal):
 
 @pytest.mark.filterwarnings("ignore::sb3_tdac.RunWarning")
 @pytest.mark.parametrize("options", [{}, {"optimizer_class": torch.optim.Adam}], ids=["rms", "adam"])
-def test_torch_goes_through_a_trial_as_the_kernels_do(options):
+def test_torch_goes_through_a_validation_as_the_kernels_do(options):
     def build():
         network = SMALL | DOUBLE | options
         return STAC("MlpPolicy", jobs(), per="hours", limits={"fuel": 0.01}, seed=0, policy_kwargs=network)
@@ -201,7 +200,7 @@ def test_the_means_of_named_numbers_are_logged_per_the_goals_unit(callback):
 
 @pytest.mark.parametrize("source", ["function", "log"])
 def test_imitation_counts_the_teachers_hours(source):
-    log = Transitions.collect(jobs(), lambda rows: np.ones(len(rows), int), 300, seed=0)
+    log = Transitions.collect(jobs(), lambda _: 1, 300, seed=0)
     model = STAC("MlpPolicy", jobs(), per="hours", seed=0).imitate(log if source == "log" else lambda _: 1, 300)
     assert model.average_reward == pytest.approx(0.5, rel=0.05)
 
@@ -258,7 +257,7 @@ def test_a_goal_that_is_not_one_is_refused(goal):
         STAC("MlpPolicy", jobs(), **goal)
 
 
-def test_verbose_says_what_is_maximised_where_episodes_terminate(capsys):
-    for per in "step", "episode":
-        STAC("MlpPolicy", field(False), per=per, verbose=1).learn(2000, log_interval=None)
-        assert capsys.readouterr().out.count("pass per='episode'") == (per == "step")
+def test_per_step_warns_once_that_it_does_not_count_when_episodes_end(recwarn):
+    for goal in {}, {"per": "episode"}, {"per": "step", "reset_delay": 0}, {"per": "step"}:
+        STAC("MlpPolicy", field(False), **goal).learn(3000)
+    assert [warning.message.kind for warning in recwarn] == ["terminations"]

@@ -120,10 +120,10 @@ def test_a_runaway_is_told_once_and_the_environment_is_left_alone():
     assert model.env.envs[0].unwrapped.step(0)[0][0] > 100_000
 
 
-def test_seeking_a_fine_is_told():
-    (message,) = alarms(STAC("MlpPolicy", tank(), idle_reward=0.0, seed=0), 40_000)
-    assert "seeks a fined ending" in message
-    assert "idle_reward='auto'" in message
+@pytest.mark.parametrize(("goal", "fix"), [({}, "per='step'"), ({"reset_delay": 100}, "idle_reward")])
+def test_seeking_a_costly_ending_is_told(goal, fix):
+    (message,) = alarms(STAC("MlpPolicy", tank(), seed=0, **goal), 60_000)
+    assert "seeks a costly ending" in message and fix in message
 
 
 def test_a_lasting_collapse_is_told():
@@ -143,14 +143,30 @@ def test_a_long_run_with_no_gain_is_told_and_a_short_one_is_not(charge):
     assert "has not improved" in message and "find_policy" in message
 
 
-def test_a_policy_that_only_learns_to_avoid_penalties_is_told():
-    env = TimeLimit(CompiledEnv(start, stall, spaces.Box(-9, 9, (1,)), spaces.Discrete(2)), 200)
+def coast(state, action, params, rng):
+    return -0.1 * action[0] ** 2, False
+
+
+@pytest.mark.parametrize("limit", [200, 10**9])
+@pytest.mark.parametrize(("step", "space"), [(stall, spaces.Discrete(2)), (coast, spaces.Box(-1, 1, (1,)))])
+def test_a_policy_that_only_learns_to_avoid_penalties_is_told(step, space, limit):
+    env = TimeLimit(CompiledEnv(start, step, spaces.Box(-9, 9, (1,)), space), limit)
     (message,) = alarms(STAC("MlpPolicy", env, seed=0), 100_000)
-    assert "runs to its time limit" in message
+    assert "does not reach it" in message
+
+
+def faint(state, action, params, rng):
+    return 0.05 * action[0] + rng.normal(), False
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_real_gain_that_is_small_beside_the_noise_is_not_denied(seed):
+    env = CompiledEnv(start, faint, spaces.Box(-9, 9, (1,)), spaces.Discrete(2))
+    assert alarms(STAC("MlpPolicy", env, seed=seed), 120_000) == []
 
 
 @pytest.mark.parametrize(
-    "make", [plant, tank, *(f"tdac/{name}-v0" for name in ("Pendulum", "CartPole", "LostSales", "CrissCross", "LQR"))]
+    "make", [plant, *(f"tdac/{name}-v0" for name in ("Pendulum", "CartPole", "LostSales", "CrissCross", "LQR"))]
 )
 def test_a_healthy_run_is_silent(make):
     assert alarms(STAC("MlpPolicy", make() if callable(make) else make, seed=0), 200_000) == []
@@ -163,8 +179,8 @@ def test_a_busy_queue_that_starts_empty_is_not_said_to_gain_nothing(seed):
 
 def test_an_automatic_rate_falls_and_a_number_stays():
     automatic, fixed = (STAC("MlpPolicy", plant(), rate, seed=0) for rate in ("auto", 1e-4))
-    assert logged(automatic, 10_000, "train/learning_rate") == pytest.approx(1e-4)
-    assert logged(automatic, 150_000, "train/learning_rate") == pytest.approx(5e-5, rel=0.02)
+    assert logged(automatic, 10_000, "train/learning_rate") == pytest.approx(3e-4)
+    assert logged(automatic, 150_000, "train/learning_rate") == pytest.approx(1.5e-4, rel=0.02)
     assert logged(fixed, 160_000, "train/learning_rate") == pytest.approx(1e-4)
 
 
@@ -181,12 +197,12 @@ def test_the_policy_is_the_average_of_the_weights_that_learn():
     class Latest(STAC):
         _tuning = Tuning(averaging=1e9)
 
-    model, twin = (kind("MlpPolicy", plant(), seed=0, policy_kwargs=DOUBLE).learn(22_000) for kind in (STAC, Latest))
+    model, twin = (kind("MlpPolicy", plant(), seed=0, policy_kwargs=DOUBLE).learn(10_000) for kind in (STAC, Latest))
     average = actor_weights(twin)
-    for blocks in range(23, 60):
+    for blocks in range(11, 60):
         for each in model, twin:
             each.learn(1000, reset_num_timesteps=False)
-        average += min(24 * (20 / blocks) ** (1 / 3) / blocks, 1) * (actor_weights(twin) - average)
+        average += min(10 * min(40 / blocks, 1) ** 0.5 / blocks, 1) * (actor_weights(twin) - average)
     assert actor_weights(model) == pytest.approx(average, abs=1e-9)
     assert actor_weights(model) != pytest.approx(actor_weights(twin), abs=1e-4)
 

@@ -11,7 +11,7 @@ from gymnasium.wrappers import TimeLimit
 from helpers import ROOT, Toy, weights
 from sb3_tdac import STAC
 from tdac_envs import CompiledEnv
-from test_stac_health import alarms, plant, start
+from test_stac_health import alarms, plant
 
 sys.path.append(str(ROOT))
 from scripts.ablation.benchmark import OFF, build
@@ -23,17 +23,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::sb3_tdac.RunWarning")
 BOUNDS = {
     "Normalised observations": (20, 1),
     "The rewards' unit": (20, 1),
-    "Quick forgetting": (4, 2),
     "Cutting outliers": (1.7, 5),
     "Following a jump": (2.5, 3),
     "Following a persistent error": (1.9, 5),
-    "Softening long shots": (-18.5, 2),
-    "The anchor": (200, 3),
-    "A short episode's memory": (75, 3),
-    "A long episode's memory": (10.8, 3),
+    "Capping the loss of unlikely actions": (-18.5, 2),
+    "The growing horizon": (200, 3),
+    "The bound on the actor's step": (250, 5),
+    "The floor on exploring": (250, 5),
     "Restarting on a change": (2.5, 3),
-    "Trying ranges": (20, 1),
-    "Pacing a narrow mean": (20, 1),
+    "The logarithmic scale": (20, 1),
 }
 
 
@@ -47,19 +45,9 @@ def test_a_mechanism_keeps_its_case_within_a_bound(name):
     assert with_it < most < without
 
 
-def fall_once(state, action, params, rng):
-    params[0] += 1
-    return 1.0, params[0] == 50
-
-
-def test_the_unit_keeps_what_survival_is_worth_once_nothing_fails():
-    env = CompiledEnv(start, fall_once, spaces.Box(-1, 1, (1,)), spaces.Discrete(2), [0])
-    assert STAC("MlpPolicy", env, seed=0).learn(30_000).policy.normalizer.scale.item() == pytest.approx(15, rel=0.1)
-
-
 def test_a_teachers_pupil_starts_at_an_old_runs_rate():
     model = STAC("MlpPolicy", Toy(), seed=0).imitate(lambda seen: 1, 60)
-    assert model.current_learning_rate == pytest.approx(1e-5)
+    assert model.current_learning_rate == pytest.approx(1.5e-5)
 
 
 @pytest.mark.parametrize("charge", [-100.0, 0.5, 1000.0])
@@ -112,10 +100,13 @@ def bid(state, action, params, rng):
     return (1000 - action[0]) * (action[0] > 600 + 50 * rng.normal()) - 0.02 * action[0], False
 
 
-@pytest.mark.parametrize("most", [1000, 100_000])
-def test_a_wide_box_climbs_past_small_actions_that_only_cost(most):
-    env = CompiledEnv(lambda state, params, rng: None, bid, spaces.Box(0, 1, (1,)), spaces.Box(0, most, (1,)))
-    assert 640 < STAC("MlpPolicy", env, seed=0).learn(50_000).predict([0.0], deterministic=True)[0] < 700
+def test_where_only_large_amounts_pay_the_warning_names_the_way_to_them():
+    def build(**options):
+        env = CompiledEnv(lambda state, params, rng: None, bid, spaces.Box(0, 1, (1,)), spaces.Box(0, 1000, (1,)))
+        return STAC("MlpPolicy", env, seed=0, **options)
+
+    assert "log_std_init" in alarms(build(), 100_000)[0]
+    assert 640 < build(policy_kwargs={"log_std_init": 0}).learn(50_000).predict([0.0], deterministic=True)[0] < 700
 
 
 def hoard(state, action, params, rng):
@@ -124,7 +115,7 @@ def hoard(state, action, params, rng):
     return -max(0.3 * net, -10 * net), False
 
 
-def test_the_stock_that_wider_ranges_pile_up_is_forgotten():
+def test_a_store_with_no_capacity_learns_its_orders_under_a_generous_bound():
     seen, orders = spaces.Box(0, np.inf, (1,)), spaces.Box(0, 5000, (1,), np.int64)
     make = lambda: TimeLimit(CompiledEnv(lambda state, params, rng: None, hoard, seen, orders), 1000)  # noqa: E731
     assert (
@@ -132,21 +123,11 @@ def test_the_stock_that_wider_ranges_pile_up_is_forgotten():
     )  # Never ordering costs 50.
 
 
-def test_weights_that_the_user_sets_end_the_trying_of_ranges():
-    def make():
-        return CompiledEnv(
-            lambda state, params, rng: None, aim, spaces.Box(0, 1, (1,)), spaces.Box(0, 1e3, (1,)), [300.0]
-        )
-
-    trained, fresh = (STAC("MlpPolicy", make(), seed=seed) for seed in (0, 1))
-    fresh.policy.load_state_dict(trained.learn(40_000).policy.state_dict())
-    assert fresh.learn(1500).predict([0.0], deterministic=True)[0] == pytest.approx(300, rel=0.15)
-
-
-def test_a_rate_of_ones_own_set_before_learning_gives_the_whole_range_back():
-    model = STAC("MlpPolicy", Toy(None, spaces.Box(0, 1000, (1,))), seed=0)
-    model.learning_rate = 1e-4
-    assert np.mean(model.learn(200).env.get_attr("actions")) == pytest.approx(500, rel=0.2)
+@pytest.mark.parametrize("most", [100, 5000, 10**6])
+def test_looking_for_the_scale_does_not_flood_the_system(most):
+    env = Toy(None, spaces.Box(0, most, (1,)), reward=lambda _, action: -abs(action[0] - 5))
+    STAC("MlpPolicy", env, seed=0).learn(3000)
+    assert np.mean(env.actions) < 15
 
 
 def test_a_teacher_that_uses_a_thousandth_of_its_range_is_matched():

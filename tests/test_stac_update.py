@@ -1,9 +1,13 @@
+import copy
+import inspect
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from scipy import integrate, stats
+from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import oracles
@@ -181,3 +185,34 @@ def test_the_units_of_rewards_and_observations_do_not_matter(scale, stretch, shi
     plain, changed = run(1, 1, 0), run(scale, stretch, shift)
     assert weights(changed) == pytest.approx(weights(plain), abs=1e-4)
     assert changed.average_reward == pytest.approx(scale * plain.average_reward, rel=1e-4)
+
+
+def test_by_default_each_environments_transition_is_an_update_of_its_own(backend):
+    model = STAC("MlpPolicy", DummyVecEnv([Toy] * 4), seed=0, backend=backend).learn(12)
+    assert model._n_updates == 12
+
+
+def test_the_actors_step_is_its_bound_over_the_norm_of_its_score_where_that_is_less_than_its_rate(backend):
+    """The first normalised step moves every weight by the rate."""
+
+    def first_step(rate):
+        options = {"seed": 0, "backend": backend, "normalize_rewards": False, "policy_kwargs": DOUBLE}
+        env = Toy(reward=lambda *_: 1.0)
+        model = STAC("MlpPolicy", env, rate, normalize_observations=False, ent_coef=0, **options)
+        before, policy = split(model)[0], copy.deepcopy(model.policy)
+        moved = np.abs(split(model.learn(1))[0] - before).max()
+        _, log_prob, entropy = policy.evaluate_actions(torch.tensor(env.seen[0][None]), torch.tensor(env.actions))
+        gradient = torch.autograd.grad(log_prob + 0.12 * entropy, list(policy.actor.parameters()))
+        return moved, torch.cat([part.ravel() for part in gradient]).norm().item()
+
+    assert first_step(1e-5)[0] == pytest.approx(1e-5)
+    moved, norm = first_step(1.0)
+    assert moved == pytest.approx(3e-3 / norm, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["use_sde", "n_steps", "gae_lambda", "clip_range", "max_grad_norm"])
+def test_an_argument_of_ppo_is_accepted_at_its_default_and_else_says_what_to_write(name):
+    default = inspect.signature(PPO).parameters[name].default
+    assert STAC("MlpPolicy", Toy(), **{name: default}).learn(1).num_timesteps == 1
+    with pytest.raises(TypeError, match=r"would have no effect.*(Leave it out|write action_repeat)"):
+        STAC("MlpPolicy", Toy(), **{name: default + 1})

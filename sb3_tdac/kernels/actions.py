@@ -1,6 +1,8 @@
 """
 ``core.actions.heads`` on arrays: choosing actions, and the gradient of ``log pi + bonus * entropy`` with respect to
-the actor's outputs. ``head`` is ``ActionHead.components``. An empty ``mask`` allows everything.
+the actor's outputs, where the entropy is measured from any prior.
+
+``head`` is ``ActionHead.components``. An empty ``mask`` allows everything.
 """
 
 import math
@@ -9,8 +11,12 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from sb3_tdac.core.actions.amounts import EDGE, PRIOR_STD
+from sb3_tdac.core.actions.distributions import GATE_PRIOR
 from sb3_tdac.kernels.truncated_normal import moments, quantile, share_of
 from tdac_envs.compiler.jit import helper
+
+FAR = 1e3  # standard deviations that stand for infinity
 
 
 @helper
@@ -62,13 +68,19 @@ def score(head: ndarray, outputs: ndarray, mask: ndarray, action: ndarray, bonus
         behind = (1 - chance) * _chance_behind_gate(head, outputs, mask)
         credit = behind / (behind + chance)
     if head[0].gate_at:
-        out[head[0].gate_at] = 1 - credit - chance * (1 + bonus * (1 - chance) * outputs[head[0].gate_at])
+        out[head[0].gate_at] = (
+            1 - credit - chance * (1 + bonus * (1 - chance) * (outputs[head[0].gate_at] - GATE_PRIOR))
+        )
         bonus *= 1 - chance
     for i in range(len(head)):
         part = head[i]
         if part.n_values:
             logits, chosen = outputs[part.at : part.at + part.n_values], int(action[i] - part.low)
             _categorical_score(logits, mask[part.mask_at :], chosen, credit, bonus, out[part.at :])
+        elif part.unit:
+            std, slope = spread(part, outputs)
+            out[part.at], by_std = _amount_score(part, np.float64(outputs[part.at]), std, action[i], credit, bonus)
+            out[part.spread_at] = by_std * slope
         else:
             std, slope = spread(part, outputs)
             unit, margin = (action[i] - part.centre) / part.radius, part.is_whole / (2 * part.radius)
@@ -130,6 +142,9 @@ def _chance_behind_gate(head: ndarray, outputs: ndarray, mask: ndarray) -> float
             for value in range(len(logits)):
                 total += _weight(logits, flags, value, top)
             chance *= math.exp(logits[0] - top) / total
+        elif part.unit:
+            least, greatest = _draws(part, np.float64(outputs[part.at]), spread(part, outputs)[0], part.rest)
+            chance *= share_of(-FAR, FAR, least, greatest)
         else:
             mean, std = np.float64(outputs[part.at]), spread(part, outputs)[0]
             x, margin = ((part.rest - part.centre) / part.radius - mean) / std, part.is_whole / (2 * part.radius * std)
@@ -197,3 +212,34 @@ def _gaussian_score(
         x, x_sq, _, _ = moments(x - margin / std, x + margin / std)
     by_mean, by_std = credit * (x - m1), credit * (x_sq - m2)
     return (by_mean + bonus * (m3 - m1 * m2) / 2) / std, (by_std + bonus * (m4 - m2 * m2) / 2) / std
+
+
+@helper
+def _draws(part: Any, mean: float, std: float, amount: float) -> tuple[float, float]:
+    """``AmountActions.draws`` for a head with no dead zone, standardised."""
+    least = greatest = (_draw(part, amount - part.is_whole / 2) - mean) / std
+    if part.is_whole:
+        greatest = (_draw(part, amount + 0.5) - mean) / std
+    if amount <= part.low:
+        least = min(greatest, 0.0) - FAR
+    if amount >= part.high:
+        greatest = max(least, 0.0) + FAR
+    return least, greatest
+
+
+@helper
+def _draw(part: Any, amount: float) -> float:
+    return math.atanh(min(max((math.asinh(amount / part.unit) - part.centre) / part.radius, -EDGE), EDGE))
+
+
+@helper
+def _amount_score(
+    part: Any, mean: float, std: float, amount: float, credit: float, bonus: float
+) -> tuple[float, float]:
+    """Derivatives by the mean and by the spread. An amount that many draws give takes the mean of their scores."""
+    x, greatest = _draws(part, mean, std, amount)
+    x_sq = x * x
+    if greatest > x:
+        x, x_sq, _, _ = moments(x, greatest)
+    pull = bonus / PRIOR_STD**2
+    return credit * x / std - pull * mean, (credit * (x_sq - 1) + bonus) / std - pull * std

@@ -144,7 +144,7 @@ class TracedNetwork(NamedTuple):
     A network that learns along eligibility traces, with a workspace and a trace for each stream.
 
     :param scratch: Room for a gradient, and for a few lanes more.
-    :param norms: Two numbers: the norm of the last direction, and that of the first stream's trace.
+    :param norms: That of each stream's trace.
     """
 
     layers: np.ndarray

@@ -73,9 +73,10 @@ def run(loop: Loop, rates: ndarray) -> int:
     """Take a step for each row of ``rates``. On a fault it stops with the faulty value still in its simulator."""
     exchange, position = loop.exchange, loop.position
     for step in range(len(rates)):
-        for stream in range(len(loop.simulators) * (len(loop.mask_sizes) > 0)):
+        for stream in range(len(loop.simulators)):
             position[STREAM] = stream
-            if not _read_mask(like(loop.template, loop.simulators[stream]), loop.mask_sizes, exchange.masks[stream]):
+            simulator = like(loop.template, loop.simulators[stream])
+            if len(loop.mask_sizes) > 0 and not _read_mask(simulator, loop.mask_sizes, exchange.masks[stream]):
                 return BAD_MASK
         if not call(loop.act, loop.engine):
             return DIVERGED

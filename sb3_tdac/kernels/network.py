@@ -55,12 +55,6 @@ def gradient(layers: ndarray, weights: ndarray, work: ndarray, out: ndarray, dec
         _add_span(out, 0, 1, work[1, SLOPE], work[1, ADJOINT, 0], decay)
         return
     backward(layers, weights, work)
-    add_gradient(layers, work, out, decay)
-
-
-@helper
-def add_gradient(layers: ndarray, work: ndarray, out: ndarray, decay: float) -> None:
-    """The second half of :func:`gradient`, which follows :func:`backward`."""
     for index in range(len(layers)):
         layer, inputs, before = layers[index], work[index, OUTPUT], work[index + 1, BEFORE]
         n_in, n_out, offset, gain = layer.n_in, layer.n_out, layer.offset, layer.gain

@@ -43,16 +43,18 @@ def apply_step(
 
 
 @helper
-def trace_and_step(network: Any, decay: float, rule: int, factor: float, rate: float, n_updates: int) -> float:
+def trace_and_step(
+    network: Any, stream: int, decay: float, rule: int, factor: float, rate: float, n_updates: int
+) -> float:
     """
     ``trace = decay * trace + gradient``, then a step along ``factor * trace``, in one walk over the weights: memory
-    sets the pace here. It follows ``backward`` in the first workspace, and returns the trace's squared norm.
+    sets the pace here. It follows ``backward`` in the stream's workspace, and returns the trace's squared norm.
 
     :param network: A pinned ``TracedNetwork``.
     """
     allow_rough_roots()
-    layers, work, scratch = network.layers, network.work[0], network.scratch
-    arrays = network.weights, network.squares, network.traces[0]
+    layers, work, scratch = network.layers, network.work[stream], network.scratch
+    arrays = network.weights, network.squares, network.traces[stream]
     step, keep = _step(scratch, rule, factor, rate, n_updates), repeat(scratch, decay)
     one, norm_sq = repeat(scratch, 1), repeat(scratch, FLOOR)
     for index in range(len(layers)):

@@ -57,7 +57,6 @@ class ActorCritic(Learner):
     _fixed_settings = (*Learner._fixed_settings, "action_repeat", "per", "history")
     _transient = (*Learner._transient, "_averager", "_schedules", "_is_logging", "_intake", "_range_check")
     _takes_composite_actions: ClassVar[bool] = True
-    _takes_auto: ClassVar[bool] = False  # as `per`. Such a learner also keeps `_has_terminated`.
 
     policy: ActingPolicy = None  # type: ignore[assignment]  # once it is built
     per: str
@@ -99,8 +98,9 @@ class ActorCritic(Learner):
         """Whether the user is to get the average of the actor's recent weights."""
 
     @property
+    @abstractmethod
     def _has_terminated(self) -> bool:
-        return False
+        """Whether ``per="auto"`` has come to mean per episode."""
 
     def _configure(self, engine: Any) -> None:
         """Give an engine the model's settings."""
@@ -212,7 +212,7 @@ class ActorCritic(Learner):
         if episode := turn.finish(reward, ending):
             assert self.ep_info_buffer is not None
             self.ep_info_buffer.append(episode | {"t": (time.time_ns() - self.start_time) / 1e9})
-        if leads_to_restart(ending, self._goal.per == EPISODE):
+        if leads_to_restart(ending, self.per == EPISODE or (self.per == AUTO and self._has_terminated)):
             turn.last_reward, turn.last_ending, turn.last_numbers = reward, ending, numbers
         else:
             self._learn_from_turn(turn, reward, batch, ending, numbers)
@@ -265,7 +265,7 @@ class ActorCritic(Learner):
             warn(doubt, "imitation")
         return self
 
-    def export(self, path: str | os.PathLike, opset: int | None = None) -> None:
+    def export(self, path: str | os.PathLike, opset: int | None = None, plain: bool = False) -> None:
         """
         Write the policy as a file that needs no Python. It takes raw observations, and their masks if the task has
         them, and returns the deterministic actions in the environment's units. It also records the range of each
@@ -274,10 +274,12 @@ class ActorCritic(Learner):
         :param path: A name that ends in ``.c`` gives one C99 file, with a comment on how to call it. Any other gives
             ONNX, which needs the extra ``onnx``.
         :param opset: ONNX's version of the operators, from 13 to 21. By default it is 18.
+        :param plain: Whether an ONNX file computes in float32 alone and checks no input, for small runtimes such as
+            OpenCV's.
         """
         extremes = self._state.get_buffer("extremes").numpy().copy()
         export.write(
-            Controller.of(self, self._inputs, extremes, self._state.get_buffer("n_readings").item()), path, opset
+            Controller.of(self, self._inputs, extremes, self._state.get_buffer("n_readings").item()), path, opset, plain
         )
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
@@ -365,7 +367,7 @@ class ActorCritic(Learner):
         super()._check_arguments()
         check_count("history", self.history, low=0)
         check_count("action_repeat", self.action_repeat)
-        goal = Goal.checked(STEP if self._takes_auto and self.per == AUTO else self.per, self.limits)
+        goal = Goal.checked(STEP if self.per == AUTO else self.per, self.limits)
         if self._limited is None:
             self._limited = list(goal.limits)
         if set(goal.limits) != set(self._limited):
@@ -482,8 +484,8 @@ class ActorCritic(Learner):
         return self._engine.agent
 
     def _longest_stretch(self) -> int:
-        """With held actions, nobody knows ahead how many updates there will have been."""
-        if self.action_repeat > 1 and any(isinstance(rate, ByUpdate) for *_, rate in self._schedules):
+        """With held actions or several streams, nobody knows ahead how many updates there will have been."""
+        if self.action_repeat * self.n_envs > 1 and any(isinstance(rate, ByUpdate) for *_, rate in self._schedules):
             return 1
         return max(self._engine.steps_left(), 1)
 

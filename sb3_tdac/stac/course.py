@@ -4,13 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from sb3_tdac.stac.context import Tally
-from sb3_tdac.stac.tuning import Tuning
-
-SLOWEST = 0.1  # of an automatic rate's first size
-MEMORY = 16  # blocks
-# A fall of the level counts once it is this many mean deviations deep, and has lasted for some blocks and for a share
-# of the run: a busy queue has long bad spells that pass by themselves.
-FALL_DEPTH, FALL_BLOCKS, FALL_SHARE = 8.0, 3, 0.01
+from sb3_tdac.stac.tuning import FALL_BLOCKS, FALL_DEPTH, FALL_SHARE, MEMORY, SLOWEST, Tuning
 
 
 @dataclass
@@ -44,6 +38,7 @@ class Gauge:
 class Course:
     """
     :param age: The updates since the start, or since the task last changed.
+    :param is_taught: Whether the policy is a teacher's pupil, which takes the smallest steps.
     :param level: Of the reward per unit, and ``spread`` of the rewards' standard deviation.
     :param first: The level of the untrained policy, or of the teacher.
     :param best: The gauges as they stood when the level was highest, with ``best_spread``.
@@ -52,6 +47,7 @@ class Course:
     """
 
     age: float = 0.0
+    is_taught: bool = False
     level: Gauge = field(default_factory=Gauge)
     spread: Gauge = field(default_factory=Gauge)
     first: float = 0.0
@@ -63,7 +59,9 @@ class Course:
 
     def pace(self, tuning: Tuning) -> float:
         """The share of its first size that an automatic rate has now."""
-        return 1.0 if self.age <= tuning.youth else max((tuning.youth / self.age) ** (1 / 3), SLOWEST)
+        if self.is_taught:
+            return SLOWEST
+        return 1.0 if self.age <= tuning.youth else max(math.sqrt(tuning.youth / self.age), SLOWEST)
 
     def has_changed(self, score: float, spread: float) -> bool:
         """

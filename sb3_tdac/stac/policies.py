@@ -3,20 +3,21 @@
 import math
 from typing import Any
 
+import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
-from sb3_tdac.core.actions.heads import make_head
+from sb3_tdac.core.actions.amounts import AmountHead, squashed
+from sb3_tdac.core.actions.heads import ActionHead, GatedHead, MixedHead
+from sb3_tdac.core.actions.rows import COMPOSITE
 from sb3_tdac.core.errors import check_choice, check_flag, check_range
 from sb3_tdac.core.networks import Network, equation_5, hidden_sizes, mlp
 from sb3_tdac.sb3.policy import ActingPolicy
-
-# The actor starts near uniform. Lowering its normalised units leaves about 30% of them active, so that an update in
-# one state disturbs the actions in others less.
-ACTOR = {"output_gain": 0.1, "input_gain": 0.6, "shift": -0.5}
-CRITIC = {"output_gain": 1.0}
+from sb3_tdac.stac.tuning import ACTOR, CRITIC, FIRST_AMOUNT, FIRST_SPREAD, is_wide
+from tdac_envs.vectors import parts_of
 
 
 class MlpPolicy(ActingPolicy):
@@ -29,12 +30,12 @@ class MlpPolicy(ActingPolicy):
     :param activation_fn: The hidden layers' activation.
     :param layer_norm: Whether LayerNorm, without parameters, comes before each activation of an ordinary network.
     :param network: ``"mlp"``, or ``"equation_5"`` for the paper's network with its fixed output layer.
-    :param log_std_init: Log of the Gaussian's first spread, as a share of half the action range. If it is not given,
-        STAC first looks for the part of a wide range that matters.
+    :param log_std_init: Log of the Gaussian's first spread, as a share of half the action range. If it is given, a
+        wide range stays on a linear scale.
     :param learn_std: False keeps the spread at that value.
     :param gate: Whether the actor first decides whether to do anything at all, as a fixed charge calls for. Nothing
-        is 0 in every component, or the first of discrete values. STAC's default networks have a gate for whole
-        amounts from 0, and for discrete components with over 1,000 combinations.
+        is 0 in every component, or the first of discrete values. STAC has one by default for amounts, and for
+        discrete components with over 1,000 combinations.
     :param ortho_init: Whether to draw orthogonal weights, with A2C's gains.
     :param share_features_extractor: Only False is possible.
     :param kwargs: ``dtype``, and SB3's ``features_extractor_class``, ``features_extractor_kwargs``,
@@ -57,6 +58,7 @@ class MlpPolicy(ActingPolicy):
         ortho_init: bool = False,
         share_features_extractor: bool = False,
         _first_radius: float = math.inf,
+        _log_scale: bool = False,
         _history: int = 0,
         **kwargs: Any,
     ) -> None:
@@ -72,9 +74,18 @@ class MlpPolicy(ActingPolicy):
         self.net_arch, self.activation_fn = net_arch, activation_fn
         self._arguments.update(net_arch=net_arch, activation_fn=activation_fn, layer_norm=layer_norm, network=network)
         self._arguments.update(log_std_init=log_std_init, learn_std=learn_std, ortho_init=ortho_init)
-        self._arguments.update(gate=gate, _first_radius=_first_radius)
+        self._arguments.update(gate=gate, _first_radius=_first_radius, _log_scale=_log_scale)
         std = math.exp(check_range("log_std_init", log_std_init, -20, 5))
-        self._head = make_head(action_space, std, learn_std, _first_radius, check_flag("gate", gate))
+        heads = [
+            AmountHead(part, FIRST_SPREAD, is_gated=True)
+            if _log_scale and is_wide(part)
+            else ActionHead(part, std, learn_std, _first_radius)
+            for part in parts_of(action_space)
+        ]
+        head = MixedHead(heads) if isinstance(action_space, COMPOSITE) else heads[0]
+        self._head = GatedHead(head, action_space) if check_flag("gate", gate) else head
+        if _log_scale:  # Weights for a linear scale have the same shapes, and must not load in silence.
+            self.register_buffer("log_scale", torch.ones(()))
 
         def build(key: str, n_outputs: int, ortho_gain: float, shape: dict[str, float]) -> Network:
             extractor = self.make_features_extractor()
@@ -89,7 +100,18 @@ class MlpPolicy(ActingPolicy):
 
         self.actor = build("pi", self._head.n_outputs, 0.01, ACTOR)
         self.critic = build("vf", 1, 1.0, CRITIC)
+        if _log_scale:
+            self._start_small(self.actor.layers[-1].bias.data)
         self.to(self._arguments["dtype"])
+
+    def _start_small(self, biases: Tensor) -> None:
+        """Large amounts could flood the user's system, so an untrained policy seldom takes them."""
+        table = self._head.components(self.action_space)
+        table = table[table["unit"] > 0]
+        least, greatest = (
+            np.arctanh(squashed(table, np.full(len(table), end))) for end in (-FIRST_AMOUNT, FIRST_AMOUNT)
+        )
+        biases[table["at"].tolist()] = torch.as_tensor(np.clip(0, least, greatest)).to(biases)
 
     @property
     def pi_features_extractor(self) -> nn.Module:

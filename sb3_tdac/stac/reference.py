@@ -17,7 +17,7 @@ from sb3_tdac.core.step_rules import apply_optimizer, apply_step, is_safe, proje
 from sb3_tdac.learning.engine import Resources
 from sb3_tdac.sb3.policy import Parts
 from sb3_tdac.stac import rules
-from sb3_tdac.stac.context import ACTOR_RATE, CRITIC_RATE, Context
+from sb3_tdac.stac.context import CRITIC_RATE, Context
 from sb3_tdac.stac.engine import StacEngine
 
 
@@ -29,17 +29,15 @@ class StacReference(StacEngine):
         z_actor = gamma lambda z_actor + grad (log pi(a | s) + c sign(delta) entropy)
         critic = project(critic + step(delta z_critic)),  actor += step(delta z_actor)
 
-    Each environment has its own traces, and one update is the mean of theirs.
+    Each environment has its own traces.
 
     :param optimizer: Replaces the step rule.
     """
 
     backend = "torch"
 
-    def __init__(
-        self, parts: Parts, resources: Resources, paces_means: bool, optimizer: torch.optim.Optimizer | None
-    ) -> None:
-        super().__init__(parts, resources, paces_means)
+    def __init__(self, parts: Parts, resources: Resources, optimizer: torch.optim.Optimizer | None) -> None:
+        super().__init__(parts, resources)
         self.actor, self.critic, self.optimizer = FlatWeights(parts.actor), FlatWeights(parts.critic), optimizer
         self.actor_vector = self.actor.vector
         self.tensors["actor_traces"] *= self.actor.trainable  # A weight may have been frozen in mid-run.
@@ -60,74 +58,65 @@ class StacReference(StacEngine):
                     return False
                 # The score is taken at the action that the environment gets, after rounding to its dtype.
                 context.actions[index] = rows.rows(rows.actions(drawn.cpu().numpy().reshape(1, -1)))
-                context.streams[index].is_long_shot = (
-                    self._log_odds(index, outputs) < context.settings.long_shot_log_odds
-                )
+                context.streams[index].is_unlikely = self._log_odds(index, outputs) < context.settings.unlikely_log_odds
         self.exchange.actions[...] = context.actions
         return True
 
     def _learn(self) -> bool:
-        with self._open_context() as context:
-            n_due = rules.enter_step(context)
-        if not n_due:
-            return True
-        due = np.flatnonzero(context.streams["is_due"])
-        td_errors = np.array([self._trace(context, index, n_due) for index in due.tolist()])
-        actor = self._mean(td_errors, self.tensors["actor_traces"][due])
-        critic = self._mean(td_errors - rules.anchor(context), self.tensors["critic_traces"][due])
-        if not self._step(actor, critic, moves_actor=not context.streams["is_overridden"][due].all()):
-            return False
-        for index in due:
-            if context.streams[index].ending != CONTINUED:
-                self.tensors["actor_traces"][index] = self.tensors["critic_traces"][index] = 0
-            self.parts.normalizer.observe(
-                self._raw(context.exchange.next_observations[index]), context.settings.forgetting
-            )
-        with self._open_context() as context:
-            rules.finish_update(context, n_due, float(critic.norm()), float(actor.norm()))
+        size = rules.batch_size(self.context)
+        for first in range(0, len(self.context.streams), size):
+            with self._open_context() as context:
+                due = [index for index in range(first, first + size) if rules.enter_step(context, index)]
+            rates = [self._trace(context, index) for index in due]
+            if None in rates or not all(self._move(*pair, 1 / size) for pair in zip(due, rates, strict=True)):
+                return False
+            if due:
+                project(self.critic, self.tensors["critic_centre"], context.settings.radius)
+                rules.count_update(context)
         return True
 
     @torch.enable_grad()
-    def _trace(self, context: Context, index: int, n_due: int) -> float:
-        """Add a stream's action to its traces, and return the TD error."""
-        stream, decay = context.streams[index], context.settings.trace_decay
+    def _trace(self, context: Context, index: int) -> Any:
+        """Add a stream's action to its traces. Returns both rates, or ``None`` if its step would diverge."""
+        stream, settings = context.streams[index], context.settings
+        actor_trace, critic_trace = self.tensors["actor_traces"][index], self.tensors["critic_traces"][index]
         value = self.parts.critic(self._inputs(context.observations[index])).sum()
-        td_error = rules.td_error(context, stream, value.item(), self._value(context.exchange.next_observations[index]))
-        rules.note_value(context, value.item(), n_due)
-        self.tensors["critic_traces"][index].mul_(decay).add_(self.critic.gradient(value))
-        pi, outputs = self._distribution(index)
-        if context.mean_places.size:
-            is_box = self.components["n_values"] == 0
-            context.spread_totals[is_box] += outputs.numpy(force=True)[0, self.components["spread_at"][is_box]] / n_due
+        next_value = self._value(context.exchange.next_observations[index])
+        td_error = rules.td_error(context, stream, value.item(), next_value)
+        critic_trace.mul_(settings.trace_decay).add_(self.critic.gradient(value))
+        critic_rate = context.exchange.rates[CRITIC_RATE] * settings.critic_pace
+        if not is_safe(abs(td_error) * float(critic_trace.norm()), critic_rate):
+            return None
         if stream.is_overridden:
-            self.tensors["actor_traces"][index] = 0
-            return td_error
-        bonus = context.settings.ent_coef * np.sign(td_error)
-        objective = (pi.log_prob(self._tensor(context.actions[[index]])) + bonus * pi.entropy()).sum()
-        self.tensors["actor_traces"][index].mul_(decay).add_(self.actor.gradient(objective))
-        return td_error
+            actor_trace.zero_()
+            return 0.0, critic_rate
+        pi, _ = self._distribution(index)
+        bonus = settings.ent_coef * np.sign(td_error) * (pi.entropy() + pi.mean_log_prior())
+        score = self.actor.gradient((pi.log_prob(self._tensor(context.actions[[index]])) + bonus).sum())
+        size = abs(td_error) * float(actor_trace.mul_(settings.trace_decay).add_(score).norm())
+        if not is_safe(size, 0.0):
+            return None
+        actor_rate = rules.actor_rate(context, float(score.norm()))
+        return (actor_rate, critic_rate) if is_safe(size, actor_rate) else None
 
-    def _step(self, actor: Tensor, critic: Tensor, moves_actor: bool) -> bool:
-        context, settings, rates = self.context, self.context.settings, self.exchange.rates
-        sizes = rates[ACTOR_RATE] * settings.actor_pace * moves_actor, rates[CRITIC_RATE] * settings.critic_pace
-        steps = (self.actor, actor, sizes[0]), (self.critic, critic, sizes[1])
-        if not all(is_safe(float(direction.norm()), size) for _, direction, size in steps):
-            return False
+    def _move(self, index: int, rates: tuple[float, float], share: float) -> bool:
+        stream, settings, n_updates = self.context.streams[index], self.context.settings, int(self.context.clock[0])
+        actor = stream.td_error * self.tensors["actor_traces"][index]
+        critic = stream.td_error * self.tensors["critic_traces"][index]
+        actor_rate, critic_rate = share * rates[0], share * rates[1]
         if self.optimizer is None:
-            rule, n_updates = int(settings.rule), int(context.clock[0])
-            if moves_actor:
-                self._move_actor(actor, sizes[0], n_updates - int(context.estimates.n_overridden))
-            apply_step(rule, self.critic.vector, self.tensors["critic_squares"], *steps[1][1:], n_updates)
-        elif not apply_optimizer(self.optimizer, *steps):
+            rule, n_moves = int(settings.rule), n_updates - int(self.context.estimates.n_overridden)
+            if not stream.is_overridden:
+                apply_step(rule, self.actor.vector, self.tensors["actor_squares"], actor, actor_rate, n_moves)
+            apply_step(rule, self.critic.vector, self.tensors["critic_squares"], critic, critic_rate, n_updates)
+        elif not apply_optimizer(self.optimizer, (self.actor, actor, actor_rate), (self.critic, critic, critic_rate)):
             return False
-        project(self.critic, self.tensors["critic_centre"], settings.radius)
+        with self._open_context() as context:
+            rules.finish_step(context, stream, share, float(critic.norm()), float(actor.norm()))
+        if stream.ending != CONTINUED:
+            self.tensors["actor_traces"][index] = self.tensors["critic_traces"][index] = 0
+        self.parts.normalizer.observe(self._raw(self.inputs.next_observations[index]), settings.forgetting / 2)
         return True
-
-    def _move_actor(self, direction: Tensor, size: float, n_updates: int) -> None:
-        weights, places = self.actor.vector, self._tensor(self.context.mean_places)
-        before, paces = weights[places], self._tensor(self.context.mean_paces[:, None]).to(weights.dtype)
-        apply_step(int(self.context.settings.rule), weights, self.tensors["actor_squares"], direction, size, n_updates)
-        weights[places] = before.lerp(weights[places], paces)
 
     @contextmanager
     def _open_context(self) -> Iterator[Context]:
@@ -160,9 +149,6 @@ class StacReference(StacEngine):
 
     def _raw(self, vector: np.ndarray) -> Tensor:
         return torch.as_tensor(vector[None], device=self.parts.normalizer.counts.device)
-
-    def _mean(self, td_errors: np.ndarray, traces: Tensor) -> Tensor:
-        return self._tensor(td_errors / len(self.context.streams)).to(traces.dtype) @ traces
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.actor.vector.device)

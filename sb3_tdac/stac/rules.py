@@ -4,72 +4,71 @@ Everything in STAC's update that is not a network. The reference runs these func
 With ``t`` a step's duration, ``d`` the idle steps after a termination, each of which pays ``p``, and otherwise 0::
 
     delta = r - eta t + (p - eta) (gamma + ... + gamma^d) + gamma^(1 + d) V(s') - V(s)
-    eta += rate delta,  or  rate (r + d p - (t + d) eta)
+    eta += rate (r + d p - (t + d) eta),  or  rate delta
 
 An action that is held for several steps makes one update, with the discounted sum of their ``r - eta t``.
 """
 
+import math
+
 from numpy import ndarray
 
-from sb3_tdac.core.normalization import MEAN_SQUARE, SCALE, UNIT, sample_weight
+from sb3_tdac.core.normalization import SCALE, sample_weight
 from sb3_tdac.core.record import CONTINUED, TERMINATED, leads_to_restart
-from sb3_tdac.stac.context import AVERAGE_REWARD_RATE, Context, Estimates, Stream
-from sb3_tdac.stac.rewards import enter_reward, stops_at_endings
+from sb3_tdac.stac.context import ACTOR_RATE, AVERAGE_REWARD_RATE, Context, Estimates, Stream
+from sb3_tdac.stac.rewards import counts_episodes, enter_reward, is_plain_return
+from sb3_tdac.stac.tuning import BLOCK, ETA_RATE, EVENTS_NEEDED, N_HOLDS, RECENT, SPELL
 from tdac_envs.compiler.jit import helper
 
-# Fresh noise at every step mostly cancels, so it seldom reaches a distant reward. Until enough events have been seen,
-# the noise behind the actions is held for 1, 2, 4, ... 64 updates, for one spell each in turn. An event is a
-# termination, or a reward that differs from the first. A task with informative rewards never leaves the first spell.
-EVENTS_NEEDED, SPELL, N_HOLDS = 20, 1024, 7
 
-ETA_RATE = 1e-3  # what "auto" stands for; a multiple of it scales eta's automatic rate
-RECENT = 100  # updates, of eta's errors and of the critic's values
-FAINTEST = 0.01  # of the anchor
+@helper
+def batch_size(context: Context) -> int:
+    """The streams in one update. The plain rule takes the mean of all, as the paper does."""
+    return 1 if context.settings.is_guarded else len(context.streams)
 
 
 @helper
 def begin_action(context: Context, index: int) -> bool:
     """If this stream is to choose an action, note where, draw the noise for it, and return True."""
-    stream, exchange, n_updates = context.streams[index], context.exchange, context.clock[0]
+    stream, exchange = context.streams[index], context.exchange
     if stream.n_steps > 0:
         return False
     stream.centred = stream.gap = stream.elapsed = 0.0
-    stream.discount, stream.is_overridden = 1.0, False
+    stream.discount = 1.0
+    stream.is_overridden = False
     copy(exchange.observations[index], context.observations[index])
     copy(exchange.masks[index], context.masks[index])
     is_searching = context.settings.search_flat_rewards and context.estimates.n_events < EVENTS_NEEDED
-    is_held = is_searching and n_updates % (1 << (n_updates // SPELL % N_HOLDS)) > 0
-    if not is_held:
+    if not is_searching or stream.n_actions % (1 << (context.clock[0] // SPELL % N_HOLDS)) == 0:
         for i in range(context.noise.shape[1]):
             context.noise[index, i] = context.rng.random()
+    stream.n_actions += 1
     return True
 
 
 @helper
-def enter_step(context: Context) -> int:
-    """Add the exchange's step to each stream's action, and return how many actions are now due for an update."""
-    settings, exchange, n_due = context.settings, context.exchange, 0
-    for index in range(len(context.streams)):
-        stream, ending = context.streams[index], exchange.endings[index]
-        enter_reward(context, index)
-        if leads_to_restart(ending, settings.per_episode):
-            copy(exchange.observations[index], exchange.next_observations[index])
-        _count_event(
-            context.estimates, exchange.raw_rewards[index], ending, context.clock[0] + index + stream.n_steps == 0
-        )
-        if ending != CONTINUED:
-            context.tally.n_endings += 1
-            context.estimates.memory = min(context.estimates.memory, settings.episode_memory)
-        context.tally.n_terminations += ending == TERMINATED
-        context.tally.n_changes += exchange.raw_rewards[index] != context.estimates.last_reward
-        context.estimates.last_reward = exchange.raw_rewards[index]
-        stream.n_steps += 1
-        stream.ending = ending
-        if ending != CONTINUED or stream.n_steps >= settings.action_repeat:
-            stream.n_steps, stream.is_due = 0, not settings.is_validating
-            n_due += int(stream.is_due)
-    context.tally.n_steps += 1
-    return n_due
+def enter_step(context: Context, index: int) -> bool:
+    """Add the exchange's step to a stream's action, and return whether that is now due for an update."""
+    exchange, tally, stream = context.exchange, context.tally, context.streams[index]
+    ending, raw_reward = exchange.endings[index], exchange.raw_rewards[index]
+    _count_event(context.estimates, raw_reward, ending)
+    enter_reward(context, index)
+    if leads_to_restart(ending, counts_episodes(context)):
+        copy(exchange.observations[index], exchange.next_observations[index])
+    tally.n_recent += 1
+    tally.n_rewards += 1
+    tally.n_endings += ending != CONTINUED
+    tally.n_changes += raw_reward != context.estimates.last_reward
+    context.estimates.last_reward = raw_reward
+    if ending == TERMINATED:
+        tally.n_terminations += 1
+        tally.final_rewards += exchange.rewards[index]
+    stream.n_steps += 1
+    stream.ending = ending
+    if ending != CONTINUED or stream.n_steps >= context.settings.action_repeat:
+        stream.n_steps = 0
+        stream.is_due = not context.settings.is_validating
+    return stream.is_due
 
 
 @helper
@@ -80,42 +79,43 @@ def td_error(context: Context, stream: Stream, value: float, next_value: float) 
 
 
 @helper
-def note_value(context: Context, value: float, n_due: int) -> None:
-    """Follow the level of the values."""
-    context.estimates.mean_value += (value - context.estimates.mean_value) / (RECENT * n_due)
+def actor_rate(context: Context, score_norm: float) -> float:
+    """
+    A normalised step changes ``log pi`` by about the rate times the norm of its gradient, which is large where a
+    policy is narrow or pressed against a bound. So the rate is held below a bound divided by that norm's recent size.
+    """
+    settings, estimates = context.settings, context.estimates
+    rate = context.exchange.rates[ACTOR_RATE] * settings.actor_pace
+    n_moves = context.clock[0] - estimates.n_overridden + 1
+    estimates.score_square += (score_norm * score_norm - estimates.score_square) / min(n_moves, BLOCK)
+    if estimates.score_square > 0:
+        return min(rate, settings.actor_bound / math.sqrt(estimates.score_square))
+    return rate
 
 
 @helper
-def anchor(context: Context) -> float:
+def finish_step(context: Context, stream: Stream, share: float, critic_norm: float, actor_norm: float) -> None:
     """
-    What the critic's error loses. With gamma = 1 nothing else fixes the level of the values, and normalised steps
-    would push it one way for ever. It would hide a long bad spell, so it fades as an episode grows long.
+    Once the networks have moved: move eta, keep the sums for the logs, and free the stream.
+
+    :param share: The stream's, of its update.
     """
-    settings, share = context.settings, 1.0
-    if settings.eta_is_automatic and context.estimates.memory > settings.long_episode:
-        share = max(settings.long_episode / context.estimates.memory, FAINTEST)
-    return 0.0 if stops_at_endings(context) else share * settings.anchor * context.estimates.mean_value
-
-
-@helper
-def finish_update(context: Context, n_due: int, critic_norm: float, actor_norm: float) -> None:
-    """Once the networks have moved: move eta, keep the sums for the logs, and free the streams that were due."""
-    settings, eta, share = context.settings, context.estimates.average_reward, 1 / len(context.streams)
-    ignores_values = settings.eta_from_reward or stops_at_endings(context)
-    from_rewards = from_values = elapsed = error_sq = 0.0
-    for index in range(len(context.streams)):
-        stream = context.streams[index]
-        if stream.is_due:
-            delta = stream.td_error * context.reward_stats[SCALE]
-            from_rewards += share * (stream.gap if ignores_values else stream.centred)
-            from_values += share * (0.0 if ignores_values else delta - stream.centred)
-            elapsed, error_sq = elapsed + share * stream.elapsed, error_sq + delta * delta / n_due
-            context.estimates.n_overridden += stream.is_overridden
-            stream.is_due = False
-    has_unit = context.reward_stats[UNIT] == 0 or context.reward_stats[MEAN_SQUARE] > 0
-    _move_eta(context, from_rewards, from_values * has_unit, elapsed)
-    for index, value in enumerate((1.0, error_sq, critic_norm, actor_norm, eta)):
+    delta = stream.td_error * context.reward_stats[SCALE]
+    for index, value in enumerate((1.0, delta * delta, critic_norm, actor_norm, context.estimates.eta)):
         context.sums[index] += value
+    rate = context.exchange.rates[AVERAGE_REWARD_RATE]
+    if context.settings.eta_is_automatic:
+        rate *= _automatic_rate(context, stream, delta) / ETA_RATE
+    if stream.elapsed > 0:
+        rate = min(rate, 1 / stream.elapsed)  # Any more would overshoot.
+    from_reward = context.settings.eta_from_reward or is_plain_return(context)
+    context.estimates.eta += share * rate * (stream.gap if from_reward else delta)
+    context.estimates.n_overridden += stream.is_overridden
+    stream.is_due = False
+
+
+@helper
+def count_update(context: Context) -> None:
     context.clock[0] += 1
     context.tally.n_updates += 1
 
@@ -127,30 +127,28 @@ def copy(source: ndarray, out: ndarray) -> None:
 
 
 @helper
-def _move_eta(context: Context, from_rewards: float, from_values: float, elapsed: float) -> None:
+def _automatic_rate(context: Context, stream: Stream, delta: float) -> float:
     """
-    Eta's error has a part from the rewards and one from the critic's values. An automatic rate falls as an episode
-    grows long, since a quick eta would follow a long queue up and down and hide its cost. It rises with the share of
-    the recent error that is one constant. The values are in a unit that eta itself sets, so they count only slowly.
+    That of a running mean, since a quick eta would follow a long queue up and down and hide its cost. But where the
+    recent TD errors are nearly all one constant, the rewards have a new level, and eta must get there before the critic
+    does. In an episode that is going well they are constant too, and that is no such change.
     """
-    settings, estimates, rate = context.settings, context.estimates, context.exchange.rates[AVERAGE_REWARD_RATE]
+    settings, estimates = context.settings, context.estimates
     estimates.memory += 1
-    weight, error = sample_weight(estimates.memory, settings.forgetting), from_rewards + from_values
-    estimates.duration += weight * (elapsed - estimates.duration)
-    values_rate = rate
-    if settings.eta_is_automatic and estimates.duration > 0:
-        estimates.drift += (error - estimates.drift) / RECENT
-        estimates.drift_square += (error * error - estimates.drift_square) / RECENT
-        constant = estimates.drift**2 / estimates.drift_square if estimates.drift_square > 0 else 0.0
-        share = rate / ETA_RATE * max(weight, settings.persistence * constant * constant)
-        rate, values_rate = share / estimates.duration, min(share, 1 / RECENT) / estimates.duration
-    most = 1 / elapsed if elapsed > 0 else rate  # Any more would overshoot.
-    estimates.average_reward += min(rate, most) * from_rewards + min(values_rate, most) * from_values
+    weight = sample_weight(estimates.memory, settings.forgetting)
+    estimates.duration += weight * (stream.elapsed - estimates.duration)
+    estimates.drift += (delta - estimates.drift) / RECENT
+    estimates.drift_square += (delta * delta - estimates.drift_square) / RECENT
+    if estimates.drift_square > 0 and not counts_episodes(context):
+        weight += settings.persistence * (estimates.drift**2 / estimates.drift_square) ** 4
+    return weight / estimates.duration if estimates.duration > 0 else 0.0
 
 
 @helper
-def _count_event(estimates: Estimates, reward: float, ending: int, is_first: bool) -> None:
+def _count_event(estimates: Estimates, reward: float, ending: int) -> None:
+    """An event is a termination, or a reward that differs from the first, which counts as half of one."""
+    if estimates.n_events == 0:
+        estimates.first_reward = reward
+        estimates.n_events = 0.5
     if estimates.n_events < EVENTS_NEEDED:
-        if is_first and estimates.n_events == 0:
-            estimates.first_reward = reward
         estimates.n_events += reward != estimates.first_reward or ending == TERMINATED

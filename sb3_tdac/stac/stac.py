@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
@@ -12,62 +11,72 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from torch.nn.utils import parameters_to_vector
 
-from sb3_tdac.core.actions.heads import make_head
-from sb3_tdac.core.endings import Idling, ending_bounds
+from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag, check_range, warn
-from sb3_tdac.core.goal import EPISODE, STEP
+from sb3_tdac.core.goal import AUTO, EPISODE, STEP
 from sb3_tdac.core.networks import hidden_sizes
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.schedules import Rate, rate_at
 from sb3_tdac.core.step_rules import checked_step
 from sb3_tdac.core.window import Window
 from sb3_tdac.learning.actor_critic import ActorCritic
-from sb3_tdac.learning.cloning import Match, Pupil, clone
+from sb3_tdac.learning.cloning import Match, Pupil, clone, mean_places
 from sb3_tdac.learning.engine import Resources
 from sb3_tdac.sb3 import migrations
 from sb3_tdac.sb3.policy import Parts
-from sb3_tdac.stac.alarms import LONG_RUN
-from sb3_tdac.stac.automatic import AutomaticRate, automatic_rate, default_entropy, default_gate, default_width
-from sb3_tdac.stac.context import SETTINGS, STREAM, Estimates
+from sb3_tdac.stac.context import STREAM, Estimates
 from sb3_tdac.stac.engine import StacEngine, new_state
 from sb3_tdac.stac.kernel import StacKernels
-from sb3_tdac.stac.ladder import wide_components
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_tdac.stac.ppo_arguments import check_unused
 from sb3_tdac.stac.reference import StacReference
-from sb3_tdac.stac.review import Reviewer
-from sb3_tdac.stac.tuning import Tuning
+from sb3_tdac.stac.review import Reviewer, Schedules
+from sb3_tdac.stac.rewards import counts_episodes
+from sb3_tdac.stac.tuning import (
+    LONG_RUN,
+    NARROW,
+    AutomaticRate,
+    Tuning,
+    automatic_rate,
+    default_entropy,
+    default_gate,
+    default_width,
+    is_wide,
+)
+from tdac_envs.vectors import parts_of
 
 SHAPING = ("net_arch", "features_extractor_class", "network")  # policy arguments that rule out the default width
 
 
 class STAC(ActorCritic):
     """
-    Single-timescale actor-critic: maximises the long-run reward per step, with one update per transition.
+    Single-timescale actor-critic, with one update for each transition.
 
     A rate is a number, an SB3 schedule, a :class:`~sb3_tdac.ByUpdate` or ``"auto"``. An automatic rate starts high,
-    falls as the run settles, and rises again if the plant changes. With an automatic ``learning_rate``, the policy
-    that you use and save has the average of the actor's recent weights.
+    falls as the run settles, and rises again if the plant changes. The policy that you use and save has the average of
+    the actor's recent weights.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``.
     :param env: An environment, a vector of them, or an id; ``None`` for a loop of your own, with :meth:`act`.
     :param learning_rate: The actor's step size (the paper's alpha).
-    :param per: What reward is counted per: ``"step"``, ``"episode"``, or the name of a duration in ``info``.
+    :param per: What reward is counted per: ``"step"``, ``"episode"``, or the name of a duration in ``info``. ``"auto"``
+        is per step until an episode terminates, and per episode from then on; limits then stay per step.
     :param limits: For names in ``info``, the most that each may average, per the same unit. The policy that you get has
         met them with its deterministic actions, or there is a warning.
     :param critic_learning_rate: The critic's (beta).
     :param average_reward_learning_rate: That of the estimate eta of the reward per step (the paper's gamma).
-    :param average_reward_from: ``"td_error"``, or ``"reward"`` for the paper's moving average.
+    :param average_reward_from: ``"reward"``, the paper's moving average, or ``"td_error"``. Either asks for the plain
+        rule, as does ``step_rule="sgd"``. ``"auto"`` is the former with the safeguards of the defaults.
     :param projection_radius: Radius of the critic's ball round its initial weights; ``None`` for none.
     :param gamma: 1 is the average-reward objective; less gives the discounted, reward-centred variant.
-    :param reset_delay: Idle steps charged for a termination, if ``per`` is ``"step"``.
-    :param idle_reward: What each idle step pays. ``"auto"`` is 0, except where that would reward a fined failure or
-        punish a paid goal: such an ending counts by its own reward alone.
+    :param reset_delay: Idle steps that are charged for a termination. With it, ``per="auto"`` means ``"step"``.
+    :param idle_reward: What each of them pays.
     :param action_repeat: Steps for which each action is held, with one update for them all.
     :param history: The number of earlier steps whose observations and actions the policy sees too.
     :param trace_decay: Lambda of the eligibility traces. Any reset clears them.
     :param ent_coef: Weight of the entropy's gradient, relative to the size of the TD error. ``"auto"`` is 0.12 for
         discrete actions. For a ``Box`` it is 0.18 divided by the number of components, and at least 0.06.
-        :meth:`imitate` lowers it if there are several components.
+        A lower weight takes over gradually, as the run settles.
     :param search_flat_rewards: Whether to hold the actions' noise over several steps, until the rewards have varied.
     :param step_rule: ``"rms"``, ``"adagrad"`` or ``"sgd"``. An ``optimizer_class`` in ``policy_kwargs`` replaces it.
     :param normalize_observations: Whether the policy standardises observations.
@@ -81,6 +90,7 @@ class STAC(ActorCritic):
     :param verbose: 1 prints the logs.
     :param seed: Seeds the weights, the actions and the environment.
     :param device: ``"auto"`` is the CPU, except for a convolutional network where there is a GPU.
+    :param unused: Other arguments of PPO and A2C, which are accepted at their defaults.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -99,9 +109,9 @@ class STAC(ActorCritic):
     _transient = (*ActorCritic._transient, "_reviewer", "_bound_under")
     _tuning = Tuning()
     policy: MlpPolicy
-    _first_radius: float | None
+    _first_radius: float | None = None  # of the ranges that a model of format 3 has tried
     _has_gate: bool  # by default, and not by `policy_kwargs`
-    _automatic_entropy: float | None = None  # what "auto" became
+    _has_log_scale: bool
 
     def __init__(
         self,
@@ -109,15 +119,15 @@ class STAC(ActorCritic):
         env: GymEnv | str | None,
         learning_rate: Rate | Literal["auto"] = "auto",
         *,
-        per: str = "step",
+        per: str = "auto",
         limits: dict[str, float] | None = None,
         critic_learning_rate: Rate | Literal["auto"] = "auto",
         average_reward_learning_rate: Rate | Literal["auto"] = "auto",
-        average_reward_from: str = "td_error",
+        average_reward_from: str = "auto",
         projection_radius: float | None = None,
         gamma: float = 1.0,
-        reset_delay: float = 100,
-        idle_reward: float | Literal["auto"] = "auto",
+        reset_delay: float | None = None,
+        idle_reward: float = 0.0,
         action_repeat: int = 1,
         history: int = 0,
         trace_decay: float = 0.8,
@@ -136,7 +146,9 @@ class STAC(ActorCritic):
         seed: int | None = None,
         device: torch.device | str = "auto",
         _init_setup_model: bool = True,
+        **unused: Any,
     ) -> None:
+        check_unused(unused)
         self._alarms: list[str] = []  # that the user has been told of
         super().__init__(
             policy,
@@ -157,7 +169,7 @@ class STAC(ActorCritic):
         self.projection_radius = projection_radius
         self.gamma = gamma
         self.reset_delay = reset_delay
-        self.idle_reward: Any = idle_reward
+        self.idle_reward = idle_reward
         self.action_repeat = action_repeat
         self.history = history
         self.trace_decay = trace_decay
@@ -169,17 +181,23 @@ class STAC(ActorCritic):
         self.backend = backend
         if _init_setup_model:
             self._take_spaces(observation_space, action_space)
-            self._width = self._default_width()
+            self._choose_shape()
             self._setup_model()
 
     @property
     def average_reward(self) -> float:
-        """The estimate eta of the exploring policy's reward per ``per``, with any idle steps counted."""
-        return float(self._estimates.average_reward)
+        """
+        What the exploring policy has earned per ``per`` over about the last tenth of the run, with any idle steps
+        counted. Under the plain rule, its estimate eta of the reward per step.
+        """
+        estimates = self._estimates
+        if not (self._is_guarded or counts_episodes(self._engine.context)):
+            return float(estimates.eta)
+        return float(estimates.earned / estimates.earned_in) if estimates.earned_in else 0.0
 
     @property
     def current_learning_rate(self) -> float:
-        """The actor's step size now. An automatic ``learning_rate`` holds only its first value."""
+        """The actor's step size now, before its bound. An automatic ``learning_rate`` holds only its first value."""
         return self._present_rate()
 
     def learn(
@@ -200,22 +218,15 @@ class STAC(ActorCritic):
 
     def idling(self) -> Idling:
         """:meta private:"""
-        if self.per != STEP:
-            return Idling()
-        if self.idle_reward != "auto":
-            return Idling(self.reset_delay, self.idle_reward)
-        seen = self._estimates
-        return Idling(self.reset_delay, 0, *ending_bounds(seen.n_ordinary, seen.ordinary_mean, seen.ordinary_variance))
-
-    _idling = idling
+        return Idling(self.reset_delay, self.idle_reward) if self.reset_delay and self._goal.per == STEP else Idling()
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
         """As in SB3."""
         parameters = load_path_or_dict
         if not isinstance(parameters, dict):
             parameters = load_from_zip_file(parameters, device=device, load_data=False)[1]
-        if self._has_gate and migrations.lacks_gate(parameters, self.policy.actor):
-            self._has_gate = False
+        if shape := migrations.earlier_shape(parameters, self.policy, self._has_gate):
+            vars(self).update(shape)
             self._setup_model()
         fresh = new_state(self.policy.parts(), self.n_envs, len(self._goal.limits)).state_dict()
         super().set_parameters(migrations.stac_tensors(parameters, fresh), exact_match, device)
@@ -229,42 +240,53 @@ class STAC(ActorCritic):
         return self._state.reviews.estimates[0]
 
     @property
+    def _has_terminated(self) -> bool:
+        return self.reset_delay is None and self._estimates.n_terminations > 0
+
+    @property
     def _is_automatic(self) -> bool:
         return isinstance(self.learning_rate, AutomaticRate)
 
     @property
+    def _is_guarded(self) -> bool:
+        """False for the plain rule."""
+        is_sgd = self.policy_kwargs.get("optimizer_class", self.step_rule) in ("sgd", torch.optim.SGD)
+        return self.average_reward_from == "auto" and not is_sgd
+
+    @property
     def _averages(self) -> bool:
-        """With a rate of the user's own, or frozen weights, learning goes on from the very policy that they saw."""
+        """With a rate of 0, or frozen weights, learning goes on from the very policy that the user saw."""
         is_free = all(weights.requires_grad for weights in self.policy.actor.parameters())
-        return self._is_automatic and self.learning_rate != 0 and is_free
+        return (self._is_guarded or self._is_automatic) and self.learning_rate != 0 and is_free
 
     def _default_width(self) -> int:
         if length := check_count("history", self.history, low=0):
             return default_width(Window(self.observation_space, self.action_space, length).space)
         return default_width(self.observation_space)
 
-    def _resolve_rates(self) -> None:
-        for name in self._rate_names:
-            if isinstance(rate := getattr(self, name), str) and rate == "auto":
-                net_arch = self.policy_kwargs.get("net_arch") or []
-                widest = max([1, *hidden_sizes(net_arch, "pi" if name == "learning_rate" else "vf")])
-                is_rms = self.step_rule == "rms" and not self.policy_kwargs.get("optimizer_class")
-                vars(self)[name] = automatic_rate(name, widest, is_rms)
+    def _widest(self, key: str) -> int:
+        return max([1, *hidden_sizes(self.policy_kwargs.get("net_arch", [self._width]) or [], key)])
 
     def _check_arguments(self) -> None:
-        self._resolve_rates()
+        is_rms = self.step_rule == "rms" and not self.policy_kwargs.get("optimizer_class")
+        for name, key in zip(self._rate_names, ("pi", "vf", "vf"), strict=True):
+            if isinstance(rate := getattr(self, name), str) and rate == "auto":
+                vars(self)[name] = automatic_rate(name, self._widest(key), is_rms)
         if isinstance(self.ent_coef, str) and self.ent_coef == "auto":
-            vars(self)["ent_coef"] = self._automatic_entropy = default_entropy(self.action_space)
+            vars(self)["ent_coef"] = default_entropy(self.action_space)
         super()._check_arguments()
         checked_step(self.step_rule, self.projection_radius)
-        check_choice("average_reward_from", self.average_reward_from, ("td_error", "reward"))
+        check_choice("average_reward_from", self.average_reward_from, ("auto", "td_error", "reward"))
         check_range("trace_decay", self.trace_decay, 0, 1)
         check_range("ent_coef (if not 'auto')", self.ent_coef)
         check_flag("search_flat_rewards", self.search_flat_rewards)
-        if not isinstance(self.idle_reward, str) or self.idle_reward != "auto":
-            check_range("idle_reward (if not 'auto')", self.idle_reward, low=-math.inf)
-        check_range("reset_delay", self.reset_delay)
-        longest = self.action_repeat + self._delay
+        if self.reset_delay is not None:
+            check_range("reset_delay", self.reset_delay)
+        if check_range("idle_reward", self.idle_reward, low=-math.inf) and self.reset_delay is None:
+            raise ValueError(
+                "idle_reward is what idle steps pay, but there are none. Pass reset_delay too, such as 100."
+            )
+        longest = self.action_repeat + self.idling().delay
         rate = rate_at("average_reward_learning_rate", self.average_reward_learning_rate, 1.0, self._n_updates)
         if self.average_reward_from == "reward" and longest > 1 and rate * longest > 1:
             raise ValueError(
@@ -272,30 +294,24 @@ class STAC(ActorCritic):
                 "overshoot on a termination. Lower one of them until the product is at most 1."
             )
 
-    @property
-    def _delay(self) -> float:
-        return self.reset_delay if self.per == STEP else 0
-
-    def _choose_first_radius(self) -> float | None:
-        """Only an actor whose steps shrink with its spread can start in a small part of a wide range."""
-        is_free = self.policy_kwargs.keys().isdisjoint(("log_std_init", "network"))
-        if not (is_free and self.policy_kwargs.get("learn_std", True) and self._is_automatic):
-            return None
-        radius = self._tuning.first_radius
-        components = make_head(self.action_space, 1, True, radius).components(self.action_space)
-        return radius if len(wide_components(components, radius)) else None
+    def _choose_shape(self) -> None:
+        """The defaults that depend on the task. A loaded model keeps those that it was saved with."""
+        given = self.policy_kwargs
+        self._width = self._default_width()
+        is_free = self._is_guarded and given.get("learn_std", True) and given.get("network", "mlp") == "mlp"
+        self._has_gate = is_free and "gate" not in given and default_gate(self.action_space)
+        has_wide_part = any(map(is_wide, parts_of(self.action_space)))
+        self._has_log_scale = is_free and "log_std_init" not in given and has_wide_part and self._tuning.has_log_scale
 
     def _setup_model(self) -> None:
         self._check_arguments()
-        is_plain = self.policy_class in (MlpPolicy, MultiInputPolicy) and self.policy_kwargs.keys().isdisjoint(SHAPING)
-        if "_has_gate" not in vars(self):  # A loaded model keeps the shape that it was saved with.
-            self._has_gate = is_plain and "gate" not in self.policy_kwargs and default_gate(self.action_space)
-            self._first_radius = self._choose_first_radius()
-        shape: dict[str, Any] = {}
-        if is_plain:
+        shape: dict[str, Any] = {"reward_unit": 0.0}
+        if self.policy_class in (MlpPolicy, MultiInputPolicy) and self.policy_kwargs.keys().isdisjoint(SHAPING):
             shape["net_arch"] = [self._width] * 2
         if self._has_gate:
             shape["gate"] = True
+        if self._has_log_scale:
+            shape["_log_scale"] = True
         if self._first_radius is not None:
             shape["_first_radius"] = self._first_radius
         if self.history:
@@ -303,22 +319,17 @@ class STAC(ActorCritic):
         if check_flag("normalize_rewards", self.normalize_rewards):
             shape["reward_unit"] = self._tuning.reward_unit * self.action_repeat
         normalizes = check_flag("normalize_observations", self.normalize_observations)
-        self.policy = policy = self._build_policy(normalize_observations=normalizes, **{"reward_unit": 0.0} | shape)
+        self.policy = policy = self._build_policy(normalize_observations=normalizes, **shape)
         self._build_optimizer(policy, policy.actor, policy.critic)
         self._state = new_state(policy.parts(), self.n_envs, len(self._goal.limits))
         self._bind()
-        self._reviewer.set_mean_paces(np.zeros(policy.parts().head.n_components))
-        if self._first_radius is not None and self._engine.context.mean_places.size:
-            self._state.reviews.ladder.begin(policy.actor, self._engine.components, self._first_radius)
-            self._reviewer.instruct()
 
     def _new_engine(self, parts: Parts, resources: Resources, compiled: bool) -> StacEngine:
         engine: StacEngine
         if compiled:
-            engine = StacKernels(parts, resources, self._is_automatic)
+            engine = StacKernels(parts, resources)
         else:
-            optimizer = self.policy.optimizer if self.policy.optimizer_class else None
-            engine = StacReference(parts, resources, self._is_automatic, optimizer)
+            engine = StacReference(parts, resources, self.policy.optimizer if self.policy.optimizer_class else None)
         if self._n_updates == 0:
             engine.tensors["critic_centre"].copy_(parameters_to_vector(parts.critic.parameters()).detach())
         self._bound_under = self._binding_settings()
@@ -327,7 +338,7 @@ class STAC(ActorCritic):
 
     def _binding_settings(self) -> tuple:
         """A change of these needs a new engine."""
-        return self.backend, self._is_automatic, self._is_automatic and self.learning_rate == 0
+        return self.backend, self._is_automatic, self._is_guarded, self.learning_rate == 0
 
     def _read_settings(self) -> None:
         self._check_arguments()
@@ -338,31 +349,31 @@ class STAC(ActorCritic):
 
     def _configure(self, engine: StacEngine) -> None:
         super()._configure(engine)
-        settings, tuning, gamma, delay = engine.context.settings, self._tuning, self.gamma, self._delay
-        for name in ("gamma", "ent_coef", "action_repeat", "search_flat_rewards"):
+        settings, tuning, is_guarded = engine.context.settings, self._tuning, self._is_guarded
+        for name in ("gamma", "action_repeat", "search_flat_rewards"):
             setattr(settings, name, getattr(self, name))
-        for name in vars(tuning).keys() & set(SETTINGS.names or ()):
+        for name in ("forgetting", "outlier", "follows_jumps", "persistence", "unlikely_loss"):
             setattr(settings, name, getattr(tuning, name))
-        settings.trace_decay = self.trace_decay * gamma**self.action_repeat
         settings.rule, settings.radius = checked_step(self.step_rule, self.projection_radius)
+        settings.is_guarded = is_guarded
         settings.per_episode = self.per == EPISODE
+        settings.per_auto = self.per == AUTO and self.reset_delay is None
         settings.has_durations = self._goal.duration is not None
-        settings.eta_from_reward = self.average_reward_from == "reward"
+        settings.eta_from_reward = is_guarded or self.average_reward_from == "reward"
         settings.eta_is_automatic = isinstance(self.average_reward_learning_rate, AutomaticRate)
-        settings.reset_delay = delay
-        settings.idle_is_automatic = isinstance(self.idle_reward, str)
-        settings.idle_reward = self.idling().pay
-        settings.idle_discount = gamma**delay
-        settings.idle_duration = (1 - gamma**delay) / (1 - gamma) if gamma < 1 else delay
-        has_normalised_steps = self.step_rule != "sgd" and self.policy.optimizer_class is not torch.optim.SGD
-        settings.anchor = tuning.anchor if gamma == 1 and has_normalised_steps else 0
-        settings.long_shot_log_odds = math.log(tuning.long_shot / len(engine.components))
-
-        self._reviewer.automatic = self._is_automatic, isinstance(self.critic_learning_rate, AutomaticRate)
-        ladder = self._state.reviews.ladder
-        ladder.stop_if_edited(self.policy.actor)
-        if not (self._is_automatic and (self._averages or self._goal.limits)):
-            ladder.give_up(self.policy.actor, engine.components, tuning.first_radius)
+        settings.reset_delay, settings.idle_reward = self.idling()[:2]
+        settings.unlikely_log_odds = math.log(tuning.unlikely / len(engine.components))
+        bound = math.inf
+        if is_guarded or self._is_automatic:
+            bound = tuning.step_bound * math.sqrt(min(NARROW / self._widest("pi"), 1))
+        self._reviewer.schedules = Schedules(
+            self.trace_decay,
+            self.ent_coef,
+            paces_actor=self._is_automatic,
+            paces_critic=isinstance(self.critic_learning_rate, AutomaticRate),
+            actor_bound=bound,
+            least_entropy=tuning.entropy_floor * default_entropy(self.action_space) if is_guarded else 0.0,
+        )
         self._reviewer.instruct()
 
     def _data_to_save(self) -> dict[str, Any]:
@@ -381,25 +392,25 @@ class STAC(ActorCritic):
             if isinstance(data.get(name), dict):
                 data[name] = AutomaticRate(data[name]["automatic"])
         data["_decisions"] = migrations.stac_decisions(data.get("_decisions", {}), parameters, STREAM)
+        data |= migrations.stac_idle_steps(data, parameters)
         super()._restore(data, parameters)
 
     # Learning
 
     def _review(self) -> None:
-        has_terminated = self._bound_engine.context.tally.n_terminations > 0
-        if self.verbose and self.per == STEP and has_terminated and "objective" not in self._warned:
-            self._warned.append("objective")
-            print(
-                f"Episodes terminate, so STAC maximises their return divided by their length plus {self.reset_delay:g} "
-                "idle steps. For the return itself, pass per='episode'."
-            )
         self._reviewer.review()
 
     def _after_rollout(self) -> None:
         reviews = self._state.reviews
-        alarms = dict(reviews.alarms.raised(reviews.course, self.per, self.idle_reward))
+        unit = EPISODE if reviews.counts_episodes else self._goal.per
+        alarms = dict(reviews.alarms.raised(reviews.course, unit, self.per if self.reset_delay is None else STEP))
         if self._turn is not None and reviews.course.age > LONG_RUN and (shortfall := self._shortfall()):
             alarms["limits"] = shortfall  # A user's own loop has no end at which to say so.
+        if self.per == STEP and self._has_terminated:
+            alarms["terminations"] = (
+                "Episodes terminate, but per is 'step', so only their rewards count and not how soon they end. If "
+                "time is lost after an ending, pass those steps as reset_delay; if none is, pass reset_delay=0."
+            )
         for kind, message in alarms.items():
             if kind not in self._alarms:
                 self._alarms.append(kind)
@@ -407,14 +418,11 @@ class STAC(ActorCritic):
 
     def _learn_from_teacher(self, steps: Steps, advance: Callable[[float], Any]) -> Match:
         """The critic goes first, since its steps set the normaliser."""
-        if self.ent_coef == self._automatic_entropy:
-            self.ent_coef = self._automatic_entropy = default_entropy(self.action_space, self._tuning.keeps_together)
-            self._refresh()
         if not self._reviewer.start_from_teacher(steps, lambda share: advance(share / 2)):
             raise self._diverged()
-        pupil = Pupil(self._engine.parts, steps)
-        self._reviewer.set_mean_paces(pupil.spread_outputs)
-        return clone(pupil, self._engine.context.mean_places, self._streams["rows"], lambda share: advance(share / 2))
+        engine = self._engine
+        places = mean_places(engine.parts.actor, engine.components)
+        return clone(Pupil(engine.parts, steps), places, self._streams["rows"], lambda share: advance(share / 2))
 
     def _present_rate(self) -> float:
         pace = self._state.reviews.course.pace(self._tuning) if self._is_automatic else 1.0

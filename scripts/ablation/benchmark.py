@@ -1,7 +1,7 @@
 """
 What each of STAC's mechanisms buys: the defaults with one switched off at a time. It prints a Markdown table.
 
-Each runs on three general tasks, and on the case that it was made for. Finished runs are kept, so it resumes.
+Each runs on the case that it was made for. Finished runs are kept, so it resumes.
 """
 
 import argparse
@@ -22,36 +22,27 @@ from sb3_tdac.comparison.runner import Job, run_jobs
 from sb3_tdac.stac.tuning import Tuning
 from scripts.ablation.cases import CASES
 
-GENERAL = ("Pendulum", "CartPole", "lost sales")
 # For each mechanism: its own case, and the fields of `Tuning` or the arguments that switch it off.
 OFF: dict[str, tuple[str, dict[str, Any]]] = {
     "Normalised steps": ("Pendulum", {"step_rule": "sgd", "learning_rate": 3e-3, "critic_learning_rate": 3e-3}),
     "Normalised observations": ("lost sales", {"normalize_observations": False}),
     "The rewards' unit": ("lost sales", {"normalize_rewards": False}),
     "Traces": ("CartPole", {"trace_decay": 0.0}),
-    "The entropy term": ("lost sales", {"ent_coef": 0.0}),
-    "Automatic idle steps": ("a tank that can trip", {"idle_reward": 0.0}),
+    "The entropy term": ("lost sales", {"ent_coef": 0.0, "entropy_floor": 0.0}),
+    "The floor on exploring": ("Pendulum, with PPO's arguments", {"entropy_floor": 0.0}),
+    "The bound on the actor's step": ("Pendulum, with PPO's arguments", {"step_bound": 1e9}),
+    "The growing horizon": ("300 items", {"horizon_growth": 0}),
     "The search on flat rewards": ("mountain car", {"search_flat_rewards": False}),
-    "Quick forgetting": ("a wild first reward", {"forgetting": 3.0}),
     "Cutting outliers": ("a wild later reward", {"outlier": inf}),
     "Following a jump": ("a new charge of 10,000", {"follows_jumps": False}),
     "Following a persistent error": ("a new charge of 1", {"persistence": 0.0}),
-    "Softening long shots": ("a large fine", {"long_shot_loss": inf}),
-    "The stake in the unit": ("CartPole, for longer", {"keeps_stake": False}),
-    "The anchor": ("300 items", {"anchor": 0.0}),
-    "A long episode's memory": ("a busy queue", {"long_episode": inf}),
-    "A short episode's memory": ("300 items", {"episode_memory": inf}),
+    "Capping the loss of unlikely actions": ("a large fine", {"unlikely_loss": inf}),
     "Falling rates": ("lost sales, for longer", {"youth": inf}),
     "Averaging": ("lost sales, for longer", {"averaging": inf}),
     "Restarting on a change": ("a flipped actuator", {"restarts": False}),
-    "Trying ranges": ("orders up to 5,000", {"first_radius": inf}),
-    "Pacing a narrow mean": ("orders up to 5,000", {"full_pace_spread": 1e-9}),
-    "A teacher's age": ("after a good PID", {"teacher_age": 0.0}),
-    "Less exploring after a teacher": ("after a rule for ten items", {"keeps_together": False}),
+    "The logarithmic scale": ("orders up to 5,000", {"has_log_scale": False}),
     "The gate": ("a fixed charge", {"policy_kwargs": {"gate": False}}),
 }
-# These change nothing in the general tasks.
-ONLY_OWN = ("a tank", "mountain", "orders up to", "after a", "a busy", "a flipped", "a fixed")
 
 
 def build(changes: dict[str, Any], seed: int, env: Any, **arguments: Any) -> STAC:
@@ -77,14 +68,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mechanisms", nargs="+", choices=OFF, default=list(OFF))
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--own-only", action="store_true", help="leave out the general tasks")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("results/ablation"))
-    args, pairs = parser.parse_args(), set()
-    for name in args.mechanisms:
-        own = OFF[name][0]
-        cases = [own, *(() if args.own_only or own.startswith(ONLY_OWN) else GENERAL)]
-        pairs |= {(case, mechanism) for case in cases for mechanism in (name, "")}
+    args = parser.parse_args()
+    pairs = {(OFF[name][0], mechanism) for name in args.mechanisms for mechanism in (name, "")}
     todo = [(*pair, seed) for seed in range(args.seeds) for pair in sorted(pairs)]
     jobs = [Job(f"{case}, {name or 'defaults'}", seed, partial(run, case, name), {}) for case, name, seed in todo]
     costs = defaultdict(list)
@@ -92,12 +79,10 @@ def main() -> None:
         if done.status != "ok":
             raise SystemExit(f"{done.name}, seed {done.seed}: {done.error}")
         costs[case, name].append(done.data["cost"])
-    print("| Without |", " | ".join(GENERAL), "| Its own case | With it | Without |\n" + "|---" * 7 + "|")
-    print("| Nothing |", " | ".join(cell(costs[case, ""]) for case in GENERAL), "| | | |")
+    print("| Mechanism | Its case | With it | Without |\n|---|---|---|---|")
     for name in args.mechanisms:
-        own = OFF[name][0]
-        cells = [*(cell(costs[case, name]) for case in GENERAL), own, cell(costs[own, ""]), cell(costs[own, name])]
-        print(f"| {name} |", " | ".join(cells), "|")
+        case = OFF[name][0]
+        print(f"| {name} | {case} | {cell(costs[case, ''])} | {cell(costs[case, name])} |")
 
 
 if __name__ == "__main__":

@@ -9,16 +9,14 @@ import numpy as np
 from gymnasium import spaces
 from numpy import ndarray
 from numpy.random import Generator
-from stable_baselines3.common.logger import KVWriter, Logger
 
 from sb3_tdac import evaluate_average_reward
-from scripts.tasks import plants, stock
 from scripts.tasks.catalog import TASKS
-from scripts.tasks.plants import PIDS, empty, pid
+from scripts.tasks.plants import empty
 from scripts.tasks.scoring import play
 from tdac_envs import CompiledEnv
 
-WINDOW = 2000
+PPO = {"learning_rate": 3e-4, "gamma": 0.99, "ent_coef": 0.01}
 Build = Callable[..., Any]  # from an environment and arguments to an untrained model
 
 
@@ -53,30 +51,14 @@ def fined_battery() -> CompiledEnv:
     return CompiledEnv(empty, _trade, spaces.Box(0, 60, (3,)), spaces.Discrete(7))
 
 
-class RewardCurve(KVWriter):
-    def __init__(self) -> None:
-        self.rewards: list[float] = []
-
-    def write(self, key_values: dict, key_excluded: dict, step: int = 0) -> None:
-        self.rewards.append(key_values["rollout/reward_per_step"])
-
-
-def costs(model: Any, n_windows: int) -> np.ndarray:
-    """Learn on, and return the cost per step in each window."""
-    curve = RewardCurve()
-    model.set_logger(Logger(None, [curve]))
-    model.learn(n_windows * WINDOW, log_interval=WINDOW, reset_num_timesteps=False)
-    return -np.array(curve.rewards)
-
-
 def simulated_cost(policy: Any, env: gym.Env, n_steps: int) -> float:
     return -evaluate_average_reward(policy, env, n_steps, seed=999_999).mean
 
 
-def episodic(task: str, n_steps: int, build: Build) -> float:
+def episodic(task: str, n_steps: int, build: Build, **arguments: Any) -> float:
     """Minus the return, on a task of the scoreboard."""
     make = TASKS[task].make
-    model = build(make()).learn(n_steps, log_interval=None)
+    model = build(make(), **arguments).learn(n_steps, log_interval=None)
     return -play(model, [make() for _ in range(20)], episodes=1, per="episode", seed=999_000).value
 
 
@@ -102,35 +84,19 @@ def changed(place: int, value: float, before: int, lasts: int, after: int, build
     return 100 * simulated_cost(model, servo(gain), 4000)
 
 
-def taught(teacher: str, build: Build) -> float:
-    """The mean cost of the first 100,000 steps after imitating a PID on the oven, in hundredths."""
-    return 100 * costs(build(plants.oven()).imitate(pid(*PIDS[teacher]), 4000), 50).mean()
-
-
-def taught_together(build: Build) -> float:
-    """The cost of the first 20,000 steps after imitating the rule for ten items that share a truck, with no gate."""
-    model = build(stock.joint_replenishment(as_box=False), policy_kwargs={"gate": False})
-    return costs(model.imitate(stock.truck_rule, 6000), 10).mean()
-
-
 CASES: dict[str, Callable[[Build], float]] = {
     "Pendulum": partial(episodic, "pendulum", 100_000),
+    "Pendulum, with PPO's arguments": partial(episodic, "pendulum", 100_000, **PPO),
     "CartPole": partial(episodic, "cartpole", 100_000),
-    "CartPole, for longer": partial(episodic, "cartpole", 500_000),
     "lost sales": partial(gap, "lost-sales", 250_000),
-    "lost sales, for longer": partial(gap, "lost-sales", 4_000_000),
+    "lost sales, for longer": partial(gap, "lost-sales", 2_000_000),
     "mountain car": partial(episodic, "car", 100_000),
-    "a tank that can trip": partial(continuing, plants.tank, 50_000),
-    "a busy queue": partial(gap, "criss-cross-IH", 500_000),
     "300 items": partial(gap, "300-items", 400_000),
     "a new charge of 1": partial(changed, 1, 1, 100_000, 10_000, 0),
     "a new charge of 10,000": partial(changed, 1, 1e4, 40_000, 20_000, 0),
-    "a wild first reward": partial(changed, 2, 1e9, 0, 1, 40_000),
     "a wild later reward": partial(changed, 2, 1e9, 40_000, 1, 20_000),
     "a flipped actuator": partial(changed, 0, -1, 300_000, 60_000, 0),
     "a large fine": partial(continuing, fined_battery, 500_000, n_scored=960),
     "orders up to 5,000": partial(gap, "orders-to-5000", 200_000),
-    "after a good PID": partial(taught, "good"),
-    "after a rule for ten items": taught_together,
     "a fixed charge": partial(gap, "fixed-charge", 100_000),
 }

@@ -24,20 +24,31 @@ from tdac_envs.vectors import parts_of
 SMALLEST = 1e-3  # The unit is 1. For floats of one sign it is at most this share of their bound.
 # As shares of the span of `y`: the dead zone to each side of 0, and how far `y` reaches past a bound to attain it.
 DEAD_AT_BOUND, DEAD_INSIDE, OVERSHOOT = 0.2, 0.04, 0.01
+EDGE = 1 - 1e-12
+PRIOR_STD = 1.3  # of the `z` that STAC's exploring tends to, which spreads `y` over its whole span
 
 
 class AmountHead(ActionHead):
-    """For a Box. ``centre``, ``radius`` and the spreads are those of ``y`` and ``z``."""
+    """
+    For a Box. ``centre``, ``radius`` and the spreads are those of ``y`` and ``z``.
 
-    def __init__(self, space: spaces.Box, std: float) -> None:
+    :param is_gated: Whether a gate does nothing in its place. It then has no dead zone, and gives 0 only at a bound.
+    """
+
+    def __init__(self, space: spaces.Box, std: float, is_gated: bool = False) -> None:
         super().__init__(space, std, learn_std=True)
         low, high = self.limits
         self.is_signed = (low < 0) & (high > 0)
         has_small_unit = ~self.is_signed & (low < high) & (not self.is_whole)
         self.unit = np.where(has_small_unit, np.minimum(SMALLEST * np.maximum(-low, high), 1), 1.0)
-        bottom, top = np.arcsinh([low - self.is_whole / 2, high + self.is_whole / 2] / self.unit)
+        below, above = low - self.is_whole / 2, high + self.is_whole / 2
+        if is_gated:  # If small amounts could round to 0, they would learn to dodge a fixed charge and not to pay it.
+            below = np.where((low == 0) & (high > 0), -below, below)
+        bottom, top = np.arcsinh([below, above] / self.unit)
         span = np.where(top > bottom, top - bottom, 1.0)
         self.dead = span * np.select([self.is_signed, (low == 0) | (high == 0)], [DEAD_INSIDE, DEAD_AT_BOUND], 0)
+        if is_gated:
+            self.dead[:] = 0
         self.centre = (bottom + top) / 2
         self.radius = span * (0.5 + OVERSHOOT) + self.dead
 
@@ -91,6 +102,10 @@ class AmountActions(ActionDistribution):
     def entropy(self) -> Tensor:
         return self.distribution.entropy().sum(1).to(self._dtype)
 
+    def mean_log_prior(self) -> Tensor:
+        normal = self.distribution
+        return -(normal.loc.square() + normal.scale.square()).sum(1) / (2 * PRIOR_STD**2)
+
     def mode(self) -> Tensor:
         return self.amounts(self.distribution.loc)
 
@@ -98,7 +113,7 @@ class AmountActions(ActionDistribution):
         return self.amounts(self.distribution.loc + self.distribution.scale * ndtri(uniform))
 
     def _draw(self, amounts: Tensor, shift: Tensor) -> Tensor:
-        return (((amounts / self._unit).asinh() + shift - self._centre) / self._radius).atanh()
+        return (((amounts / self._unit).asinh() + shift - self._centre) / self._radius).clamp(-EDGE, EDGE).atanh()
 
 
 def make_amount_head(space: spaces.Space, std: float) -> ActionHead | MixedHead:
@@ -113,4 +128,5 @@ def make_amount_head(space: spaces.Space, std: float) -> ActionHead | MixedHead:
 def squashed(components: np.ndarray, amounts: np.ndarray) -> np.ndarray:
     """The ``tanh(z)`` that gives each amount; for 0, the middle of its zone. ``components`` are the amounts' own."""
     y = np.arcsinh(amounts / components["unit"]) + np.sign(amounts) * components["dead"]
-    return (y - components["centre"]) / components["radius"]
+    edge = 1 / (1 + OVERSHOOT / 2)  # Behind a gate, a whole 0 lies beyond the span.
+    return np.clip((y - components["centre"]) / components["radius"], -edge, edge)

@@ -10,6 +10,10 @@ from torch.nn.functional import logsigmoid
 
 from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
 
+# The logit of doing nothing that a gate's entropy is measured from. Doing nothing also saves the
+# cost of exploring, so at even odds a gate would shut wherever the best action is small.
+GATE_PRIOR = -2.0
+
 
 class ActionDistribution(ABC):
     """Has the methods of SB3's distributions. ``distribution`` is the torch one, or a list of them."""
@@ -28,6 +32,10 @@ class ActionDistribution(ABC):
     @abstractmethod
     def quantile(self, uniform: Tensor) -> Tensor:
         """The actions that uniform draws, one for each component, stand for."""
+
+    def mean_log_prior(self) -> Any:
+        """With the entropy, minus the divergence from the distribution that exploring should tend to."""
+        return 0.0
 
     def sample(self) -> Tensor:
         mode = self.mode()
@@ -117,6 +125,9 @@ class MixedActions(ActionDistribution):
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
 
+    def mean_log_prior(self) -> Any:
+        return sum(part.mean_log_prior() for part in self.parts)
+
     def mode(self) -> Tensor:
         return self._row([part.mode() for part in self.parts])
 
@@ -161,6 +172,10 @@ class GatedActions(ActionDistribution):
         inner, logit, acting = self.inner.entropy(), self.logit, (-self.logit).sigmoid()
         own = -logit.sigmoid() * logsigmoid(logit) - acting * logsigmoid(-logit)
         return (own + acting.detach() * inner).to(inner.dtype)
+
+    def mean_log_prior(self) -> Any:
+        chance = self.logit.sigmoid()
+        return GATE_PRIOR * chance + (1 - chance).detach() * self.inner.mean_log_prior()
 
     def mode(self) -> Tensor:
         return self._resting(self.logit > 0, self.inner.mode())

@@ -160,7 +160,8 @@ class GatedHead:
         if masks is not None:
             logit = torch.where(masks[:, table["mask_at"][table["n_values"] > 0].tolist()].all(1), logit, FORBIDDEN)
         rest = torch.tensor(table["rest"].tolist(), dtype=torch.float64, device=outputs.device)
-        is_countable = bool((table["n_values"] + table["is_whole"]).all())
+        attains_rest = (table["unit"] > 0) & (table["low"] * table["high"] == 0)
+        is_countable = bool((table["n_values"] + table["is_whole"] + attains_rest).all())
         return GatedActions(self.inner(outputs[:, :-1], masks), logit, rest, is_countable)
 
 

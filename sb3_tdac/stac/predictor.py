@@ -1,1 +1,0 @@
-from sb3_tdac.kernels.predictor import Predictor as Predictor
