@@ -4,7 +4,7 @@ import tdac_envs  # noqa: F401
 from sb3_tdac import presets
 from sb3_tdac.comparison.compare import compare
 from sb3_tdac.core.errors import DivergenceError, RunWarning
-from sb3_tdac.core.schedules import ByUpdate
+from sb3_tdac.core.step_rules import ByUpdate
 from sb3_tdac.evaluation import evaluate_average_reward
 from sb3_tdac.evaluation.evaluate import evaluate_policies
 from sb3_tdac.evaluation.simulate import simulate_policies

@@ -17,8 +17,8 @@ from stable_baselines3.common import callbacks, evaluation
 
 from sb3_tdac import STAC
 from sb3_tdac.comparison.task import LONGEST_EPISODE
-from sb3_tdac.sb3.scoring import takes_masks
-from sb3_tdac.stac.automatic import FIRST_RATES, AutomaticRate
+from sb3_tdac.sb3.boundary import takes_masks
+from sb3_tdac.stac.tuning import FIRST_RATES, AutomaticRate
 
 # The zoo reads this. STAC normalises for itself, and VecNormalize's drifting reward scale would only hurt it.
 hyperparams = {"default": {"policy": "MlpPolicy", "n_timesteps": 100_000, "normalize": False}}

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from helpers import Toy, garnet
 from sb3_tdac import STAC, TDC, evaluate_average_reward
-from sb3_tdac.sb3 import evaluations
+from sb3_tdac.sb3 import callbacks
 
 
 def doors(**methods):
@@ -88,7 +88,7 @@ def test_a_misnamed_method_is_told(name):
 
 
 def test_an_evaluation_that_never_ends_is_told(monkeypatch):
-    monkeypatch.setattr(evaluations, "LONGEST_EPISODE", 30)
+    monkeypatch.setattr(callbacks, "LONGEST_EPISODE", 30)
     judge = make_vec_env(lambda: Toy(ends=40))
     with pytest.warns(UserWarning, match="no episode has ended.*time limit"):
         STAC("MlpPolicy", make_vec_env(Toy)).learn(1, EvalCallback(judge, eval_freq=1, n_eval_episodes=1, verbose=0))

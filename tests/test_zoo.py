@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_tdac import STAC
-from sb3_tdac.stac.automatic import AutomaticRate
+from sb3_tdac.stac.tuning import AutomaticRate
 from test_compare import OneDoor
 
 pytestmark = pytest.mark.slow

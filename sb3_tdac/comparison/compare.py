@@ -26,7 +26,7 @@ from sb3_tdac.comparison.task import Task, make_task
 from sb3_tdac.core.errors import check_count, check_range, warn
 from sb3_tdac.core.files import atomic_write, check_writable, save_figure
 from sb3_tdac.evaluation.verdicts import is_over
-from sb3_tdac.sb3.evaluations import takes_masks
+from sb3_tdac.sb3.boundary import takes_masks
 
 WINDOW = 20  # training episodes whose mean must reach the target
 STATUSES = "ok", "diverged", "failed", "lost"

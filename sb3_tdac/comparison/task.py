@@ -17,7 +17,7 @@ from sb3_tdac.evaluation.runners import EnvRunner, VectorRunner
 from sb3_tdac.evaluation.runners import make as make_one
 from sb3_tdac.kernels.scenarios import CUT, Scenarios
 from sb3_tdac.policies.players import RandomPlayer
-from sb3_tdac.sb3.wrapping import NO_LIMIT
+from sb3_tdac.sb3.compiled_loop import NO_LIMIT
 
 METRICS = ("auto", "return", "reward_per_step")
 LONGEST_EPISODE = 10_000  # steps, where the environment has no time limit of its own

@@ -7,8 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
 
-from sb3_tdac.core.actions.rows import ActionRows
-from sb3_tdac.core.spaces import Batch, bounds, choices
+from sb3_tdac.core.spaces import ActionRows, Batch, bounds, choices
 from tdac_envs.vectors import parts_of
 
 LARGEST = 1e150  # The square of anything larger would overflow, so it counts as infinite.

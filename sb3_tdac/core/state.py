@@ -1,9 +1,17 @@
-"""The tensors, besides the policy's, that an engine needs in order to go on."""
+"""What a learner needs besides its policy in order to go on: its tensors and its random streams."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+
+STREAMS = ("weights", "acting", "target", "rows", "predict", "stop")
+# Held by whoever seeds torch's global generator, so that models built in two threads stay independent.
+GLOBAL_GENERATOR_LOCK = threading.RLock()
 
 
 class LearnerState(nn.Module):
@@ -46,3 +54,16 @@ class LearnerState(nn.Module):
             if len(state_dict.get(name, own := self.get_buffer(name))) != len(own):
                 state_dict[name] = torch.zeros_like(own)
         return super().load_state_dict(state_dict, strict, assign)
+
+
+def make_streams(seed: int) -> dict[str, np.random.Generator]:
+    """One generator for each purpose, so that using one never shifts another."""
+    return dict(zip(STREAMS, np.random.default_rng(seed).spawn(len(STREAMS)), strict=True))
+
+
+@contextmanager
+def torch_seed(seed: int) -> Iterator[None]:
+    """Seed torch's global CPU generator inside the block, for code that takes no other, and put it back after."""
+    with GLOBAL_GENERATOR_LOCK, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(seed))
+        yield

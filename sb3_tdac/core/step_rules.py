@@ -1,11 +1,15 @@
-"""How a direction becomes a change of weights. ``kernels/step_rules.py`` is the same in Numba."""
+"""Step sizes, and how a direction becomes a change of weights. ``kernels/step_rules.py`` has the rules in Numba."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
 
+import numpy as np
 import torch
 
 from sb3_tdac.core.errors import check_choice, check_range
-from sb3_tdac.core.flat import FlatWeights
+from sb3_tdac.core.weights import FlatWeights
 from tdac_envs.compiler.jit import helper
 
 STEP_RULES = ("sgd", "rms", "adagrad")
@@ -14,6 +18,8 @@ SGD, RMS, ADAGRAD = range(3)
 RMS_MEMORY = 20_000  # updates
 FLOOR = 1e-24  # of a mean square: avoids 0 / 0 and subnormal numbers
 LARGEST_STEP = 1e15  # a direction or step of greater norm counts as divergence, long before float32 overflows
+
+Rate = float | Callable[[float], float]
 
 
 def checked_step(step_rule: str, projection_radius: float | None) -> tuple[int, float]:
@@ -79,3 +85,33 @@ def project(flat: FlatWeights, centre: torch.Tensor | float, radius: float) -> N
     distance = float(offset.double().norm())
     if distance > radius:
         flat.vector.copy_(torch.where(flat.trainable > 0, centre + offset * (radius / distance), flat.vector))
+
+
+@dataclass(frozen=True)
+class ByUpdate:
+    """
+    A step size that depends on the number of updates so far, which is saved with the model and never reset.
+
+    :param fn: Maps that number, 0 at the first update, to the step size.
+    """
+
+    fn: Callable[[int], float]
+
+    def __call__(self, n_updates: float) -> float:
+        return self.fn(int(n_updates))
+
+
+def rate_at(name: str, rate: Rate, progress_remaining: float, n_updates: int) -> float:
+    """The checked value of a number, an SB3 schedule or a :class:`ByUpdate`."""
+    if callable(rate):
+        rate = float(rate(n_updates if isinstance(rate, ByUpdate) else progress_remaining))
+        if 0 <= rate < math.inf:
+            return rate
+    return check_range(name, rate)
+
+
+def rates_at(name: str, rate: Rate, progress_remaining: np.ndarray, n_updates: int) -> np.ndarray:
+    """:func:`rate_at` for consecutive updates."""
+    if not callable(rate):
+        return np.full(len(progress_remaining), check_range(name, rate))
+    return np.array([rate_at(name, rate, *at) for at in zip(progress_remaining.tolist(), count(n_updates))])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_tdac.core.endings import Idling
+from sb3_tdac.core.goal import Idling
 from tdac_envs import FiniteMDP
 
 MOST_HELD_WORK = 10**11  # actions times states cubed

@@ -18,9 +18,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch import Tensor
 
 from sb3_tdac.core.encoder import Encoder
-from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.record import CONTINUED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import Batch, as_tensors, batch_size, concatenate, take
+from sb3_tdac.core.weights import FlatWeights
 from sb3_tdac.diagnostics.actor_critic import Networks, check_jacobian_size
 from sb3_tdac.diagnostics.exact_evaluation import along, gradients_of, principal_axes, with_moving_level
 from sb3_tdac.policies.from_torch import as_distribution

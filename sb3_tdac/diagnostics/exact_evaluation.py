@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from sb3_tdac.core.errors import DivergenceError
-from sb3_tdac.core.flat import FlatWeights
-from sb3_tdac.core.jacobian import row_gradients
 from sb3_tdac.core.networks import Network, Spiral
 from sb3_tdac.core.record import CONTINUED, TERMINATED, Steps
+from sb3_tdac.core.weights import FlatWeights, row_gradients
 from sb3_tdac.diagnostics.actor_critic import check_jacobian_size
 from sb3_tdac.tdc.block import Block
 from sb3_tdac.tdc.centering import AVERAGE_LEVEL, BASELINE, LEVEL

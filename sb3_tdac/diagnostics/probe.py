@@ -14,8 +14,7 @@ from sb3_tdac.diagnostics.estimated import EstimatedControl, EstimatedEvaluation
 from sb3_tdac.diagnostics.exact_control import ExactControl
 from sb3_tdac.diagnostics.exact_evaluation import OwnRule, ProjectedError, default_ridge, outcomes, transitions
 from sb3_tdac.logs.transitions import provenance_of
-from sb3_tdac.sb3.finite import find_mdp, obstacle
-from sb3_tdac.sb3.state_masks import UnknownMasks, check_present_masks, state_masks
+from sb3_tdac.sb3.finite import UnknownMasks, check_present_masks, find_mdp, obstacle, state_masks
 from sb3_tdac.sb3.vec_env import wrap_env
 from sb3_tdac.tdc import PolicyEvaluation
 from sb3_tdac.tdc.evaluation import Snapshot

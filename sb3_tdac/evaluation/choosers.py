@@ -10,11 +10,11 @@ import numpy as np
 from gymnasium import spaces
 from numpy import ndarray
 
+from sb3_tdac.core.normalization import normalize
 from sb3_tdac.core.window import begin, push
 from sb3_tdac.kernels.actions import choose
 from sb3_tdac.kernels.layout import OUTPUT
 from sb3_tdac.kernels.network import forward
-from sb3_tdac.kernels.normalization import normalize
 from sb3_tdac.kernels.scenarios import AGE, Chooser
 from sb3_tdac.policies.players import ConstantPlayer, ModelPlayer, Player, RulePlayer
 from sb3_tdac.policies.rules import UserRule

@@ -26,9 +26,8 @@ from sb3_tdac.kernels.scenarios import AGE, EPISODE, FAILURES, NUMBERS, SCENARIO
 from sb3_tdac.policies.players import Constant, Player, RulePlayer, as_player
 from sb3_tdac.policies.rules import GENERATORS, BadAction
 from sb3_tdac.sb3.boundary import Boundary
-from sb3_tdac.sb3.compiled_loop import loop_obstacle
+from sb3_tdac.sb3.compiled_loop import NO_LIMIT, Wrapping, loop_obstacle
 from sb3_tdac.sb3.vec_env import LeanVecEnv, _checked_result, frozen_statistics
-from sb3_tdac.sb3.wrapping import NO_LIMIT, Wrapping
 from tdac_envs.compiler.jit import CompileError
 from tdac_envs.compiler.pointers import pin
 from tdac_envs.compiler.refusals import NotCompilable

@@ -5,8 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sb3_tdac.core.endings import Idling
-from sb3_tdac.core.goal import EPISODE, STEP, Goal
+from sb3_tdac.core.goal import EPISODE, STEP, Goal, Idling
 from sb3_tdac.evaluation.intervals.units import Noise, noise_of
 from sb3_tdac.evaluation.verdicts import ALPHA, ROUNDING, AutoGoal, is_over, unit_of_limits
 from sb3_tdac.kernels.scenarios import CUT, EPISODES, FAILURES, NUMBERS, REWARD, STEPS, TERMINATIONS

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_count, check_flag, check_range
-from sb3_tdac.core.goal import AUTO, EPISODE, STEP, Goal
+from sb3_tdac.core.goal import AUTO, EPISODE, STEP, Goal, Idling
 from sb3_tdac.evaluation.comparing import Budget, compare_policies
 from sb3_tdac.evaluation.report import Report
 from sb3_tdac.evaluation.runners import Maker, VectorRunner

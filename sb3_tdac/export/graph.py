@@ -9,7 +9,6 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import LARGEST, MaskCheck
 from sb3_tdac.core.normalization import (
     BINARY,
@@ -21,7 +20,7 @@ from sb3_tdac.core.normalization import (
     UNTOUCHED,
     VARIANCE,
 )
-from sb3_tdac.core.spaces import bounds
+from sb3_tdac.core.spaces import ActionRows, bounds
 from sb3_tdac.core.window import Window
 from sb3_tdac.export.controller import Controller, Input, by_key
 from sb3_tdac.policies.statistics import normalise

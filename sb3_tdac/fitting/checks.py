@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import scipy
 
-from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.errors import Doubt
+from sb3_tdac.core.spaces import ActionRows
 from sb3_tdac.fitting.blueprint import Blueprint
 from sb3_tdac.fitting.dataset import Dataset, Regressor, Variable, some
 from sb3_tdac.fitting.dynamics import Dynamics

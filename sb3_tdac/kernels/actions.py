@@ -13,7 +13,7 @@ from numpy import ndarray
 
 from sb3_tdac.core.actions.amounts import EDGE, PRIOR_STD
 from sb3_tdac.core.actions.distributions import GATE_PRIOR
-from sb3_tdac.kernels.truncated_normal import moments, quantile, share_of
+from sb3_tdac.core.actions.truncated_normal import moments, quantile, share_of
 from tdac_envs.compiler.jit import helper
 
 FAR = 1e3  # standard deviations that stand for infinity

@@ -9,9 +9,8 @@ import torch
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
-from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.networks import Network, ScaledLinear, Shift, Spiral
-from sb3_tdac.core.watch import has_hooks
+from sb3_tdac.core.weights import FlatWeights, has_hooks
 
 IDENTITY, LEAKY_RELU, TANH, SIGMOID, ELU, SILU, GELU = range(7)
 SPIRAL = -1  # in place of an activation: the layer is a whole spiral network

@@ -7,11 +7,11 @@ import numpy as np
 from numpy import ndarray
 from torch import nn
 
-from sb3_tdac.core.watch import Watch
+from sb3_tdac.core.normalization import normalize
+from sb3_tdac.core.weights import Watch
 from sb3_tdac.kernels.actions import choose
 from sb3_tdac.kernels.layout import OUTPUT, CompiledNetwork, Unsupported
 from sb3_tdac.kernels.network import forward
-from sb3_tdac.kernels.normalization import normalize
 from tdac_envs.compiler.jit import CompileError, Kernel
 from tdac_envs.compiler.pointers import pin
 

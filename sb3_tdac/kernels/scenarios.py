@@ -14,8 +14,8 @@ from tdac_envs.compiler.simulator import advance, restart
 
 # Why the kernel returned.
 PAUSED, FINISHED, DIVERGED, BAD_MASK, BAD_ACTION, BAD_RESULT = range(6)
-# Columns of the totals. `CUT` counts the episodes that did not end. `CHECKSUM` tells one series of rewards from another,
-# and `CHANGES` counts the steps whose reward was not the `LAST` one. The named numbers begin at `NUMBERS`.
+# Columns of the totals. `CUT` counts the episodes that did not end. `CHECKSUM` tells one series of rewards from
+# another, and `CHANGES` counts the steps whose reward was not the `LAST` one. The named numbers begin at `NUMBERS`.
 REWARD, STEPS, EPISODES, TERMINATIONS, CUT, CLIPPED, FAILURES, CHECKSUM, CHANGES, LAST, NUMBERS = range(11)
 # Entries of a position: the scenario, the steps taken in it, its episode, the steps in that, and those in all.
 SCENARIO, STEP, EPISODE, AGE, TAKEN = range(5)

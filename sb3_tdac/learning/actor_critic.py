@@ -17,24 +17,22 @@ from stable_baselines3.common.utils import configure_logger
 from tqdm.auto import tqdm
 
 from sb3_tdac import export
-from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import check_count, tell, warn
-from sb3_tdac.core.goal import AUTO, EPISODE, STEP, Goal
+from sb3_tdac.core.goal import AUTO, EPISODE, STEP, Goal, Idling
 from sb3_tdac.core.normalization import OBSERVATIONS
 from sb3_tdac.core.ranges import RangeCheck
 from sb3_tdac.core.record import CONTINUED, Steps, leads_to_restart
-from sb3_tdac.core.schedules import ByUpdate, rate_at
 from sb3_tdac.core.spaces import Batch, channels_first, check_spaces, take
+from sb3_tdac.core.step_rules import ByUpdate, rate_at
+from sb3_tdac.core.window import batched, check_holdable, hold
 from sb3_tdac.export.controller import Controller, describe_inputs, describe_spaces
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.kernels.predictor import Predictor
-from sb3_tdac.learning import cloning, lessons
+from sb3_tdac.learning import cloning
 from sb3_tdac.learning.averaging import Averager
-from sb3_tdac.learning.engine import Engine, Resources
-from sb3_tdac.learning.holding import batched, check_holdable, hold
+from sb3_tdac.learning.engine import ActorState, Engine, Resources
 from sb3_tdac.learning.limits import Validation
 from sb3_tdac.learning.own_loop import Intake, Turn, are_equal, missing_context
-from sb3_tdac.learning.state import ActorState
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.sb3.algorithm import ROLLOUT_STEPS, Learner
 from sb3_tdac.sb3.compiled_loop import Stretch
@@ -241,12 +239,12 @@ class ActorCritic(Learner):
         n_rows = check_count("The number of the teacher's steps", n_rows, cloning.FEWEST_ROWS)
         with tqdm(total=n_rows * (1 if is_log else 2), desc="Imitating", disable=not progress_bar) as bar:
             if is_log:
-                steps = lessons.read(teacher, self.observation_space, self.action_space, self._goal)
-                lessons.check_remembered(steps, self.history)
+                steps = cloning.read_lessons(teacher, self.observation_space, self.action_space, self._goal)
+                cloning.check_remembered(steps, self.history)
             else:
                 assert self.env is not None
                 self._last_obs = None
-                steps = lessons.watch(teacher, self.env, self._goal, n_rows, self._streams["rows"], bar.update)
+                steps = cloning.record_teacher(teacher, self.env, self._goal, n_rows, self._streams["rows"], bar.update)
             self.n_envs = 1
             self._last_obs = None
             self._state.reviews.is_apart = False

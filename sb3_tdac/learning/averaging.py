@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
-from sb3_tdac.core.flat import FlatWeights
-from sb3_tdac.core.watch import has_hooks
-from sb3_tdac.learning.state import NORMALIZER, ActorState
+from sb3_tdac.core.weights import FlatWeights, has_hooks
+from sb3_tdac.learning.engine import NORMALIZER, ActorState
 from sb3_tdac.sb3.policy import Parts
 
 FIRST_COST = 0.1**0.5  # standard deviations of the reward, at each step, that a limit's first excess costs

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import (
     LARGEST_SINGLE,
     GivenAction,
@@ -23,8 +22,8 @@ from sb3_tdac.core.checks import (
 from sb3_tdac.core.errors import warn
 from sb3_tdac.core.goal import Goal
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED
-from sb3_tdac.core.schedules import ByUpdate
-from sb3_tdac.core.spaces import Batch, map_batch
+from sb3_tdac.core.spaces import ActionRows, Batch, map_batch
+from sb3_tdac.core.step_rules import ByUpdate
 
 WATCHED_STEPS, ENOUGH = 100, 20  # A mistake in a loop's code shows at once, so later steps need not pay for the search.
 _MISTAKES = {

@@ -10,7 +10,7 @@ import pandas as pd
 from sb3_tdac.logs.frames import Cells, entries_of, frame_from, own_series, plain_series
 from sb3_tdac.logs.layout import Column, Label, Layout
 from sb3_tdac.logs.table import place_labels
-from sb3_tdac.sb3.evaluations import parameters_of
+from sb3_tdac.sb3.boundary import parameters_of
 
 TRIAL_ROWS = 1000
 ROWS_PER_LABEL = 5  # are in the trial, however rare the label is

@@ -13,17 +13,16 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
 
 from sb3_tdac.core.errors import check_count
-from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import check_spaces
+from sb3_tdac.core.state import torch_seed
 from sb3_tdac.kernels.walk import walk
 from sb3_tdac.policies.frozen_model import memory_of
 from sb3_tdac.policies.players import FixedPlayer, ModelPlayer, Player, as_player
 from sb3_tdac.policies.policy import BoundPolicy, as_fixed, as_rows
 from sb3_tdac.sb3.boundary import Boundary
-from sb3_tdac.sb3.finite import find_mdp, obstacle
+from sb3_tdac.sb3.finite import UnknownMasks, find_mdp, obstacle, state_masks
 from sb3_tdac.sb3.policy import ActingPolicy
-from sb3_tdac.sb3.state_masks import UnknownMasks, state_masks
 from sb3_tdac.sb3.vec_env import as_vec_env
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 from tdac_envs.finite_env import cumulative

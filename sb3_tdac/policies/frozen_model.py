@@ -20,12 +20,12 @@ from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_tdac.core.actions.amounts import AmountActions
 from sb3_tdac.core.errors import warn
-from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.spaces import Batch, as_batch, as_tensors, batch_size, bounds, choices
+from sb3_tdac.core.state import torch_seed
 from sb3_tdac.policies.distributions import Distribution, Mixture, allowed_only, certain, is_integer_box, uniform_over
 from sb3_tdac.policies.from_torch import Gaussian, as_distribution
 from sb3_tdac.policies.statistics import copy_statistics, normalise
-from sb3_tdac.sb3.evaluations import parameters_of
+from sb3_tdac.sb3.boundary import parameters_of
 from sb3_tdac.sb3.policy import ActingPolicy
 
 _DETERMINISTIC = (TD3Policy, ARSPolicy, DQNPolicy, QRDQNPolicy)

@@ -18,8 +18,7 @@ from sb3_tdac.policies.distributions import Distribution
 from sb3_tdac.policies.frozen_model import memory_of, normalizer_of
 from sb3_tdac.policies.policy import TABLES, BoundPolicy, FixedPolicy, check_callable
 from sb3_tdac.policies.rules import ActionCheck, BadAction, UserRule
-from sb3_tdac.sb3.boundary import has_masks
-from sb3_tdac.sb3.evaluations import parameters_of, takes_masks
+from sb3_tdac.sb3.boundary import has_masks, parameters_of, takes_masks
 from sb3_tdac.sb3.finite import find_mdp
 from sb3_tdac.sb3.policy import ActingPolicy
 

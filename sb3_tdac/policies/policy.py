@@ -12,9 +12,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_tdac.core.actions.rows import COMPOSITE
 from sb3_tdac.core.errors import check_flag, check_range
-from sb3_tdac.core.spaces import Batch, as_tensors, batch_size, choices
+from sb3_tdac.core.spaces import COMPOSITE, Batch, as_tensors, batch_size, choices
 from sb3_tdac.policies.distributions import Distribution, Mixture, allowed_only, certain, split_masks, uniform_over
 from sb3_tdac.policies.from_torch import as_distribution
 from sb3_tdac.policies.frozen_model import FrozenModel, freeze

@@ -14,12 +14,11 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import GivenAction, MaskCheck, Misfit
-from sb3_tdac.core.spaces import Batch, as_tensors, batch_size, bounds, map_batch, take
+from sb3_tdac.core.spaces import ActionRows, Batch, as_tensors, batch_size, bounds, map_batch, take
 from sb3_tdac.policies.distributions import split_masks
 from sb3_tdac.policies.from_torch import as_distribution
-from sb3_tdac.sb3.evaluations import parameters_of
+from sb3_tdac.sb3.boundary import parameters_of
 from tdac_envs.vectors import parts_of
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)

@@ -19,11 +19,11 @@ from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spac
 
 from sb3_tdac.core.errors import check_choice, check_count, check_range, warn
 from sb3_tdac.core.goal import Goal
-from sb3_tdac.core.randomness import GLOBAL_GENERATOR_LOCK, make_streams, torch_seed
 from sb3_tdac.core.record import Steps
-from sb3_tdac.core.schedules import rate_at, rates_at
 from sb3_tdac.core.spaces import Batch, check_spaces
-from sb3_tdac.core.watch import Watch
+from sb3_tdac.core.state import GLOBAL_GENERATOR_LOCK, make_streams, torch_seed
+from sb3_tdac.core.step_rules import rate_at, rates_at
+from sb3_tdac.core.weights import Watch
 from sb3_tdac.kernels.layout import Unsupported
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.sb3 import saving

@@ -1,7 +1,7 @@
 """The one place where an environment is stepped. What it returns is checked and copied here, and trusted after."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -38,6 +38,17 @@ def mask_reader(env: VecEnv) -> Callable[[], Any] | None:
 def has_masks(env: VecEnv) -> bool:
     """Whether it has masks that its actions can use."""
     return MaskCheck(env.action_space).size > 0 and mask_reader(env) is not None
+
+
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return signature(function).parameters
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return {}
+
+
+def takes_masks(model: Any) -> bool:
+    return "action_masks" in parameters_of(model.predict)
 
 
 def warn_if_misnamed(env: VecEnv) -> None:

@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_tdac.core.errors import check_count
 from sb3_tdac.sb3.algorithm import Learner
-from sb3_tdac.sb3.cadence import behaves_as
+from sb3_tdac.sb3.callbacks import behaves_as
 
 
 class PeriodicCallback(BaseCallback):

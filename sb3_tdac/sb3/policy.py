@@ -15,15 +15,14 @@ from torch import Tensor, nn
 
 from sb3_tdac.core.actions.distributions import ActionDistribution
 from sb3_tdac.core.actions.heads import Head
-from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.checks import MaskCheck, Misfit, ObservationCheck
 from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.errors import DivergenceError, warn
 from sb3_tdac.core.files import atomic_write
 from sb3_tdac.core.networks import Network
 from sb3_tdac.core.normalization import MODE, OBSERVATIONS, UNTOUCHED, Normalizer
-from sb3_tdac.core.spaces import Batch, as_batch, batch_size, map_batch
-from sb3_tdac.core.watch import has_hooks
+from sb3_tdac.core.spaces import ActionRows, Batch, as_batch, batch_size, map_batch
+from sb3_tdac.core.weights import has_hooks
 from sb3_tdac.core.window import Window
 from sb3_tdac.kernels.predictor import Predictor
 

@@ -10,15 +10,14 @@ import torch
 from cmaes import SepCMA
 from gymnasium import spaces
 
-from sb3_tdac.core.actions.rows import ActionRows
 from sb3_tdac.core.errors import quiet
 from sb3_tdac.core.record import Steps
+from sb3_tdac.core.spaces import ActionRows
 from sb3_tdac.evaluation.comparing import new_key, seconds_per_step
 from sb3_tdac.evaluation.runners import EnvRunner, OutOfTime, make
 from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.kernels.scenarios import Scenarios
-from sb3_tdac.learning import lessons
-from sb3_tdac.learning.cloning import FEWEST_ROWS
+from sb3_tdac.learning.cloning import FEWEST_ROWS, read_lessons
 from sb3_tdac.policies.players import Constant, Player
 from sb3_tdac.search.race import RACE_ALPHA
 from sb3_tdac.search.recipes import IMITATING, plain
@@ -258,7 +257,7 @@ class SimplePolicies:
         n_rows = int(ROWS_PER_SECOND * self.seconds) + 5 * STRETCH
         model = copy_of(task, simulator, self.rng, min(n_rows, MOST_COPIED), policy_kwargs=ARCHITECTURE)
         log = simulator.data.part(_spread(simulator.rows, MOST_COPIED))
-        logged = lessons.read(log, model.observation_space, model.action_space, task.goal)
+        logged = read_lessons(log, model.observation_space, model.action_space, task.goal)
         with as_a_guest():
             return tune(model, logged, self.runner, TUNING * self.seconds, self.rng)
 

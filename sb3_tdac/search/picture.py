@@ -7,8 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_tdac.comparison.plots import COLOURS, new_figure
-from sb3_tdac.core.actions.rows import ActionRows
-from sb3_tdac.core.spaces import Batch, bounds
+from sb3_tdac.core.spaces import ActionRows, Batch, bounds
 from sb3_tdac.evaluation.comparing import seconds_per_step
 from sb3_tdac.evaluation.runners import EnvRunner
 from sb3_tdac.evaluation.verdicts import Result

@@ -194,7 +194,7 @@ class Race:
 
 
 class Choice(NamedTuple):
-    """:param scores: Of the winner and of the best of the race's first half, on the same scenarios, if both are known."""
+    """:param scores: Of the winner and of the best of the race's first half, on the same scenarios, if known."""
 
     winner: Checkpoint
     scores: tuple[Score, Score] | None = None

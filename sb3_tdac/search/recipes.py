@@ -16,7 +16,7 @@ from sb3_tdac.core.actions.amounts import squashed
 from sb3_tdac.core.goal import EPISODE, STEP, Goal
 from sb3_tdac.evaluation.runners import EnvRunner
 from sb3_tdac.stac import STAC
-from sb3_tdac.stac.automatic import default_gate
+from sb3_tdac.stac.tuning import default_gate
 
 TEACHER_STEPS = 4000
 IMITATING = 3.0  # about the seconds that it takes

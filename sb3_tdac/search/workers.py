@@ -25,8 +25,8 @@ from sb3_tdac.evaluation.runners import FAILED, EnvRunner, Maker, make, own_glob
 from sb3_tdac.evaluation.scores import Score
 from sb3_tdac.evaluation.verdicts import AutoGoal
 from sb3_tdac.kernels.scenarios import Scenarios
+from sb3_tdac.sb3.compiled_loop import Wrapping
 from sb3_tdac.sb3.vec_env import _checked_result
-from sb3_tdac.sb3.wrapping import Wrapping
 from sb3_tdac.search.recipes import Phase, Recipe
 from sb3_tdac.stac import STAC
 from tdac_envs.stdlib import dumps, ignoring_warnings

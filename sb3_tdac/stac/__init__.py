@@ -1,6 +1,5 @@
 """The single-timescale actor-critic and its policies."""
 
-from sb3_tdac.learning import lessons as lessons
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_tdac.stac.stac import STAC
 

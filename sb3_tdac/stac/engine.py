@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from sb3_tdac.learning.engine import Engine, Resources
+from sb3_tdac.learning.engine import ActorState, Engine, Resources, Reviews
 from sb3_tdac.learning.limits import Validation
-from sb3_tdac.learning.state import ActorState, Reviews
 from sb3_tdac.sb3.policy import Parts
-from sb3_tdac.stac.alarms import Alarms
 from sb3_tdac.stac.context import ESTIMATES, SETTINGS, STREAM, TALLY, Context
-from sb3_tdac.stac.course import Course
+from sb3_tdac.stac.health import Alarms, Course
 from sb3_tdac.stac.tuning import BLOCK
 
 

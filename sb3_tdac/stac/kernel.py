@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from sb3_tdac.core.normalization import normalize, observe
 from sb3_tdac.core.record import CONTINUED
 from sb3_tdac.core.step_rules import is_safe
 from sb3_tdac.kernels.actions import choose, log_odds, score
 from sb3_tdac.kernels.lanes import WIDTH
 from sb3_tdac.kernels.layout import ADJOINT, OUTPUT, CompiledNetwork, TracedNetwork
 from sb3_tdac.kernels.network import backward, forward
-from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import project, trace_and_step
 from sb3_tdac.learning.engine import Resources
 from sb3_tdac.sb3.policy import Parts

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from sb3_tdac.core.actions.amounts import AmountHead, squashed
 from sb3_tdac.core.actions.heads import ActionHead, GatedHead, MixedHead
-from sb3_tdac.core.actions.rows import COMPOSITE
 from sb3_tdac.core.errors import check_choice, check_flag, check_range
 from sb3_tdac.core.networks import Network, equation_5, hidden_sizes, mlp
+from sb3_tdac.core.spaces import COMPOSITE
 from sb3_tdac.sb3.policy import ActingPolicy
 from sb3_tdac.stac.tuning import ACTOR, CRITIC, FIRST_AMOUNT, FIRST_SPREAD, is_wide
 from tdac_envs.vectors import parts_of

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from sb3_tdac.core.actions.distributions import ActionDistribution
 from sb3_tdac.core.actions.heads import by_part
-from sb3_tdac.core.actions.rows import ActionRows
-from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.record import CONTINUED
+from sb3_tdac.core.spaces import ActionRows
 from sb3_tdac.core.step_rules import apply_optimizer, apply_step, is_safe, project
+from sb3_tdac.core.weights import FlatWeights
 from sb3_tdac.learning.engine import Resources
 from sb3_tdac.sb3.policy import Parts
 from sb3_tdac.stac import rules

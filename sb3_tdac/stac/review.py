@@ -9,10 +9,9 @@ from sb3_tdac.core.record import Steps
 from sb3_tdac.learning.averaging import Averager
 from sb3_tdac.learning.cloning import rehearse
 from sb3_tdac.stac import tuning
-from sb3_tdac.stac.alarms import Alarms
 from sb3_tdac.stac.context import Tally
-from sb3_tdac.stac.course import Course, score_and_spread
 from sb3_tdac.stac.engine import StacEngine, StacReviews
+from sb3_tdac.stac.health import Alarms, Course, score_and_spread
 from sb3_tdac.stac.rewards import counts_episodes, is_plain_return
 from sb3_tdac.stac.tuning import BLOCK, Tuning
 

@@ -11,13 +11,11 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from torch.nn.utils import parameters_to_vector
 
-from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag, check_range, warn
-from sb3_tdac.core.goal import AUTO, EPISODE, STEP
+from sb3_tdac.core.goal import AUTO, EPISODE, STEP, Idling
 from sb3_tdac.core.networks import hidden_sizes
 from sb3_tdac.core.record import Steps
-from sb3_tdac.core.schedules import Rate, rate_at
-from sb3_tdac.core.step_rules import checked_step
+from sb3_tdac.core.step_rules import Rate, checked_step, rate_at
 from sb3_tdac.core.window import Window
 from sb3_tdac.learning.actor_critic import ActorCritic
 from sb3_tdac.learning.cloning import Match, Pupil, clone, mean_places

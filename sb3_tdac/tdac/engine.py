@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from sb3_tdac.core.flat import FlatWeights
+from sb3_tdac.core.weights import FlatWeights
 from sb3_tdac.kernels.tiles import TILE
-from sb3_tdac.learning.engine import Engine, Resources
+from sb3_tdac.learning.engine import ActorState, Engine, Resources, Reviews
 from sb3_tdac.learning.limits import Validation
-from sb3_tdac.learning.state import ActorState, Reviews
 from sb3_tdac.sb3.policy import Parts
 from sb3_tdac.tdac.context import ESTIMATES, SETTINGS, STREAM, TALLY, Context, Minibatch
 from sb3_tdac.tdac.replay import NOWHERE, Rows

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy import ndarray
 
+from sb3_tdac.core.normalization import normalize, observe
 from sb3_tdac.kernels.actions import choose
 from sb3_tdac.kernels.layout import Unsupported, describe
 from sb3_tdac.kernels.minibatch import TileNetwork, adam, backward, clear, follow, forward, tanh, tiles
-from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.tiles import TILE, absolute, clip, exp, full, get, if_greater, log, put, rint, sqrt, total
 from sb3_tdac.tdac import rules
 from sb3_tdac.tdac.context import AMOUNTS, CHOICES

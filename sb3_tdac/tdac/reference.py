@@ -21,8 +21,8 @@ from torch.func import functional_call
 from torch.nn.functional import one_hot, softplus
 
 from sb3_tdac.core.actions.heads import FORBIDDEN, by_part
-from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.spaces import Batch
+from sb3_tdac.core.weights import FlatWeights
 from sb3_tdac.kernels.minibatch import BETAS, EPSILON
 from sb3_tdac.kernels.tiles import TILE
 from sb3_tdac.tdac import rules

@@ -11,12 +11,11 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq
 from torch import nn
 
-from sb3_tdac.core.endings import Idling
 from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag, check_range
-from sb3_tdac.core.goal import AUTO, EPISODE, STEP
+from sb3_tdac.core.goal import AUTO, EPISODE, STEP, Idling
 from sb3_tdac.core.normalization import OBSERVATIONS, SCALE
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, Steps
-from sb3_tdac.core.schedules import ByUpdate, Rate
+from sb3_tdac.core.step_rules import ByUpdate, Rate
 from sb3_tdac.learning import cloning
 from sb3_tdac.learning.actor_critic import ActorCritic
 from sb3_tdac.learning.engine import Resources

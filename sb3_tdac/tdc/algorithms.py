@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from torch import Tensor, nn
 
 from sb3_tdac.core.errors import check_range
-from sb3_tdac.core.schedules import Rate
+from sb3_tdac.core.step_rules import Rate
 from sb3_tdac.tdc.evaluation import PolicyEvaluation
 from sb3_tdac.tdc.policies import ValuePolicy
 from sb3_tdac.tdc.reference import Step

@@ -13,7 +13,7 @@ import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
-from sb3_tdac.core.schedules import Rate
+from sb3_tdac.core.step_rules import Rate
 from sb3_tdac.tdc.policies import LinearPolicy, MlpPolicy, SpiralPolicy
 
 LONGEST_HORIZON = 100

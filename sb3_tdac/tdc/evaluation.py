@@ -17,11 +17,10 @@ from torch import nn
 from sb3_tdac.core.checks import MaskCheck, Misfit
 from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag, check_range, warn
 from sb3_tdac.core.goal import STEP
-from sb3_tdac.core.randomness import torch_seed
 from sb3_tdac.core.record import CONTINUED, Steps
-from sb3_tdac.core.schedules import Rate, rates_at
 from sb3_tdac.core.spaces import Batch, as_batch, batch_size, channels_first, check_spaces, concatenate, map_batch, take
-from sb3_tdac.core.step_rules import checked_step
+from sb3_tdac.core.state import torch_seed
+from sb3_tdac.core.step_rules import Rate, checked_step, rates_at
 from sb3_tdac.kernels.layout import Unsupported
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.logs.columns import action_space_of, check_column, observation_space_of

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from sb3_tdac.core.flat import FlatWeights
-from sb3_tdac.core.normalization import SCALE, admit
+from sb3_tdac.core.normalization import SCALE, admit, normalize, observe
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.state import LearnerState
 from sb3_tdac.core.step_rules import is_safe
+from sb3_tdac.core.weights import FlatWeights
 from sb3_tdac.kernels.hessian import hessian_product
 from sb3_tdac.kernels.layout import ADJOINT, IDENTITY, OUTPUT, CompiledNetwork
 from sb3_tdac.kernels.network import NEGLIGIBLE, forward, gradient
-from sb3_tdac.kernels.normalization import normalize, observe
 from sb3_tdac.kernels.step_rules import apply_step, dot, project
 from sb3_tdac.tdc.block import Block
 from sb3_tdac.tdc.centering import BASELINE, center, move_level

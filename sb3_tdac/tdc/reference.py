@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from sb3_tdac.core.flat import FlatWeights
 from sb3_tdac.core.normalization import admit
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import Batch, map_batch, take
 from sb3_tdac.core.state import LearnerState
 from sb3_tdac.core.step_rules import apply_optimizer, apply_step, is_safe, project
+from sb3_tdac.core.weights import FlatWeights
 from sb3_tdac.tdc.block import Block
 from sb3_tdac.tdc.centering import BASELINE, LEVEL, N_MEANS, center, move_level
 from sb3_tdac.tdc.policies import ValuePolicy

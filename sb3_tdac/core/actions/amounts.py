@@ -18,7 +18,7 @@ from torch.special import log_ndtr, ndtri
 
 from sb3_tdac.core.actions.distributions import ActionDistribution
 from sb3_tdac.core.actions.heads import ActionHead, MixedHead
-from sb3_tdac.core.actions.rows import COMPOSITE
+from sb3_tdac.core.spaces import COMPOSITE
 from tdac_envs.vectors import parts_of
 
 SMALLEST = 1e-3  # The unit is 1. For floats of one sign it is at most this share of their bound.

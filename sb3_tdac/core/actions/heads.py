@@ -17,9 +17,8 @@ from sb3_tdac.core.actions.distributions import (
     MixedActions,
     WholeActions,
 )
-from sb3_tdac.core.actions.rows import COMPOSITE
 from sb3_tdac.core.actions.truncated_normal import TruncatedNormal
-from sb3_tdac.core.spaces import bounds, centre_and_radius, choices
+from sb3_tdac.core.spaces import COMPOSITE, bounds, centre_and_radius, choices
 from tdac_envs.vectors import parts_of
 
 MIN_STD = 1e-3  # of a learnt spread, as a share of half the action range
