@@ -91,9 +91,15 @@ def score(head: ndarray, outputs: ndarray, mask: ndarray, action: ndarray, bonus
 
 @helper
 def log_odds(head: ndarray, outputs: ndarray, mask: ndarray, action: ndarray) -> float:
-    """The least, over the discrete components, of the log of the chosen value's probability over the likeliest's."""
+    """
+    The least, over the discrete components, of the log of the chosen value's probability over the likeliest's. For
+    doing nothing under a gate, the log of its probability.
+    """
+    if head[0].gate_at and _is_at_rest(head, action):
+        chance = _chance_of_rest(head, outputs, mask)
+        return math.log(max(chance + (1 - chance) * _chance_behind_gate(head, outputs, mask), 1e-300))
     least = 0.0
-    for i in range(0 if head[0].gate_at and _is_at_rest(head, action) else len(head)):
+    for i in range(len(head)):
         part = head[i]
         if part.n_values:
             logits = outputs[part.at : part.at + part.n_values]

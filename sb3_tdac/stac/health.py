@@ -13,6 +13,7 @@ from sb3_tdac.stac.tuning import (
     FALL_BLOCKS,
     FALL_DEPTH,
     FALL_SHARE,
+    FLAT,
     LEAST_GAIN,
     LONG_RUN,
     MEMORY,
@@ -144,6 +145,8 @@ class Alarms:
     has_collapsed: bool = False
     has_no_gain: bool = False
     has_no_goal: bool = False
+    first_spread: float = 0.0
+    n_idle: int = 0
 
     def review(self, block: Tally, score: float, observation: np.ndarray) -> None:
         self.n_blocks += 1
@@ -152,6 +155,16 @@ class Alarms:
         self._look_for_fines(block)
         is_flat = block.n_changes < 0.02 * block.n_rewards and block.paid < 0 and block.n_terminations == 0
         self.n_stalled = self.n_stalled + 1 if is_flat else 0
+
+    def has_given_up(self, spread: float, is_at_rest: bool) -> bool:
+        """Take in a block. True, once in a run, when the policy does nothing and the rewards have ceased to vary."""
+        if self.n_blocks == 1:
+            self.first_spread = spread
+        self.n_idle = self.n_idle + 1 if is_at_rest and spread < FLAT * self.first_spread else 0
+        if self.n_idle < FALL_BLOCKS:
+            return False
+        self.first_spread = 0.0
+        return True
 
     def review_level(self, course: Course, score: float, n_steps: float, has_terminated: bool) -> None:
         """

@@ -132,9 +132,13 @@ class StacReference(StacEngine):
         return self._tensor(self.context.masks[[index]] > 0) if self.parts.head.n_flags else None
 
     def _log_odds(self, index: int, outputs: Tensor) -> float:
-        """The least, over the discrete components, of the log of the chosen value's odds against the likeliest."""
-        if self.components["gate_at"].any() and (self.context.actions[index] == self.components["rest"]).all():
-            return 0.0
+        """
+        The least, over the discrete components, of the log of the chosen value's odds against the likeliest. For doing
+        nothing under a gate, the log of its probability.
+        """
+        action = self.context.actions[[index]]
+        if self.components["gate_at"].any() and (action == self.components["rest"]).all():
+            return float(self.parts.head(outputs, self._mask(index)).log_prob(self._tensor(action)))
         found = [head(own, flags) for head, own, flags in by_part(self.parts.head, outputs, self._mask(index))]
         logits = [part.logits[0] for pi in found for part in getattr(pi, "parts", ())]
         chosen = (self.context.actions[index] - self.components["low"])[self.components["n_values"] > 0]

@@ -4,6 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from sb3_tdac.core.actions.amounts import PRIOR_STD
 from sb3_tdac.core.normalization import OBSERVATIONS, REWARDS
 from sb3_tdac.core.record import Steps
 from sb3_tdac.learning.averaging import Averager
@@ -134,6 +137,9 @@ class Reviewer:
         course, alarms = self.reviews.course, self.reviews.alarms
         score, spread = score_and_spread(block)
         alarms.review(block, score, self.engine.inputs.next_observations[0])
+        components = self.engine.components
+        if alarms.has_given_up(spread, (self.engine.context.actions == components["rest"]).all()):
+            self._widen(components[components["unit"] > 0])
         if self._has_limits:  # The reward then falls whenever a multiplier rises, so its level says nothing.
             self.averager.steer(block.span, block.n_rewards, spread, course.pace(self.tuning))
             return
@@ -141,6 +147,16 @@ class Reviewer:
             self._restart()
         has_terminated = self.engine.context.estimates.n_terminations > 0
         alarms.review_level(course, score, block.n_rewards / block.elapsed, has_terminated)
+
+    def _widen(self, amounts: np.ndarray) -> None:
+        """Small amounts have only cost, as losing bids do. So start again, with amounts of every size."""
+        if not len(amounts) or not self.tuning.widens:
+            return
+        last: Any = self.engine.parts.actor.layers[-1]
+        for rows in amounts["at"], amounts["spread_at"], amounts["gate_at"][amounts["gate_at"] > 0]:
+            last.weight.data[rows.tolist()] = last.bias.data[rows.tolist()] = 0
+        last.bias.data[amounts["spread_at"].tolist()] = math.log(math.expm1(PRIOR_STD)) - amounts["std_offset"][0]
+        self._restart()
 
     def _restart(self) -> None:
         """The task has changed, so take large steps again, and forget what its rewards used to be."""

@@ -23,6 +23,7 @@ CRITIC = {"output_gain": 1.0}
 # Actions
 WIDEST_LINEAR = 16.0  # the width of a Box beyond which it is on a logarithmic scale
 FIRST_AMOUNT, FIRST_SPREAD = 3.0, 0.45  # there: the most that an untrained policy's median is, and its draws' spread
+FLAT = 0.1  # of the first spread of the rewards; below it, a policy that does nothing tries all amounts
 MOST_UNGATED = 1000  # combinations of discrete values
 # Noise in many components adds up, so those of a Box share one weight of the entropy, down to a least one each.
 BOX_ENTROPY, LEAST_BOX_ENTROPY, DISCRETE_ENTROPY = 0.18, 0.06, 0.12
@@ -77,6 +78,7 @@ class Tuning:
     :param averaging: The user's actor is the mean of about the last ``1 / (averaging * pace)`` of the run.
     :param restarts: Whether the age starts again when the task has changed.
     :param has_log_scale: Whether a wide Box is on a logarithmic scale.
+    :param widens: Whether a policy on that scale that has come to do nothing starts again, with amounts of every size.
     """
 
     forgetting: float = 10.0
@@ -93,6 +95,7 @@ class Tuning:
     averaging: float = 10.0
     restarts: bool = True
     has_log_scale: bool = True
+    widens: bool = True
 
 
 class AutomaticRate(float):

@@ -41,6 +41,7 @@ OFF: dict[str, tuple[str, dict[str, Any]]] = {
     "Averaging": ("lost sales, for longer", {"averaging": inf}),
     "Restarting on a change": ("a flipped actuator", {"restarts": False}),
     "The logarithmic scale": ("orders up to 5,000", {"has_log_scale": False}),
+    "Widening": ("an auction", {"widens": False}),
     "The gate": ("a fixed charge", {"policy_kwargs": {"gate": False}}),
 }
 

@@ -51,6 +51,17 @@ def fined_battery() -> CompiledEnv:
     return CompiledEnv(empty, _trade, spaces.Box(0, 60, (3,)), spaces.Discrete(7))
 
 
+def _bid(state: ndarray, action: ndarray, params: ndarray, rng: Generator) -> tuple:
+    """A bid has a fee, and wins only if it is above a rival's."""
+    bid, worth = action[0], 900 + 100 * state[0]
+    state[0] = rng.uniform(-1, 1)
+    return (worth - bid) * (bid > rng.uniform(400, 600)) - 0.01 * bid, False
+
+
+def auction() -> CompiledEnv:
+    return CompiledEnv(empty, _bid, spaces.Box(-1, 1, (1,)), spaces.Box(0, 1000, (1,)))
+
+
 def simulated_cost(policy: Any, env: gym.Env, n_steps: int) -> float:
     return -evaluate_average_reward(policy, env, n_steps, seed=999_999).mean
 
@@ -98,5 +109,6 @@ CASES: dict[str, Callable[[Build], float]] = {
     "a flipped actuator": partial(changed, 0, -1, 300_000, 60_000, 0),
     "a large fine": partial(continuing, fined_battery, 500_000, n_scored=960),
     "orders up to 5,000": partial(gap, "orders-to-5000", 200_000),
+    "an auction": partial(continuing, auction, 100_000),
     "a fixed charge": partial(gap, "fixed-charge", 100_000),
 }
