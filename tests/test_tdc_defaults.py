@@ -205,17 +205,13 @@ def test_tds_divergence_points_to_tdc():
         on_garnet(TD, **presets.tdc_algorithm_2() | {"learning_rate": 100}).learn(1000)
 
 
-def test_centring_is_off_without_a_discount_and_for_a_users_rule():
+def test_centring_is_off_for_a_users_rule_and_for_a_users_steps_without_a_discount():
     class Own(TDC):
         def directions(self, step):
             return super().directions(step)
 
     assert on_garnet(TDC).center_rewards and on_garnet(Own, center_rewards=True).center_rewards
-    assert not on_garnet(Own).center_rewards and not on_garnet(TDC, gamma=1).center_rewards
-    model = on_garnet(TDC).learn(5)
-    model.gamma = 1
-    with pytest.raises(ValueError, match="gamma cannot become 1"):
-        model.learn(5)
+    assert not on_garnet(Own).center_rewards and not on_garnet(TDC, learning_rate=0.1, gamma=1).center_rewards
 
 
 @pytest.mark.parametrize(("steps", "options"), [(100, {}), (100, {"per": "step"}), (50_000, presets.tdc_algorithm_2())])

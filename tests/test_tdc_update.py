@@ -8,7 +8,7 @@ from torch import nn
 import oracles
 from helpers import DOUBLE, SKEWED, UNIFORM, Each, Toy, finite_differences, garnet, random_mdp, random_policy, weights
 from sb3_tdac import GTD2, TD, TDC, TDRC, DivergenceError, Transitions, presets
-from sb3_tdac.tdc import evaluation
+from sb3_tdac.tdc import sources
 from sb3_tdac.tdc.algorithm_2 import Algorithm2
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 
@@ -214,7 +214,7 @@ def test_the_result_does_not_depend_on_the_size_of_blocks(monkeypatch, from_log)
         return weights(model.learn_from(log, 250, callback=callback) if from_log else model.learn(250, callback))
 
     whole, looked_at = run(), run(Each(lambda c: c.n_calls % 9 or c.model.predict_values(np.zeros(3))))
-    monkeypatch.setattr(evaluation, "BLOCK_ROWS", 7)
+    monkeypatch.setattr(sources, "BLOCK_ROWS", 7)
     assert (run() == whole).all() and (looked_at == whole).all()
 
 

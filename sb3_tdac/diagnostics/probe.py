@@ -1,6 +1,6 @@
 """Chooses, for a model and its environment, which diagnostics apply."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from sb3_tdac.sb3.finite import UnknownMasks, check_present_masks, find_mdp, obs
 from sb3_tdac.sb3.vec_env import wrap_env
 from sb3_tdac.tdc import PolicyEvaluation
 from sb3_tdac.tdc.evaluation import Snapshot
-from sb3_tdac.tdc.sources import as_seen
+from sb3_tdac.tdc.sources import View
 from tdac_envs import FiniteMDP
 
 
@@ -50,7 +50,7 @@ class Probe:
         return self.model.snapshot()
 
     def __call__(self) -> Any:
-        model, seen = self.model, partial(as_seen, self.model)
+        model, seen = self.model, View.of(self.model).as_seen
         if self.env is not None:
             generator = np.random.default_rng([model.seed or 0, model.num_timesteps, 1])
             sampling = Sampling(self.env, seen, self.n_steps, generator)

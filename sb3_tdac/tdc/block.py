@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sb3_tdac.core.errors import warn
 from sb3_tdac.core.record import CONTINUED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import Batch, bounds, map_batch, take
 from sb3_tdac.policies.distributions import Distribution
@@ -19,7 +18,7 @@ class Rows(NamedTuple):
     """
     :param steps: Raw transitions, as the fixed policies take them.
     :param seen: Their observations after ``VecNormalize``, if there is one, as the network takes them.
-    :param behavior_log_probs: A log's own, if they are to be used.
+    :param behavior_log_probs: A log's own. A behaviour policy takes their place.
     """
 
     steps: Steps
@@ -135,7 +134,8 @@ class Recipe(NamedTuple):
 
     def _ratios(self, rows: Rows) -> np.ndarray:
         target, behavior = self.estimand.target, self.estimand.behavior
-        steps, logged = rows.steps, rows.behavior_log_probs
+        steps = rows.steps
+        logged = None if behavior else rows.behavior_log_probs
         if logged is None and behavior in (None, target):
             return np.ones(len(steps.rewards))
         actions = as_rows(steps.actions)
@@ -164,9 +164,6 @@ def target_inputs(
         table = np.ascontiguousarray(distribution.table())
         return np.zeros((len(table), 0)), table
     return policy.action_inputs(target.as_actions(distribution.sample(uniform())))
-
-
-LEAST_RATIOS = 200
 
 
 def check_density(distribution: Distribution, role: str) -> None:
@@ -224,18 +221,3 @@ def masks_matter(policy: BoundPolicy, observations: Batch, masks: np.ndarray) ->
     except ValueError:  # It cannot act without them.
         return True
     return not np.allclose(masked.log_prob(masked.mode()), free.log_prob(masked.mode()), atol=1e-6)
-
-
-def warn_of_mean_ratio(count: float, total: float, total_sq: float, n_rows: int) -> None:
-    """Ratios have mean 1 if the logger's probabilities are right, and it takes every action that the target does."""
-    if min(count, n_rows) < LEAST_RATIOS:
-        return
-    mean = total / count
-    error = (max(total_sq / count - mean * mean, 0) * (1 / count + 1 / n_rows)) ** 0.5
-    if abs(mean - 1) > 0.05 + 4 * error:
-        warn(
-            f"The importance ratios have mean {mean:.3g} and not 1, so the values are biased. Either the target takes "
-            "actions that the log lacks, such as masked ones, or the behaviour's probabilities are wrong. Keep the "
-            "target to the actions that the logger could take, and check behavior_log_probs or behavior_policy.",
-            "coverage",
-        )

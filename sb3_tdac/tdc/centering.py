@@ -24,6 +24,14 @@ N_MEANS = 7
 # A change of the unit changes every value, and late in a run the network cannot make up for it. So the unit stays as it
 # is while it is right within this factor.
 SLACK = 1.5
+# Until episodes have ended, the mean span understates how often they do. Near gamma = 1 the level and the unit would
+# then overshoot without bound. So one ending is assumed, in this many steps and those so far.
+PRIOR_LENGTH = 1000
+
+
+@helper
+def _mean_span(means: ndarray, n_updates: int) -> float:
+    return max(means[SPAN], 1 / (PRIOR_LENGTH + n_updates))
 
 
 @helper
@@ -39,9 +47,7 @@ def center(
     scale = stats[SCALE]
     reward = admit(stats, counts, reward)
     # The spread is not measured from the level, since the level depends on the network, and so on the unit.
-    deviation = reward
-    if means[SPAN] > 0:
-        deviation -= span * means[REWARD] / means[SPAN]
+    deviation = reward - span * means[REWARD] / _mean_span(means, n_updates)
     is_first = means[VARIANCE] == 0
     means[VARIANCE] += weight * (deviation * deviation - means[VARIANCE])
     means[DEVIATION] += weight * (abs(deviation) - means[DEVIATION])
@@ -74,13 +80,14 @@ def move_level(
 
     :param rate: The level's step size, a multiple of the value weights'. The baseline has the auxiliary weights'.
     """
-    if rate == 0 or means[SPAN] == 0:
+    if rate == 0:
         return
     weight = sample_weight(n_updates + 1)
     shrink = 1 / math.sqrt(n_updates + 1) if step_rule == ADAGRAD else 1.0
     level_rate = min(weight + shrink * rate, 1.0)
     baseline_rate = min(weight + shrink * aux_rate, 1.0)
+    mean_span = _mean_span(means, n_updates)
     gap = guess_trace - rho * means[BASELINE]
-    means[LEVEL] += level_rate * weighted_error / max(means[SPAN], level_rate * rho * span)
-    means[BASELINE] += baseline_rate * span * gap / max(means[SPAN], baseline_rate * rho * span)
+    means[LEVEL] += level_rate * weighted_error / max(mean_span, level_rate * rho * span)
+    means[BASELINE] += baseline_rate * span * gap / max(mean_span, baseline_rate * rho * span)
     means[AVERAGE_LEVEL] += weight * (means[LEVEL] - means[AVERAGE_LEVEL])

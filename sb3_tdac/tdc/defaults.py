@@ -16,8 +16,10 @@ from torch import nn
 from sb3_tdac.core.step_rules import Rate
 from sb3_tdac.tdc.policies import LinearPolicy, MlpPolicy, SpiralPolicy
 
+LINEAR, MLP, SPIRAL, OWN = "linear", "MLP", "spiral", "the user's own"
 LONGEST_HORIZON = 100
 FIRST_SHARE = 1e-4  # of a run, which counts as done at its first step
+MLP_UNIT = 10.0  # Values spread over 1 to 30 times the rewards' spread, and an MLP learns best with outputs near 1.
 _NORMALIZED_MLP = {"activation_fn": nn.LeakyReLU, "layer_norm": True}
 
 
@@ -40,67 +42,66 @@ class Defaults(NamedTuple):
     """
     The fields are named as the arguments are.
 
-    :param policy_kwargs: For a built-in MLP, as is ``unit``.
-    :param unit: One unit of the network's output, in spreads of the reward. Values spread over 1 to 30 of those.
+    :param aux_learning_rate: ``None`` follows ``learning_rate``.
+    :param unit: One unit of the network's output, in spreads of the reward.
     :param level_pace: The level's step size, as a multiple of alpha.
     """
 
     learning_rate: Rate
-    aux_learning_rate: Rate | None
-    projection_radius: float | None
-    step_rule: str
-    normalize_observations: bool
-    normalize_rewards: bool
-    policy_kwargs: dict[str, Any]
-    unit: float = 10.0
+    aux_learning_rate: Rate | None = None
+    projection_radius: float | None = None
+    step_rule: str = "adagrad"
+    normalize_observations: bool = False
+    normalize_rewards: bool = True
+    policy_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    unit: float = 1.0
     level_pace: float = 0.1
 
 
-# For each rule: the sizes of alpha and beta, and the radius. Without a size, beta is alpha.
-_TUNED_LINEAR = {"TD": (2, None, None), "TDC": (2, 2, None), "GTD2": (2, 6, None), "TDRC": (2, None, None)}
-# On a wide network a large omega is mostly noise, which the Hessian term passes on. A small ball does for TDC what
-# kappa does for TDRC. GTD2 learns only through omega, so it needs room there, and a network with less curvature.
-# Its weights never see the mean TD error, so its level must be quick.
-_TUNED_NETWORK = {
-    "TD": (0.25, None, None),
-    "TDC": (0.25, 0.0025, 0.01),
-    "GTD2": (0.07, 0.07, 3.0),
-    "TDRC": (0.25, None, None),
-}
-_GTD2_MLP: dict[str, Any] = {"policy_kwargs": {}, "unit": 1.0, "level_pace": 4.0}
+def network_kind(policy_class: type, policy_kwargs: dict[str, Any]) -> str:
+    kinds = {LinearPolicy: LINEAR, MlpPolicy: MLP, SpiralPolicy: SPIRAL}
+    if policy_kwargs.get("value_net_class"):
+        return OWN
+    return next((kind for base, kind in kinds.items() if issubclass(policy_class, base)), OWN)
 
 
-def tuned(rule: str, policy_class: type, has_own_network: bool, has_level: bool) -> Defaults:
-    is_linear = issubclass(policy_class, LinearPolicy) and not has_own_network
-    is_mlp = issubclass(policy_class, MlpPolicy) and not has_own_network
-    size, aux_size, radius = (_TUNED_LINEAR if is_linear else _TUNED_NETWORK)[rule]
-    if issubclass(policy_class, SpiralPolicy) and aux_size:
-        aux_size, radius = 10 * size, None
-    return Defaults(
-        learning_rate=Annealed(size),
-        aux_learning_rate=Annealed(aux_size) if aux_size else None,
-        projection_radius=radius,
-        step_rule="adagrad",
+def tuned(rule: str, network: str, has_level: bool) -> Defaults:
+    if network == LINEAR:
         # Standardising takes a constant off linear values, which only a level can put back.
-        normalize_observations=is_mlp or (is_linear and has_level),
-        normalize_rewards=True,
-        policy_kwargs=_NORMALIZED_MLP,
-    )._replace(**_GTD2_MLP if rule == "GTD2" and is_mlp else {})
+        return Defaults(Annealed(10), normalize_observations=has_level, level_pace=0.01)
+    if network == SPIRAL:
+        return Defaults(Annealed(0.25), Annealed(2.5))
+    if rule == "GTD2" or (rule == "TDC" and network == OWN):
+        # These learn through omega, so they need room there, and no LayerNorm, whose curvature is high. Their weights
+        # never see the mean TD error, so their level must be quick.
+        return Defaults(Annealed(0.07), None, 3.0, normalize_observations=network == MLP, level_pace=4.0)
+    # A full correction squares the rate at which errors fade, so on a slowly mixing task it all but stops learning.
+    # LayerNorm keeps TD stable with far less of one.
+    wide = Defaults(Annealed(0.25), Annealed(0.025))
+    if rule == "TDC":  # A large omega is mostly noise, which the Hessian term passes on.
+        wide = wide._replace(aux_learning_rate=Annealed(0.0025), projection_radius=0.01)
+    if network == MLP:
+        wide = wide._replace(normalize_observations=True, policy_kwargs=_NORMALIZED_MLP, unit=MLP_UNIT)
+    return wide
 
 
-def plain(rule: str | None, policy_class: type, has_own_network: bool) -> Defaults:
-    """:param rule: The built-in class that the model derives from, if any."""
-    is_wide = issubclass(policy_class, MlpPolicy)
-    is_mlp = is_wide and not has_own_network
+def plain(rule: str | None, network: str, is_wide: bool, has_level: bool, gamma: float) -> Defaults:
+    """
+    :param rule: The built-in class that the model derives from, if any.
+    :param is_wide: Whether the policy is ``MlpPolicy``, with its own network or the user's.
+    """
     if rule == "TDRC":
-        rate = LinearSchedule(0.05 if is_mlp else 0.5, 0.0, 1.0)
-        return Defaults(rate, None, None, "adagrad", is_mlp, True, _NORMALIZED_MLP)
-    # The paper's rates overshoot on a wide network. Its Hessian term grows with the square of omega, and without a
-    # bound that blows up on values in the hundreds.
-    rates = (1e-3, 5e-3) if is_wide else (0.01, 0.05)
-    return Defaults(*rates, 3.0 if is_mlp else None, "sgd", False, False, {})
-
-
-def mlp_unit(gamma: float) -> float:
-    """Without centring, values are up to a horizon's worth of rewards, and an MLP learns best with outputs near 1."""
-    return 1 / max(1 - gamma, 1 / LONGEST_HORIZON)
+        found = Defaults(LinearSchedule(0.5, 0.0, 1.0))
+        for_mlp = {"learning_rate": LinearSchedule(0.05, 0.0, 1.0), "normalize_observations": True}
+        for_mlp |= {"policy_kwargs": _NORMALIZED_MLP}
+    else:
+        # The paper's rates overshoot on a wide network. Its Hessian term grows with the square of omega, and without
+        # a bound that blows up on values in the hundreds.
+        rates = (1e-3, 5e-3) if is_wide else (0.01, 0.05)
+        found = Defaults(*rates, step_rule="sgd", normalize_rewards=False)
+        for_mlp = {"projection_radius": 3.0}
+    if network != MLP:
+        return found
+    # Without a level, values are up to a horizon's worth of rewards.
+    unit = MLP_UNIT if has_level else 1 / max(1 - gamma, 1 / LONGEST_HORIZON)
+    return found._replace(unit=unit, **for_mlp)  # type: ignore[arg-type]

@@ -4,7 +4,6 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,14 +15,13 @@ from torch import nn
 
 from sb3_tdac.core.checks import MaskCheck, Misfit
 from sb3_tdac.core.errors import DivergenceError, check_choice, check_count, check_flag, check_range, warn
-from sb3_tdac.core.goal import STEP
-from sb3_tdac.core.record import CONTINUED, Steps
-from sb3_tdac.core.spaces import Batch, as_batch, batch_size, channels_first, check_spaces, concatenate, map_batch, take
+from sb3_tdac.core.goal import AUTO, STEP
+from sb3_tdac.core.record import Steps
+from sb3_tdac.core.spaces import Batch, batch_size, concatenate, map_batch, take
 from sb3_tdac.core.state import torch_seed
 from sb3_tdac.core.step_rules import Rate, checked_step, rates_at
 from sb3_tdac.kernels.layout import Unsupported
 from sb3_tdac.kernels.loop import Agent
-from sb3_tdac.logs.columns import action_space_of, check_column, observation_space_of
 from sb3_tdac.logs.transitions import Transitions, from_columns, provenance_of
 from sb3_tdac.policies.policy import BoundPolicy
 from sb3_tdac.policies.state_table import StateTable
@@ -33,24 +31,20 @@ from sb3_tdac.sb3.callbacks import Callbacks
 from sb3_tdac.sb3.compiled_loop import Stretch
 from sb3_tdac.sb3.finite import find_mdp
 from sb3_tdac.tdc import defaults
-from sb3_tdac.tdc.block import Estimand, Recipe, Rows, check_support, restarted, where_rows
+from sb3_tdac.tdc.block import Estimand, Recipe, Rows, check_support, restarted
 from sb3_tdac.tdc.centering import AVERAGE_LEVEL
-from sb3_tdac.tdc.convergence import doubt_of
+from sb3_tdac.tdc.convergence import AVERAGE_REWARD, VALUES
 from sb3_tdac.tdc.defaults import Annealed
-from sb3_tdac.tdc.estimate import Estimate, Values, columns_to_save, estimate
 from sb3_tdac.tdc.kernel import CompiledEngine
 from sb3_tdac.tdc.policies import CnnPolicy, LinearPolicy, MlpPolicy, MultiInputPolicy, SpiralPolicy, ValuePolicy
 from sb3_tdac.tdc.policy_pair import Given, PolicyPair, is_saved_as_target
 from sb3_tdac.tdc.reference import AuxVector, Engine, Rule, Settings, Step, TorchEngine, Vector, new_state
 from sb3_tdac.tdc.snapshot import Snapshot, spare_copy
-from sb3_tdac.tdc.sources import Due, LiveSource, LogSource, as_raw, as_seen, check_has_probabilities, normalizer_of
+from sb3_tdac.tdc.sources import Due, LiveSource, LogSource, View, block_rows, check_has_probabilities
 from sb3_tdac.tdc.table_agent import TableAgent, table_obstacle
+from sb3_tdac.tdc.values import Estimate, Values, checked, columns_to_save
 from tdac_envs import FiniteMDP
 from tdac_envs.compiler.jit import CompileError
-
-BLOCK_ROWS = 4096
-BLOCK_NUMBERS = 2**21  # of encoded observations, which bounds a block of images
-AUTO = "auto"
 
 
 class PolicyEvaluation(Learner):
@@ -73,7 +67,7 @@ class PolicyEvaluation(Learner):
     :param per: ``"step"`` learns the target's reward per step and its differential values, with no discount.
     :param trace_decay: Lambda, by which eligibility traces fade; 0 for none.
     :param center_rewards: Whether the constant part of the values is learnt apart, which makes a high ``gamma`` fast.
-        It is on for the built-in rules, and always off at ``gamma=1``.
+        It is on for the built-in rules. At ``gamma=1`` only the tuned defaults have it.
     :param projection_radius: Radius of the ball round 0 that holds the auxiliary weights; ``None`` for none.
     :param action_values: Whether to learn Q(s, a), which needs no behaviour probabilities.
     :param target_policy: The policy to evaluate; by default the behaviour policy, or else the uniform one.
@@ -115,7 +109,7 @@ class PolicyEvaluation(Learner):
     _log_position = (0, 0)  # the length of the last log read in sequence, and its next row
     _first_step = 0  # from which the tuned step sizes are annealed
     _saved_rows: dict[str, Any] | None = None  # the columns that a file held
-    _verdict: tuple[int, str | None] = (0, None)  # a number of updates, and any doubt that the values had converged
+    _verdict: tuple[int, dict[str, str]] = (0, {})  # a number of updates, and the doubts about convergence then
     _flushing = False
     _is_learning = False
 
@@ -220,7 +214,7 @@ class PolicyEvaluation(Learner):
         if self.env is not None:
             self._set_mdp(find_mdp(self.env))
             if reset_num_timesteps or not isinstance(self._source, LiveSource):
-                self._source = LiveSource(self._network.encoder.size)
+                self._source = LiveSource(self._network)
         self._begin_annealing(reset_num_timesteps)
         stop_after = self._draw_stop(total_timesteps) if random_stop else None
         name = tb_log_name or type(self).__name__
@@ -264,7 +258,7 @@ class PolicyEvaluation(Learner):
         if size != len(transitions):
             position = 0
         generator = None if sampling == "sequential" or self.trace_decay else self._streams["rows"]
-        source = LogSource(transitions, self.observation_space, self._estimand, generator, position, n_updates)
+        source = LogSource(transitions, self._network, self._estimand, generator, position, n_updates)
         self._source = source
         name = tb_log_name or type(self).__name__
         if not self._custom_logger:
@@ -310,13 +304,17 @@ class PolicyEvaluation(Learner):
         :param action_masks: Which actions are allowed, by sb3-contrib's convention: one mask, or one for each row.
         """
         is_batch = self.policy.is_vectorized_observation(map_batch(np.asarray, observation))
-        seen = self._checked("observation", observation, self.observation_space)
+        seen = checked("observation", observation, self.observation_space)
         try:
             masks = None if action_masks is None else MaskCheck(self.action_space)(action_masks, batch_size(seen), True)
         except Misfit as misfit:
             raise ValueError(f"predict got {misfit.fact}, so it cannot choose an action. {misfit.fix}") from None
-        raw, target, rng = as_raw(self, seen), self._estimand.target, self._streams["predict"]
-        actions = target.as_actions(target(raw, masks).mode()) if deterministic else target.act(raw, rng, masks)
+        raw = View.of(self).as_raw(seen)
+        target = self._estimand.target
+        if deterministic:
+            actions = target.as_actions(target(raw, masks).mode())
+        else:
+            actions = target.act(raw, self._streams["predict"], masks)
         return actions if is_batch else actions.squeeze(axis=0), state
 
     def predict_values(self, observations: Batch, actions: np.ndarray | None = None) -> np.ndarray:
@@ -328,16 +326,10 @@ class PolicyEvaluation(Learner):
         :param actions: With ``action_values=True``, gives Q(s, a) in place of V(s).
         """
         values = self._values()
-        observations = self._checked("observations", observations, self.observation_space)
-        self._warn_if_unconverged()
-        if actions is None:
-            return values.of_states(observations)
-        if not self.action_values:
-            raise ValueError("This model learns state values, so it takes no actions. Use action_values=True.")
-        actions = self._checked("actions", actions, self.action_space)
-        if len(actions) != batch_size(observations):
-            raise ValueError(f"There are {batch_size(observations)} observations but {len(actions)} actions.")
-        return values.of_actions(observations, actions)
+        observations = checked("observations", observations, self.observation_space)
+        found = values.of_states(observations) if actions is None else values.of_actions(observations, actions)
+        self._warn_if_unconverged(VALUES)
+        return found
 
     def estimate(self, start_observations: Batch) -> Estimate:
         """The target's mean discounted value from these starts, with no time limit, and how far to trust it."""
@@ -347,50 +339,35 @@ class PolicyEvaluation(Learner):
                 "an interval."
             )
         values = self._values()
-        starts = as_raw(self, self._checked("start_observations", start_observations, self.observation_space))
-        rows, space = self._rows(), self.observation_space
-        return estimate(rows, self._estimand, space, starts, lambda raw: values.of_states(as_seen(self, raw)))
+        return values.estimate(self._rows(), checked("start_observations", start_observations, self.observation_space))
 
     @property
     def average_reward(self) -> float:
         """Under ``per="step"``, the target's reward per step. It warns if that has not converged."""
         if self.per != STEP:
             raise AttributeError("This model learns discounted values, and no reward per step. Use per='step'.")
-        self._warn_if_unconverged()
+        self._warn_if_unconverged(AVERAGE_REWARD)
         return self._average_level
 
     @property
     def _average_level(self) -> float:
         return self._state.get_buffer("means")[AVERAGE_LEVEL].item()
 
-    def _warn_if_unconverged(self) -> None:
+    def _warn_if_unconverged(self, quantity: str) -> None:
         """A callback that reads the values knows that the run is not over."""
         self._flush()
-        if not self._is_learning and (doubt := self._doubt()):
+        if not self._is_learning and (doubt := self._doubts().get(quantity)):
             warn(doubt, "not_converged")
 
-    def _doubt(self) -> str | None:
-        """Why not to trust the values yet, if there is a reason."""
-        policy = self.policy
-        if self._source is not None and self._verdict[0] != self._n_updates:
+    def _doubts(self) -> dict[str, str]:
+        self._flush()
+        if self._source and self._verdict[0] != self._n_updates and (sample := self._source.sample()):
             with suppress(ValueError), np.errstate(all="ignore"):  # `learn` reports what it cannot learn from.
-                self._verdict = self._n_updates, self._judge(policy, *self._source.sample(2 * self._block_rows))
+                self._verdict = self._n_updates, self._values().doubts(*sample, self._average_level, self._n_updates)
         return self._verdict[1]
 
-    def _judge(self, policy: ValuePolicy, steps: Steps, logged: np.ndarray | None) -> str | None:
-        estimand = self._estimand._replace(trace_decay=0.0)
-        seen = as_seen(self, steps.observations), as_seen(self, steps.next_observations)
-        rows = Rows(steps, *seen, None if estimand.behavior else logged)
-        block = Recipe(policy, estimand, np.random.default_rng(0)).block(rows)
-        values = policy.values_of(*block[:3]), policy.values_of(*block[3:6])
-        return doubt_of(block, *values, self._average_level if estimand.per_step else None, self._n_updates)
-
-    @staticmethod
-    def _checked(name: str, values: Batch, space: Any) -> Batch:
-        return check_column(name, as_batch(values, space, name), space)
-
     def _values(self) -> Values:
-        return Values(self.policy, self._estimand.target, partial(as_raw, self), self._block_rows)
+        return Values(self.policy, self._estimand, View.of(self))
 
     def _rows(self) -> Transitions | None:
         """Those that the model has learnt from, if it has them."""
@@ -426,15 +403,9 @@ class PolicyEvaluation(Learner):
         check_has_probabilities(log, self.action_values, self.behavior_policy is not None, self.trace_decay)
         mdp = provenance_of(log).mdp or find_mdp(self.env)
         if self._policy is None:
-            # The log's own spaces, else those that the policies imply, else what the data show.
-            observed, acted = self._pair.known_spaces(
-                isinstance(log.observations, np.ndarray) and log.observations.ndim == 1
-            )
-            observation_space = log.observation_space or observed or observation_space_of(log.observations)
-            action_space = log.action_space or acted or action_space_of(log.actions)
-            check_spaces(observation_space, action_space)
-            self.observation_space, self.action_space = channels_first(observation_space), action_space
-            self.n_envs, self._mdp_states = 1, (mdp.features, mdp.terminal) if mdp else None
+            self.observation_space, self.action_space = self._pair.spaces_of(log)
+            self.n_envs = 1
+            self._mdp_states = (mdp.features, mdp.terminal) if mdp else None
             self._setup_model()
         self._set_mdp(mdp)
 
@@ -482,10 +453,10 @@ class PolicyEvaluation(Learner):
     @property
     def _defaults(self) -> defaults.Defaults:
         rule = self._built_in[1]
-        has_own_network = bool(self.policy_kwargs.get("value_net_class"))
+        network = defaults.network_kind(self.policy_class, self.policy_kwargs)
         if rule and self._is_tuned:
-            return defaults.tuned(rule, self.policy_class, has_own_network, self._has_level)
-        return defaults.plain(rule, self.policy_class, has_own_network)
+            return defaults.tuned(rule, network, self._has_level)
+        return defaults.plain(rule, network, issubclass(self.policy_class, MlpPolicy), self._has_level, self.gamma)
 
     @property
     def _rule_name(self) -> str | None:
@@ -511,10 +482,7 @@ class PolicyEvaluation(Learner):
             raise ValueError(f"per is {self.per!r}, which is unknown here. Use 'step', or None for discounted values.")
         if self._policy is None:
             self._choose_centering()
-        if self.center_rewards and self.gamma == 1 and self.per != STEP:
-            raise ValueError(
-                "This model centres its rewards, which needs a discount, so gamma cannot become 1. Build a new model."
-            )
+        check_range("gamma", self.gamma, 0, 1)
         chosen = self._defaults
         for name in self._rate_names:
             if getattr(self, name) is None:
@@ -530,30 +498,23 @@ class PolicyEvaluation(Learner):
         if self.center_rewards == AUTO:
             vars(self)["center_rewards"] = self._rule_name is not None
         check_flag("center_rewards", self.center_rewards)
-        if self.gamma == 1 and not self._n_updates:
+        if self.gamma == 1 and not (self._n_updates or self._is_tuned):
             vars(self)["center_rewards"] = False
-
-    def _reward_unit(self, is_mlp: bool) -> float:
-        """One unit of the network's output, as a multiple of the rewards' size; 0 leaves rewards alone."""
-        if not check_flag("normalize_rewards", self.normalize_rewards):
-            return 0.0
-        if not is_mlp:
-            return 1.0
-        return self._defaults.unit if self._is_tuned or self._has_level else defaults.mlp_unit(self.gamma)
 
     def _setup_model(self) -> None:
         self._check_arguments()
-        is_mlp = issubclass(self.policy_class, MlpPolicy) and not self.policy_kwargs.get("value_net_class")
-        if is_mlp:
-            self.policy_kwargs = self._defaults.policy_kwargs | self.policy_kwargs
-        observations = is_mlp if self.normalize_observations is None else self.normalize_observations
+        chosen = self._defaults
+        self.policy_kwargs = chosen.policy_kwargs | self.policy_kwargs
+        normalize_observations = self.normalize_observations
+        if normalize_observations is None:
+            normalize_observations = defaults.network_kind(self.policy_class, self.policy_kwargs) == defaults.MLP
         self._policy = policy = self._build_policy(
             action_values=check_flag("action_values", self.action_values),
             has_level=self.center_rewards and self.per != STEP,
-            normalize_observations=check_flag("normalize_observations", observations),
-            reward_unit=self._reward_unit(is_mlp),
+            normalize_observations=check_flag("normalize_observations", normalize_observations),
+            reward_unit=chosen.unit if check_flag("normalize_rewards", self.normalize_rewards) else 0.0,
         )
-        self._level_pace = self._defaults.level_pace
+        self._level_pace = chosen.level_pace
         with torch_seed(self._weight_seed + 1):
             aux = self._build_aux(policy)
         self._state = new_state(policy.network, aux)
@@ -621,7 +582,7 @@ class PolicyEvaluation(Learner):
         return [*super()._excluded_save_params(), "_policy", "_pair", "_known_estimand", "_source", *data]
 
     def _data_to_save(self) -> dict[str, Any]:
-        self._doubt()  # A loaded model has no rows to judge by.
+        self._doubts()  # A loaded model has no rows to judge by.
         rows = self._rows()
         data = super()._data_to_save() | self._pair.saved() | {"_rule_owner": self._rule_owner()}
         data["rows"] = rows and columns_to_save(rows, self.action_space)
@@ -665,10 +626,6 @@ class PolicyEvaluation(Learner):
             self._source.forget()
 
     @property
-    def _block_rows(self) -> int:
-        return max(min(BLOCK_ROWS, BLOCK_NUMBERS // self._network.encoder.size), 1)
-
-    @property
     def _actor(self) -> BoundPolicy:
         estimand = self._estimand
         return estimand.behavior or estimand.target
@@ -702,28 +659,18 @@ class PolicyEvaluation(Learner):
     def _choose_loop(self, callbacks: Callbacks) -> None:
         super()._choose_loop(callbacks)
         is_watched = callbacks.next_due() == 0
-        self._most_waiting = 1 if is_watched else self._block_rows
+        self._most_waiting = 1 if is_watched else block_rows(self._network)
 
     def _act(self, observations: Batch, masks: np.ndarray | None) -> np.ndarray:
-        wrapper = normalizer_of(self)
-        raw = wrapper.get_original_obs() if wrapper else observations
-        self._acting = wrapper, raw
-        return self._actor.act(raw, self._streams["acting"], masks)
+        self._acting = View.of(self).present(observations)
+        return self._actor.act(self._acting, self._streams["acting"], masks)
 
     def _observe(self, steps: Steps, new_obs: Batch) -> None:
-        wrapper, raw = self._acting
         if self.per == STEP:
             steps = restarted(steps, new_obs)
-        seen = steps.observations, steps.next_observations
-        if wrapper:
-            following, dones = wrapper.get_original_obs(), steps.endings != CONTINUED
-            if dones.any():
-                last = wrapper.unnormalize_obs(steps.next_observations)
-                following = where_rows(dones, last, following)
-            steps = steps._replace(observations=raw, next_observations=following)
         if self._vec_normalize_env is not None:
             steps = steps._replace(rewards=self._raw_rewards(steps.rewards))
-        self._add(Rows(steps, *seen))
+        self._add(View.of(self).live_rows(steps, self._acting))
 
     def _add(self, rows: Rows) -> None:
         assert isinstance(self._source, LiveSource)
@@ -735,7 +682,7 @@ class PolicyEvaluation(Learner):
         return super()._agent_obstacle() or table_obstacle(self._network.encoder, self._estimand.target, self._actor)
 
     def _longest_stretch(self) -> int:
-        return max(self._block_rows // self.n_envs, 1)
+        return max(block_rows(self._network) // self.n_envs, 1)
 
     def _agent(self) -> Agent:
         agent, shape = self._table_agent, (self._longest_stretch(), self.n_envs)
@@ -785,10 +732,9 @@ class PolicyEvaluation(Learner):
             source.discard()
 
     def _apply_log(self, source: LogSource, recipe: Recipe) -> None:
-        reading = self._block_rows, self.num_timesteps, partial(as_seen, self), self._rule_name is None
         try:
             while source.n_waiting:
-                self._apply(source.take(recipe, *reading))
+                self._apply(source.take(recipe, View.of(self), self.num_timesteps, self._rule_name is None))
         finally:
             self.num_timesteps -= source.n_waiting
             if source.generator is None:

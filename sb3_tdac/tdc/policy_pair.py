@@ -6,6 +6,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_tdac.core.spaces import channels_first, check_spaces
+from sb3_tdac.logs.columns import action_space_of, observation_space_of
+from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.policies.policy import TABLES, BoundPolicy, FixedPolicy, as_fixed, own_spaces
 from sb3_tdac.sb3.migrations import FunctionOfBatch
 
@@ -65,8 +68,16 @@ class PolicyPair(NamedTuple):
             return bound, None
         return bound, bound if target in (None, behavior) else BoundPolicy(behavior, *context)
 
-    def known_spaces(self, has_numbered_states: bool) -> tuple[spaces.Space | None, spaces.Space | None]:
-        """The observation and action spaces that a trained model or a table implies."""
+    def spaces_of(self, log: Transitions) -> tuple[spaces.Space, spaces.Space]:
+        """The log's own observation and action spaces, else those that the policies imply, else what the data show."""
+        observed, acted = self._implied_spaces(isinstance(log.observations, np.ndarray) and log.observations.ndim == 1)
+        observation_space = log.observation_space or observed or observation_space_of(log.observations)
+        action_space = log.action_space or acted or action_space_of(log.actions)
+        check_spaces(observation_space, action_space)
+        return channels_first(observation_space), action_space
+
+    def _implied_spaces(self, has_numbered_states: bool) -> tuple[spaces.Space | None, spaces.Space | None]:
+        """By a trained model or a table."""
         sources = [given.fixed._source for given in self if given.fixed]
         tables = [source for source in sources if isinstance(source, np.ndarray) and source.ndim == 2]
         if tables and has_numbered_states:

@@ -1,43 +1,67 @@
 """The rows that wait for an update. They never depend on what has been learnt, so they can be prepared in blocks."""
 
 from collections import deque
-from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_tdac.core.errors import warn
 from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, Steps
 from sb3_tdac.core.spaces import Batch, as_batch, concatenate, take
 from sb3_tdac.logs.columns import check_column
 from sb3_tdac.logs.history import actions_in, arrange
 from sb3_tdac.logs.transitions import Transitions
-from sb3_tdac.tdc.block import Block, Estimand, Recipe, Rows, restarted, warn_of_mean_ratio
+from sb3_tdac.tdc.block import Block, Estimand, Recipe, Rows, restarted, where_rows
+from sb3_tdac.tdc.policies import ValuePolicy
 
-# `estimate` looks at no more than this many rows of a live run, nor at more than this many numbers.
-LIVE_EVIDENCE_ROWS = 20_000
-EVIDENCE_NUMBERS = 2**24
+BLOCK_ROWS = 4096
+BLOCK_NUMBERS = 2**21  # of encoded observations, which bounds a block of images
+BLOCKS_OF_EVIDENCE = 5  # by which convergence is judged, and which a live run keeps for an interval
 LOOK_AHEAD = 512  # rows of a log
+LEAST_RATIOS = 200
 
 
-def normalizer_of(model: BaseAlgorithm) -> VecNormalize | None:
-    """``VecNormalize``, unless a wrapper outside it reshapes the observations, which then count as raw."""
-    wrapper = model.get_vec_normalize_env()
-    return wrapper if wrapper and wrapper.norm_obs and wrapper.observation_space == model.observation_space else None
+def block_rows(policy: ValuePolicy) -> int:
+    """The most rows to work on at once."""
+    return max(min(BLOCK_ROWS, BLOCK_NUMBERS // policy.encoder.size), 1)
 
 
-def as_raw(model: BaseAlgorithm, seen: Batch) -> Batch:
-    """The value network sees what the environment returns, but fixed policies take raw observations."""
-    wrapper = normalizer_of(model)
-    return wrapper.unnormalize_obs(seen) if wrapper else seen
+class View(NamedTuple):
+    """The value network sees what ``VecNormalize`` returns, but fixed policies take raw observations."""
 
+    wrapper: VecNormalize | None
 
-def as_seen(model: BaseAlgorithm, raw: Batch) -> Batch:
-    wrapper = normalizer_of(model)
-    return wrapper.normalize_obs(raw) if wrapper else raw
+    @classmethod
+    def of(cls, model: BaseAlgorithm) -> Self:
+        """If a wrapper outside ``VecNormalize`` reshapes the observations, they count as raw."""
+        wrapper = model.get_vec_normalize_env()
+        applies = wrapper and wrapper.norm_obs and wrapper.observation_space == model.observation_space
+        return cls(wrapper if applies else None)
+
+    def as_raw(self, seen: Batch) -> Batch:
+        return self.wrapper.unnormalize_obs(seen) if self.wrapper else seen
+
+    def as_seen(self, raw: Batch) -> Batch:
+        return self.wrapper.normalize_obs(raw) if self.wrapper else raw
+
+    def present(self, seen: Batch) -> Batch:
+        """The environment's present raw observations, which clipping has not touched."""
+        return self.wrapper.get_original_obs() if self.wrapper else seen
+
+    def rows(self, raw: Steps, logged: np.ndarray | None = None) -> Rows:
+        return Rows(raw, self.as_seen(raw.observations), self.as_seen(raw.next_observations), logged)
+
+    def live_rows(self, seen: Steps, before: Batch) -> Rows:
+        """The step that the environment has just taken, from the raw observations ``before``."""
+        raw = seen
+        if self.wrapper:
+            last = self.as_raw(seen.next_observations)
+            following = where_rows(seen.endings != CONTINUED, last, self.wrapper.get_original_obs())
+            raw = seen._replace(observations=before, next_observations=following)
+        return Rows(raw, seen.observations, seen.next_observations)
 
 
 class Due(NamedTuple):
@@ -57,8 +81,9 @@ class Due(NamedTuple):
 class LiveSource:
     """Keeps an environment's steps until they are learnt from, and the latest of them for longer."""
 
-    def __init__(self, observation_size: int) -> None:
-        self.n_waiting, self._most_recent = 0, max(min(LIVE_EVIDENCE_ROWS, EVIDENCE_NUMBERS // observation_size), 1)
+    def __init__(self, policy: ValuePolicy) -> None:
+        self.n_waiting = 0
+        self._most_recent = BLOCKS_OF_EVIDENCE * block_rows(policy)
         self._waiting: list[Rows] = []
         self._recent: deque[Steps] = deque()
         self._n_recent = self._first_step = 0
@@ -87,18 +112,19 @@ class LiveSource:
     def discard(self) -> None:
         self._waiting, self.n_waiting = [], 0
 
-    def sample(self, n_rows: int) -> tuple[Steps, None]:
+    def sample(self) -> tuple[Steps, None] | None:
         """The latest rows, which need no logged probabilities."""
+        if not self._recent:
+            return None
         parts = [part._replace(infos=None) for part in self._recent]
         parts = [part for part in parts if (part.masks is None) == (parts[-1].masks is None)]
-        return Steps.join(parts).take(slice(-n_rows, None)), None
+        return Steps.join(parts).take(slice(-self._most_recent, None)), None
 
     def evidence(self) -> Transitions | None:
         """The latest rows, one environment's after another's."""
-        if not self._recent:
+        if (sample := self.sample()) is None:
             return None
-        steps = self.sample(self._most_recent)[0]
-        steps = steps.take(np.argsort(steps.streams, kind="stable"))
+        steps = sample[0].take(np.argsort(sample[0].streams, kind="stable"))
         starts = steps.starts | (np.diff(steps.streams, prepend=-1) != 0)
         names = "observations", "actions", "rewards", "next_observations", "terminations", "truncations"
         log = Transitions(**{name: getattr(steps, name) for name in names}, episode_starts=starts)
@@ -134,7 +160,7 @@ class LogSource:
     def __init__(
         self,
         log: Transitions,
-        observation_space: spaces.Space,
+        policy: ValuePolicy,
         estimand: Estimand,
         generator: np.random.Generator | None,
         position: int,
@@ -144,11 +170,12 @@ class LogSource:
         self.generator = generator
         self.position = position
         self.n_waiting = 0
-        self._space = observation_space
+        self._space = policy.observation_space
+        self._most = block_rows(policy)
         self._n_left = n_updates
         self._ratio_sums = np.zeros(3)
         self._observations = [
-            check_column(name, getattr(log, name), observation_space, finite=False)
+            check_column(name, getattr(log, name), self._space, finite=False)
             for name in ("observations", "next_observations")
         ]
         self._actions = actions_in(log, estimand.target.space)
@@ -163,18 +190,22 @@ class LogSource:
         self._key: tuple = ()
         self._used = self._prepared = 0
 
-    def take(self, recipe: Recipe, most: int, now: int, as_seen: Callable[[Batch], Batch], in_episodes: bool) -> Due:
+    def take(self, recipe: Recipe, view: View, now: int, in_episodes: bool) -> Due:
         """
         :param now: The number of updates so far, with those that wait.
         :param in_episodes: Whether anyone will read the rows' streams and starts, which take time to find.
         """
         key = recipe.estimand, in_episodes
         if self._used == self._prepared or key != self._key:
-            self._prepare(recipe, min(most, max(self.n_waiting, min(LOOK_AHEAD, self._n_left))), as_seen, in_episodes)
+            wanted = max(self.n_waiting, min(LOOK_AHEAD, self._n_left))
+            self._prepare(recipe, view, min(wanted, self._most), in_episodes)
             self._key = key
-        first, n_rows = self._used, min(self.n_waiting, self._prepared - self._used)
-        clock = np.arange(now - self.n_waiting, now - self.n_waiting + n_rows)
-        self._used, self.n_waiting, self._n_left = first + n_rows, self.n_waiting - n_rows, self._n_left - n_rows
+        first = self._used
+        n_rows = min(self.n_waiting, self._prepared - first)
+        clock = now - self.n_waiting + np.arange(n_rows)
+        self._used += n_rows
+        self.n_waiting -= n_rows
+        self._n_left -= n_rows
         recipe.draw(n_rows)
         if self.generator is None:
             self.position = (self.position + n_rows) % self._size
@@ -185,31 +216,44 @@ class LogSource:
     def discard(self) -> None:
         self.n_waiting = 0
 
-    def sample(self, n_rows: int) -> tuple[Steps, np.ndarray | None]:
+    def sample(self) -> tuple[Steps, np.ndarray | None]:
         """Rows from all over the log, with any logged probabilities."""
-        indices = np.random.default_rng(0).choice(len(self.log), min(n_rows, len(self.log)), replace=False)
-        logged = self.log.behavior_log_probs
-        return self._read(indices), None if logged is None else logged[indices]
+        n_rows = min(BLOCKS_OF_EVIDENCE * self._most, len(self.log))
+        indices = np.random.default_rng(0).choice(len(self.log), n_rows, replace=False)
+        return self._read(indices), self._logged(indices)
 
     def evidence(self) -> Transitions:
         return self.log
 
     def review_ratios(self) -> None:
+        """They have mean 1 if the logger's probabilities are right, and it takes every action that the target does."""
         count, total, total_sq = self._ratio_sums.tolist()
-        warn_of_mean_ratio(count, total, total_sq, len(self.log))
+        if min(count, len(self.log)) < LEAST_RATIOS:
+            return
+        mean = total / count
+        error = (max(total_sq / count - mean * mean, 0) * (1 / count + 1 / len(self.log))) ** 0.5
+        if abs(mean - 1) > 0.05 + 4 * error:
+            warn(
+                f"The importance ratios have mean {mean:.3g} and not 1, so the values are biased. Either the target "
+                "takes actions that the log lacks, such as masked ones, or the behaviour's probabilities are wrong. "
+                "Keep the target to the actions that the logger could take, and check behavior_log_probs or "
+                "behavior_policy.",
+                "coverage",
+            )
 
-    def _prepare(self, recipe: Recipe, n_rows: int, as_seen: Callable[[Batch], Batch], in_episodes: bool) -> None:
+    def _logged(self, indices: np.ndarray) -> np.ndarray | None:
+        logged = self.log.behavior_log_probs
+        return None if logged is None else logged[indices]
+
+    def _prepare(self, recipe: Recipe, view: View, n_rows: int, in_episodes: bool) -> None:
         estimand = recipe.estimand
-        has_behavior = estimand.behavior is not None
-        check_has_probabilities(self.log, recipe.policy.action_values, has_behavior, estimand.trace_decay)
+        check_has_probabilities(self.log, recipe.policy.action_values, bool(estimand.behavior), estimand.trace_decay)
         if estimand.trace_decay and self._episodes is None:
             raise ValueError("This call does not read whole episodes, so traces cannot begin. Call learn_from again.")
         sources = [generator.bit_generator for generator in (self.generator, recipe.generator) if generator]
         states = [source.state for source in sources]
         indices, steps = self._next_rows(n_rows, in_episodes)
-        logged = None if has_behavior else self.log.behavior_log_probs
-        seen = as_seen(steps.observations), as_seen(steps.next_observations)
-        self._block = recipe.block(Rows(steps, *seen, None if logged is None else logged[indices]))
+        self._block = recipe.block(view.rows(steps, self._logged(indices)))
         for source, state in zip(sources, states, strict=True):
             source.state = state
         self._steps = steps
