@@ -20,7 +20,7 @@ from tdac_envs.compiler.jit import helper
 # The start of `params`. The first six are switches, and a name that ends in _AT is a place.
 ONLY_MEMBER, DRIVER, STOPPING, QUIET_REWARD, PENALTY, BOLD_ABOVE = range(6)
 N_MEMBERS, N_EQUATIONS, N_CLONES, EQUATIONS_AT, WIDTH, N_INFOS, MEANS_AT, FRAMES_AT = range(6, 14)
-SHOWN_AT, STARTS_AT, N_STARTS, MASKS_AT, N_FLAGS, ANGLES_AT, N_ANGLES, HEADER = range(14, 22)
+SHOWN_AT, STARTS_AT, N_STARTS, MASKS_AT, N_FLAGS, ANGLES_AT, N_ANGLES, REGION_AT, N_CENTRES, HEADER = range(14, 24)
 GIVEN, LOGGED, STEADY = range(3)  # drivers: the given action, the logged policy, and that policy without its noise
 # An equation's record. It runs if the slot WHEN holds WHEN_VALUE, and adds its draw to the slot BASE.
 SLOT, KIND, WHEN, WHEN_VALUE, BASE, CENTRE, SCALE, LOW, HIGH, SEEN_LOW, SEEN_HIGH, MARGIN, EVIDENCE = range(13)
@@ -37,7 +37,7 @@ SWING_RATE = 1 / 32  # of one more, which is that of the size of each reading's 
 # A step's novelty is 1 at the edge of what the log supports.
 ENOUGH_ROWS = 5.0  # that speak for an action
 AGREEMENT = 0.5  # of an equation's scale, by which two members may differ
-UNSUPPORTED, MOST_NOVELTY = 1.5, 5.0
+UNSUPPORTED, FAR = 1.5, 5.0
 BOLD_SHARE = 0.1  # of the penalty for new readings, in a step whose reward is over BOLD_ABOVE
 
 
@@ -202,8 +202,31 @@ def _move_on(state: ndarray, params: ndarray) -> None:
 
 
 @helper
+def _distance(state: ndarray, params: ndarray) -> float:
+    """Of the whole action from the nearest of some logged ones, after a matrix has mapped it. Any below 1 will do."""
+    size = int(params[N_CLONES])
+    action = int(params[FRAMES_AT] + 2 * params[WIDTH]) - size
+    at = int(params[REGION_AT])
+    for j in range(size):
+        state[j] = 0.0
+        for i in range(size):
+            state[j] += state[action + i] * params[at + i * size + j]
+    nearest = math.inf
+    for centre in range(size, size + int(params[N_CENTRES])):
+        square = 0.0
+        for j in range(size):
+            gap = state[j] - params[at + centre * size + j]
+            square += gap * gap
+        nearest = min(nearest, square)
+        if nearest < 1:
+            break
+    return math.sqrt(nearest)
+
+
+@helper
 def _excess(novelty: float) -> float:
-    excess = min(max(novelty, 1.0), MOST_NOVELTY) - 1
+    """Far out it grows slowly, but still shows a learner the way back."""
+    excess = max(novelty - 1, 0.0) if novelty < FAR else FAR - 1 + math.log(novelty / FAR)
     return excess * excess
 
 
@@ -229,6 +252,8 @@ def advance(state: ndarray, action: ndarray, params: ndarray, rng: np.random.Gen
         elif state[int(params[record + WHEN])] == params[record + WHEN_VALUE]:
             of_readings = max(of_readings, _draw(state, params, record, quantile, draw))
     novelty = max(novelty, math.sqrt(ENOUGH_ROWS * thinness))
+    if params[N_CENTRES] > 0:
+        novelty = max(novelty, _distance(state, params))
     ours = INFOS + int(params[N_INFOS])
     state[ours] = 1.0 if max(novelty, of_readings) > UNSUPPORTED else 0.0
     state[ours + 1] = thinness

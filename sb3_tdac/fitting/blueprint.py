@@ -8,9 +8,11 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 from numpy.typing import ArrayLike
 
-from sb3_tdac.fitting.dataset import Dataset, some
+from sb3_tdac.evaluation.intervals.sample import some
+from sb3_tdac.fitting.dataset import Dataset
 from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.fitting.equations import Equation
+from sb3_tdac.logs.support import ActionRegion
 from tdac_envs import CompiledEnv, fitted
 
 UNSUPPORTED, THINNESS = "unsupported", "1 / rows like it"  # our numbers in `info`
@@ -85,6 +87,10 @@ def _pack(dynamics: Dynamics, state_size: int) -> np.ndarray:
         fitted.ANGLES_AT: add(angles),
         fitted.N_ANGLES: len(angles),
     }
+    if 1 < len(dynamics.clones) <= fitted.MOST_INPUTS:
+        region = ActionRegion(data.now[dynamics.ranging_rows, data.n_seen :], dynamics.rng)
+        entries[fitted.REGION_AT] = add(np.vstack([region.matrix, region.centres]))
+        entries[fitted.N_CENTRES] = len(region.centres)
     header[list(entries)] = list(entries.values())
     return np.concatenate(tables)
 
@@ -117,6 +123,8 @@ def _record(dynamics: Dynamics, equation: Equation, add: Callable[[ArrayLike], i
     evidence = len(equation.rows)
     if equation.kind != fitted.CHANCE:
         evidence = equation.residuals @ equation.residuals + 1e-6 * span**2
+    if equation.is_tied:  # The region of the logged actions holds a policy to the tie.
+        evidence = 1e300
     inputs = np.array([(one.slot, one.label, 0, fitted.ZERO, 0, 0) for one in equation.inputs], float).reshape(-1, 6)
     for row, one in zip(inputs, equation.inputs, strict=True):
         if one.times:
@@ -139,9 +147,9 @@ def _record(dynamics: Dynamics, equation: Equation, add: Callable[[ArrayLike], i
         fitted.EVIDENCE: evidence,
         fitted.N_INPUTS: len(inputs),
         fitted.N_NONLINEAR: equation.curves[0].n_nonlinear,
-        fitted.N_UNITS: len(equation.curves[0].units),
+        fitted.N_UNITS: equation.curves[0].n_units,
         fitted.INPUTS_AT: add(np.hstack([inputs, equation.scaling.T])),
-        fitted.WEIGHTS_AT: add([curve.vector for curve in equation.curves]),
+        fitted.WEIGHTS_AT: add([curve.weights for curve in equation.curves]),
         fitted.NODES_AT: add(np.hstack([tested, tree.nodes[:, 1:]])),
         fitted.N_LEAVES: tree.n_leaves,
         fitted.POOLS_AT: add(pools),

@@ -10,11 +10,12 @@ import scipy
 
 from sb3_tdac.core.errors import Doubt
 from sb3_tdac.core.spaces import ActionRows
+from sb3_tdac.evaluation.intervals.sample import some
 from sb3_tdac.fitting.blueprint import Blueprint
-from sb3_tdac.fitting.dataset import Dataset, Regressor, Variable, some
+from sb3_tdac.fitting.dataset import Dataset, Regressor, Variable
 from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.fitting.equations import Equation
-from tdac_envs import CompiledEnv, fitted
+from tdac_envs import fitted
 from tdac_envs.fitted import AMOUNT, CHANCE, LABEL, MEAN, WHOLE
 from tdac_envs.stdlib import ignoring_warnings
 
@@ -27,7 +28,7 @@ WINDOWS, SLOW = ((0, 1), (0, 8)), (8, 64)  # between so many rows back a trace i
 LEAST_TRACE, LEAST_SLOW, SURE = 0.1, 0.15, 3.5  # correlations, and their number of standard errors
 MOST_NUMBERS = 6_000_000
 N_STARTS, N_DRAWS, HORIZON = 120, 4, 20
-LONG_HORIZON = 100  # for a log in open loop, where the logged actions tell nothing of the noise
+LONG_HORIZON = 100  # about the steps that a search runs for
 N_SHOWN, MOST_PANELS = 4, 12
 # A column is predicted badly if its error is over this share of its own spread, and so many times the noise.
 TOLERATED, TIMES_NOISE = 0.35, 2.0
@@ -77,7 +78,7 @@ def doubts(dynamics: Dynamics) -> Iterator[Doubt]:
 
 
 def _about_actions(dynamics: Dynamics) -> Iterator[Doubt]:
-    free = [one for one in dynamics.clones if one.variable.low < one.variable.high]
+    free = [one for one in dynamics.clones if one.variable.low < one.variable.high and not one.is_tied]
     for clone in free or dynamics.clones[:1]:
         name = clone.variable.name
         if not is_explored(clone):
@@ -172,7 +173,7 @@ def _controllers_inputs(dynamics: Dynamics, clone: Equation) -> np.ndarray:
     present = dynamics.present_clone(clone)
     parts = [data.read(clone.present, rows), data.ages[rows, None]]
     if present.scale:
-        parts.append(present.curves[0].activations(present.scaled_inputs(data, rows)))
+        parts.append(present.curves[0].activations(present.scaled_inputs(data, rows)).T)
     if Regressor(MEAN) not in present.tree.inputs:
         parts.append(present.leaves[:, None] == np.argsort(-np.bincount(present.leaves))[:64])
     places = [at for at in range(1, data.n_seen) if not data.variables[at].n_labels]
@@ -190,6 +191,7 @@ class Accuracy(NamedTuple):
     :param errors: ``[step, column]``, of the draws' mean, as a share of the column's standard deviation. For labels
         it is the root of the Brier score, as a share of that of guessing.
     :param noises: The same, if the simulator were the truth.
+    :param n_judged: The steps in which an error speaks against the fit. A controller would have undone later ones.
     """
 
     names: list[str]
@@ -198,11 +200,11 @@ class Accuracy(NamedTuple):
     errors: np.ndarray
     noises: np.ndarray
     n_rows: int
+    n_judged: int
 
     @classmethod
-    def of(cls, dynamics: Dynamics, blueprint: Blueprint, held: np.ndarray, has_reward: bool = True) -> Self:
+    def of(cls, dynamics: Dynamics, held: np.ndarray, horizon: int = 0, has_reward: bool = True) -> Self:
         data = dynamics.data
-        held = held[dynamics.data.usable[held]]
         moving = [at for at in range(1, data.n_seen) if np.ptp(data.now[:, at]) > 0 and not data.ended.all()]
         shown = {data.slot(at, -1): data.variables[at] for at in moving}
         if has_reward:
@@ -210,9 +212,9 @@ class Accuracy(NamedTuple):
         are_labels = [not one.is_ordered for one in shown.values()]
         truth = data.read(list(map(Regressor, shown)), np.arange(len(data)))
         truth[data.ended, : len(moving)] = np.nan  # A table does not know what followed.
-        stretches = _stretches(dynamics, held)
+        stretches = stretches_from(dynamics, held, horizon)
         real = np.where(stretches[..., None] >= 0, truth[stretches], np.nan)
-        simulated = _simulate(dynamics, blueprint, stretches, list(shown))
+        simulated = simulate(dynamics, stretches, list(shown))
 
         is_counted = np.isin(stretches, held)[..., None]
         counted = np.where(is_counted, real, np.nan)
@@ -227,10 +229,11 @@ class Accuracy(NamedTuple):
         noises = distance(simulated + 0 * counted, np.roll(simulated, 1, axis=0)) / 2
         errors = np.maximum(distance(simulated, counted) - noises, 0)
         names = [one.name for one in shown.values()]
-        return cls(names, real, simulated, np.sqrt(errors / spreads), np.sqrt(noises / spreads), len(held))
+        errors, noises = np.sqrt([errors, noises] / spreads)
+        return cls(names, real, simulated, errors, noises, len(held), _judged_steps(dynamics))
 
     def doubts(self) -> Iterator[Doubt]:
-        errors, noises = (np.sqrt(np.nanmean(np.square(table), axis=0)) for table in (self.errors, self.noises))
+        errors, noises = np.sqrt(np.nanmean(np.square([self.errors, self.noises])[:, : self.n_judged], axis=1))
         if (bad := np.flatnonzero(errors > np.maximum(TOLERATED, TIMES_NOISE * noises))).size:
             worst = bad[errors[bad].argmax()]
             yield Doubt(
@@ -277,27 +280,25 @@ class Accuracy(NamedTuple):
         return figure
 
 
-def _stretches(dynamics: Dynamics, held: np.ndarray) -> np.ndarray:
-    """
-    ``[start, step]``: runs from held-out rows, with -1 after their end. Most reach the last step. In open loop they
-    are long, and so go on through the other rows.
-    """
-    data = dynamics.data
-    goes_on = data.continues.copy()
-    if not dynamics.is_open_loop:
-        goes_on &= np.isin(np.arange(len(data)) + 1, held)
-    ends = np.flatnonzero(~goes_on)
-    held = held[data.knows_past(held, dynamics.depth, 0.5)]
-    lengths = ends[ends.searchsorted(held)] + 1 - held
-    longest = max(LONG_HORIZON if dynamics.is_open_loop else HORIZON, 2 * dynamics.history)
-    horizon = int(min(longest, np.quantile(lengths, 0.75)))
-    places = some(np.flatnonzero(2 * lengths >= horizon), N_STARTS, dynamics.rng)
-    return np.where(np.arange(horizon) < lengths[places, None], held[places, None] + np.arange(horizon), -1)
+def _judged_steps(dynamics: Dynamics) -> int:
+    return max(LONG_HORIZON if dynamics.is_open_loop else HORIZON, 2 * dynamics.history)
 
 
-def _simulate(dynamics: Dynamics, blueprint: Blueprint, stretches: np.ndarray, slots: list[int]) -> np.ndarray:
+def stretches_from(dynamics: Dynamics, rows: np.ndarray, horizon: int = 0) -> np.ndarray:
+    """``[start, step]``: runs from some of the rows and on through any, with -1 after a break. Most have none."""
     data = dynamics.data
-    env = CompiledEnv(params=blueprint.params, **blueprint.arguments)
+    ends = np.flatnonzero(~data.continues)
+    rows = rows[data.knows_past(rows, dynamics.depth, 0.5)]
+    lengths = ends[ends.searchsorted(rows)] + 1 - rows
+    steps = np.arange(int(min(max(horizon, _judged_steps(dynamics)), np.quantile(lengths, 0.75))))
+    places = some(np.flatnonzero(2 * lengths >= len(steps)), N_STARTS, dynamics.rng)
+    return np.where(steps < lengths[places, None], rows[places, None] + steps, -1)
+
+
+def simulate(dynamics: Dynamics, stretches: np.ndarray, slots: list[int]) -> np.ndarray:
+    """``[draw, start, step, slot]``, under the logged actions."""
+    data = dynamics.data
+    env = Blueprint(dynamics).make(1).unwrapped
     simulated = np.full((N_DRAWS, *stretches.shape, len(slots)), np.nan)
     env.reset(seed=int(dynamics.rng.integers(2**31)))
     states = data.states(stretches[:, 0], len(env.state))

@@ -8,22 +8,102 @@ product, an absolute value or a saturation. There are so few weights that Levenb
 in tens of steps. The weights' decay is set by MacKay's evidence, for each input apart.
 """
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import scipy
 
 FLOOR = 0.002  # of a target's standard deviation; a smaller error counts as none
-WEAK = 0.01  # the decay of the straight part
+WEAK = 0.01  # the decay of the linear part
 PATIENCE = 8  # steps before the decay is adapted
+
+
+class Curve(NamedTuple):
+    """
+    :param weights: ``w0`` and ``w``, and then ``v``, ``b`` and ``u`` for each unit. A table has a row for each output.
+    :param decays: One for each weight of a row.
+    :param n_nonlinear: So many of the first inputs go into the units.
+    """
+
+    weights: np.ndarray
+    decays: np.ndarray
+    n_inputs: int
+    n_nonlinear: int = 0
+
+    @classmethod
+    def linear(cls, line: np.ndarray, n_nonlinear: int = 0, decay: float = WEAK) -> Self:
+        return cls(line, np.full(line.shape[-1], decay), line.shape[-1] - 1, n_nonlinear)
+
+    @property
+    def line(self) -> np.ndarray:
+        return self.weights[..., : 1 + self.n_inputs]
+
+    @property
+    def units(self) -> np.ndarray:
+        return self.weights[..., 1 + self.n_inputs :].reshape(*self.weights.shape[:-1], -1, self.n_nonlinear + 2)
+
+    @property
+    def n_units(self) -> int:
+        return self.units.shape[-2]
+
+    def with_line(self, line: np.ndarray) -> Self:
+        """The same units, beside another linear part."""
+        units = slice(1 + self.n_inputs, None)
+        decays = np.append(np.full(len(line), WEAK), self.decays[units])
+        return self._replace(weights=np.append(line, self.weights[units]), decays=decays, n_inputs=len(line) - 1)
+
+    def grown(self, n_new: int, x: np.ndarray, rng: np.random.Generator) -> Self:
+        """New units add nothing at first, and each has its corner at some row."""
+        shape = *self.weights.shape[:-1], n_new
+        new = np.zeros((*shape, self.n_nonlinear + 2))
+        new[..., 2:] = rng.normal(0, 1.5 / np.sqrt(self.n_nonlinear), new[..., 2:].shape)
+        new[..., 1] = -(new[..., 2:] * x[rng.integers(len(x), size=shape), : self.n_nonlinear]).sum(-1)
+        weights = np.hstack([self.weights, new.reshape(*shape[:-1], -1)])
+        decays = np.ones(weights.shape[-1])
+        decays[: len(self.decays)] = self.decays.clip(max=1)
+        return self._replace(weights=weights, decays=decays)
+
+    def _sums(self, x: np.ndarray) -> np.ndarray:
+        units = self.units
+        return units[..., 2:] @ x[:, : self.n_nonlinear].T + units[..., 1:2]
+
+    def activations(self, x: np.ndarray) -> np.ndarray:
+        """``[unit, row]``"""
+        return np.sqrt(1 + self._sums(x) ** 2)
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        line = self.line
+        return line[..., :1] + line[..., 1:] @ x.T + (self.units[..., :1] * self.activations(x)).sum(-2)
+
+    def slopes(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """``[weight, row]``; and ``[unit, row]``, the slope by each unit's sum."""
+        n = 1 + self.n_inputs
+        units = self.units
+        sums = self._sums(x)
+        table = np.empty((*self.weights.shape, len(x)))
+        table[..., 0, :] = 1
+        table[..., 1:n, :] = x.T
+        of_units = table[..., n:, :].reshape(*units.shape, len(x))
+        of_units[..., 0, :] = activations = np.sqrt(1 + sums**2)
+        by_sums = units[..., :1] * sums / activations
+        np.multiply(by_sums[..., None, :], table[..., None, : self.n_nonlinear + 1, :], out=of_units[..., 1:, :])
+        return table, by_sums
+
+
+class Objective(Protocol):
+    def loss(self, curve: Curve) -> float:
+        """A sum of squares, or a deviance."""
+
+    def linearised(self, curve: Curve) -> tuple[np.ndarray, np.ndarray, float]:
+        """The least squares that match it near a curve: slopes ``[weight, error]``, errors, and their variance."""
 
 
 class Samples(NamedTuple):
     """
-    :param x: The curve's inputs, of which the first ``n_nonlinear`` go into its units.
+    The error one step ahead.
+
     :param sides: 1 or -1 where ``y`` lies on a bound. A curve that is further out is then just as right.
+    :param is_chance: Whether the curve gives the log-odds that ``y`` is 1.
     """
 
     x: np.ndarray
@@ -39,13 +119,15 @@ class Samples(NamedTuple):
         return (self.y - f) * (self.sides * (self.y - f) >= 0)
 
     def losses(self, f: np.ndarray) -> np.ndarray:
-        return np.logaddexp(0, f) - self.y * f if self.is_chance else self.errors(f) ** 2
+        if self.is_chance:
+            return self.weights * (np.logaddexp(0, f) - self.y * f)
+        return self.weights * self.errors(f) ** 2
 
-    def mean_loss(self, curve: "Curve") -> float:
-        return np.average(self.losses(curve(self.x)), weights=self.weights)
+    def loss(self, curve: Curve) -> float:
+        return self.losses(curve(self.x)).sum() * (2 if self.is_chance else 1)
 
-    def linearised(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's factor, and its scaled error, in the least squares that match the loss near ``f``."""
+    def weighted(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's factor, and its error times that, in the least squares that match the loss near ``f``."""
         if not self.is_chance:
             factors = np.sqrt(self.weights) * (self.sides * (self.y - f) >= 0)
             return factors, factors * (self.y - f)
@@ -53,139 +135,49 @@ class Samples(NamedTuple):
         spreads = np.sqrt(chances * (1 - chances) + 1e-4)
         return np.sqrt(self.weights) * spreads, np.sqrt(self.weights) * (self.y - chances) / spreads
 
-
-@dataclass(frozen=True)
-class Curve:
-    """
-    :param line: ``w0`` and ``w``.
-    :param units: A row of ``v``, ``b`` and ``u`` for each.
-    :param decays: One for each column of ``units``.
-    """
-
-    line: np.ndarray
-    units: np.ndarray
-    decays: np.ndarray
-
-    @classmethod
-    def flat(cls, n_inputs: int, n_nonlinear: int = 0) -> Self:
-        return cls(np.zeros(n_inputs + 1), np.zeros((0, n_nonlinear + 2)), np.ones(n_nonlinear + 2))
-
-    @property
-    def n_nonlinear(self) -> int:
-        return self.units.shape[1] - 2
-
-    @property
-    def vector(self) -> np.ndarray:
-        return np.concatenate([self.line, self.units.ravel()])
-
-    @cached_property
-    def all_decays(self) -> np.ndarray:
-        """One for each weight."""
-        return np.append(np.full(len(self.line), WEAK), np.tile(self.decays, len(self.units)))
-
-    def moved(self, step: np.ndarray) -> Self:
-        n = len(self.line)
-        return replace(self, line=self.line + step[:n], units=self.units + step[n:].reshape(self.units.shape))
-
-    def _sums(self, x: np.ndarray) -> np.ndarray:
-        return x[:, : self.n_nonlinear] @ self.units[:, 2:].T + self.units[:, 1]
-
-    def activations(self, x: np.ndarray) -> np.ndarray:
-        return np.sqrt(1 + self._sums(x) ** 2)
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        return self.line[0] + x @ self.line[1:] + self.activations(x) @ self.units[:, 0]
-
-    def slopes(self, x: np.ndarray, factors: np.ndarray | float) -> np.ndarray:
-        """``[weight, row]``, with each row times its factor."""
-        n = len(self.line)
-        sums = self._sums(x).T
-        table = np.empty((n + self.units.size, len(x)))
-        activations = np.sqrt(1 + sums**2)
-        table[0] = factors
-        table[1:n] = x.T * factors
-        of_units = table[n:].reshape(*self.units.shape, len(x))
-        of_units[:, 0] = activations * factors
-        np.multiply(
-            (self.units[:, :1] * sums / activations)[:, None], table[: self.n_nonlinear + 1], out=of_units[:, 1:]
-        )
-        return table
-
-    def gradient(self, x: np.ndarray) -> np.ndarray:
-        """``[row, input]``"""
-        gradient = np.tile(self.line[1:], (len(x), 1))
-        gradient[:, : self.n_nonlinear] += self.units[:, 0] * self._sums(x) / self.activations(x) @ self.units[:, 2:]
-        return gradient
-
-    def grown(self, n_units: int, x: np.ndarray, generator: np.random.Generator) -> Self:
-        """New units add nothing at first, and each has its corner at some row."""
-        new = np.zeros((n_units - len(self.units), self.n_nonlinear + 2))
-        new[:, 2:] = generator.normal(size=(len(new), self.n_nonlinear)) * 1.5 / np.sqrt(max(self.n_nonlinear, 1))
-        new[:, 1] = -(new[:, 2:] * x[generator.integers(len(x), size=len(new)), : self.n_nonlinear]).sum(1)
-        return replace(self, units=np.vstack([self.units, new]), decays=np.minimum(self.decays, 1))
-
-    def jittered(self, share: float, generator: np.random.Generator) -> Self:
-        return replace(self, units=self.units * (1 + share * generator.normal(size=self.units.shape)))
+    def linearised(self, curve: Curve) -> tuple[np.ndarray, np.ndarray, float]:
+        factors, errors = self.weighted(curve(self.x))
+        slopes = curve.slopes(self.x)[0]
+        slopes *= factors
+        variance = errors @ errors / max(len(errors) - len(slopes), len(errors) / 2) + (FLOOR / 4) ** 2
+        return slopes, errors, 1.0 if self.is_chance else variance
 
 
-def seconds_per_step(n_rows: int, curve: Curve) -> float:
-    """About what a step takes. Budgets are counted in this, so that a machine's speed does not change a fit."""
-    n_weights = len(curve.vector)
-    return 7e-4 + n_rows * n_weights * (4e-9 + 2.5e-11 * n_weights) + 1e-10 * n_weights**3
-
-
-def train(curve: Curve, data: Samples, n_steps: int, adapts: bool = False) -> tuple[Curve, np.ndarray]:
-    """:return: The curve; and if it ``adapts`` its decays, for each nonlinear input how clearly the units need it."""
-    has_units = len(curve.units) > 0
-    adapts &= has_units
-    f = curve(data.x)
-    damping = 1e-3
-    variance = 1.0
-    needs = np.full(curve.n_nonlinear, np.inf)
-    n_free = min(len(curve.vector), len(f) / 2)
+def train(curve: Curve, objective: Objective, n_steps: int, adapts: bool = False, damping: float = 1e-3) -> Curve:
+    """:param adapts: Whether to set the units' decays too."""
+    if not curve.n_units:
+        damping = 1e-10
+    loss = objective.loss(curve)
     n_idle = 0
-
-    def cost(curve: Curve, f: np.ndarray) -> float:
-        deviance = data.weights @ data.losses(f) * (2 if data.is_chance else 1 / variance)
-        return deviance + curve.all_decays @ curve.vector**2
-
     for step in range(n_steps):
-        factors, errors = data.linearised(f)
-        slopes = curve.slopes(data.x, factors)
-        if not data.is_chance:
-            variance = errors @ errors / max(len(f) - n_free, 1) + (FLOOR / 4) ** 2
+        slopes, errors, variance = objective.linearised(curve)
         hessian = slopes @ slopes.T / variance
         if adapts and step >= PATIENCE and step % 2 == 0:
-            curve, n_free, needs = _adapted(curve, hessian)
-        descent = slopes @ errors / variance - curve.all_decays * curve.vector
-        before = cost(curve, f)
-        for _ in range(8):
-            share = damping if has_units else 1e-12 + damping * 1e-6 * data.is_chance
-            ridge = curve.all_decays + share * np.diag(hessian).mean()
-            tried = curve.moved(np.linalg.solve(hessian + np.diag(ridge), descent))
-            if (gain := before - cost(tried, new := tried(data.x))) > 0:
+            curve = _adapted(curve, hessian)
+        weights = curve.weights.ravel()
+        decays = np.resize(curve.decays, len(weights))
+        descent = slopes @ errors / variance - decays * weights
+        before = loss / variance + decays @ weights**2
+        for _ in range(10):
+            moved = weights + np.linalg.solve(hessian + np.diag(decays + damping * hessian.diagonal().mean()), descent)
+            tried = curve._replace(weights=moved.reshape(curve.weights.shape))
+            its_loss = objective.loss(tried)
+            if (gain := before - its_loss / variance - decays @ moved**2) > 0:
                 curve = tried
-                f = new
+                loss = its_loss
                 damping = max(damping / 5, 1e-11)
                 break
             damping *= 6
-        n_idle = n_idle + 1 if gain < 0.3 + 3e-4 * before else 0
-        if n_idle >= (4 if has_units else 1) and (step > PATIENCE + 4 or not adapts):
+        n_idle = 0 if gain > 0.3 + 3e-4 * before else n_idle + 1
+        if n_idle >= (4 if curve.n_units else 1) and (step > PATIENCE + 4 or not adapts):
             break
-    return curve, needs
+    return curve
 
 
-def _adapted(curve: Curve, hessian: np.ndarray) -> tuple[Curve, float, np.ndarray]:
-    """With new decays; the number of weights that the data fix; and Wald's statistic for each nonlinear input."""
-    n = len(curve.line)
-    width = curve.n_nonlinear + 2
-    decays = curve.all_decays
-    covariance = np.linalg.inv(hessian + np.diag(decays + 1e-13 * np.trace(hessian)))
-    fixed = np.clip(1 - decays * np.diag(covariance), 0, 1)
-    counts = fixed[n:].reshape(-1, width).sum(0)
-    new = np.clip((counts + 1e-3) / (np.square(curve.units).sum(0) + 1e-9), 1e-4, 1e6)
-    needs = [
-        curve.units[:, k] @ np.linalg.solve(covariance[n + k :: width, n + k :: width], curve.units[:, k]) - counts[k]
-        for k in range(2, width)
-    ]
-    return replace(curve, decays=new), float(fixed.sum()), np.array(needs)
+def _adapted(curve: Curve, hessian: np.ndarray) -> Curve:
+    """An input's decay is the number of its weights that the data fix, over their sum of squares."""
+    n = 1 + curve.n_inputs
+    covariance = np.linalg.inv(hessian + np.diag(curve.decays + 1e-13 * np.trace(hessian)))
+    fixed = np.clip(1 - curve.decays * covariance.diagonal(), 0, 1)[n:].reshape(curve.units.shape)
+    decays = np.clip((fixed.sum(0) + 1e-3) / (np.square(curve.units).sum(0) + 1e-9), 1e-4, 1e6)
+    return curve._replace(decays=np.append(curve.decays[:n], np.tile(decays, curve.n_units)))

@@ -9,16 +9,9 @@ from gymnasium import spaces
 
 from sb3_tdac.core.spaces import Batch, bounds, check_spaces
 from sb3_tdac.evaluation.intervals.units import effective_count
-from sb3_tdac.logs.columns import (
-    MOST_ACTIONS,
-    MOST_COLUMNS,
-    WILD,
-    action_space_of,
-    observation_space_of,
-    warn_of_wild_actions,
-    wild_actions,
-)
+from sb3_tdac.logs.columns import MOST_ACTIONS, MOST_COLUMNS, action_space_of, observation_space_of
 from sb3_tdac.logs.history import History, history_of, thinned
+from sb3_tdac.logs.support import WILD, warn_of_wild_actions, wild_actions
 from sb3_tdac.logs.transitions import Transitions, provenance_of, subset
 from tdac_envs import fitted
 
@@ -109,16 +102,18 @@ class Dataset:
 
     def _narrow_actions(self) -> np.ndarray:
         """Where the log's own amounts gave the bounds, a wild one must not. Marks the rows that have none."""
-        space = self.action_space
-        if not isinstance(space, spaces.Box) or (self.log.action_space and not self.layout):
-            return np.ones(len(self), bool)
+        layout = self.layout
         amounts = self.steps.actions.reshape(len(self), -1)
-        for place, column in enumerate(amounts.T if not self.layout else ()):  # A table has warned already.
+        if layout and layout.lists_numbers and not layout.action_type:
+            _refuse_wild(layout.action_names[0], np.array(layout.action_labels)[amounts[:, 0]])
+        if not isinstance(self.action_space, spaces.Box) or (self.log.action_space and not layout):
+            return np.ones(len(self), bool)
+        for place, column in enumerate(amounts.T if not layout else ()):  # A table has warned already.
             warn_of_wild_actions(place, column, self.history.rows)
         is_tame = ~np.any(list(map(wild_actions, amounts.T)), axis=0)
         if not is_tame.all():
             self.action_space = _action_space(self.steps.actions[is_tame])
-        return is_tame
+        return is_tame & np.roll(is_tame, 1)  # The next reward may charge for the move back.
 
     def _read_frames(self) -> None:
         self.entries = _variables(self.observation_space, "observation", self.layout and self.layout.entry_names)
@@ -321,10 +316,12 @@ class Resumption:
         return history, actions.reshape(len(actions), -1)
 
 
-def some(rows: np.ndarray, most: int, generator: np.random.Generator) -> np.ndarray:
-    if len(rows) <= most:
-        return rows
-    return np.sort(generator.choice(rows, most, replace=False))
+def _refuse_wild(name: object, numbers: np.ndarray) -> None:
+    if (wild := numbers[wild_actions(numbers)]).size:
+        raise ValueError(
+            f"The action {name!r} is {wild[0]:g} in {len(wild):,} row(s), far from its other values, and a policy "
+            "could choose that. Drop those rows, or say what the numbers are with action_type='amount' or 'label'."
+        )
 
 
 def _check_size(count: int, most: int) -> None:

@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
+from sb3_tdac.evaluation.intervals.sample import some
 from sb3_tdac.fitting.curves import FLOOR
-from sb3_tdac.fitting.dataset import Dataset, Regressor, Variable, some
+from sb3_tdac.fitting.dataset import Dataset, Regressor, Variable
 from sb3_tdac.fitting.equations import NEARLY_EXACT, Equation, EquationFitter
-from sb3_tdac.fitting.signals import SURE, is_test_signal, long_dead_times
+from sb3_tdac.fitting.signals import SURE, is_test_signal, is_tied, long_dead_times
 from tdac_envs import fitted
 
 DEEPEST, MOST_PAST = 64, 400  # steps that are tried; and regressors, of the readings and of the actions
@@ -84,7 +85,8 @@ class Dynamics:
 
     @property
     def is_open_loop(self) -> bool:
-        moving = [clone.is_open_loop for clone in self.clones if np.ptp(self.data.values(clone.slot, self.data.rows))]
+        free = (clone for clone in self.clones if not clone.is_tied)
+        moving = [clone.is_open_loop for clone in free if np.ptp(self.data.values(clone.slot, self.data.rows))]
         return bool(moving) and all(moving)
 
     def inexact_amounts(self) -> list[Equation]:
@@ -121,11 +123,14 @@ class Dynamics:
     def _clone(self, place: int, known: list[int]) -> Equation:
         data = self.data
         past = self._past
-        if is_open_loop := is_test_signal(data, place):  # A slow reading would serve as a clock for its few steps.
+        tied = is_tied(data, place)
+        is_open_loop = is_test_signal(data, place)
+        if tied or is_open_loop:  # A slow reading would serve as a clock for a test's few steps.
             known = [slot for slot in known if data.is_action(slot)]
-            past = [one for one in past if data.is_action(one.slot)]
+            past = [one for one in past if data.is_action(one.slot) and not tied]
         clone = self._fit(data.slot(place), data.variables[place], self.rows, known, past=past)
         clone.is_open_loop = is_open_loop
+        clone.is_tied = tied
         return clone
 
     def _add_readings(self, rows: np.ndarray, known: list[int]) -> list[int]:

@@ -3,14 +3,15 @@
 import copy
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import scipy
 
-from sb3_tdac.fitting.curves import FLOOR, Curve, Samples, seconds_per_step, train
-from sb3_tdac.fitting.dataset import Dataset, Regressor, Variable, some
-from sb3_tdac.fitting.selection import FEWEST_ROWS, CurveSearch, is_better
+from sb3_tdac.evaluation.intervals.sample import some
+from sb3_tdac.fitting.curves import FLOOR, Curve, Samples, train
+from sb3_tdac.fitting.dataset import Dataset, Regressor, Variable
+from sb3_tdac.fitting.selection import FEWEST_ROWS, CurveSearch, is_better, seconds_per_row
 from sb3_tdac.fitting.trees import Tree, classes_of, pool
 from tdac_envs.fitted import AMOUNT, CHANCE, LABEL, MEAN, MOST_INPUTS, WHOLE, ZERO
 
@@ -43,6 +44,7 @@ class Equation:
     :param importances: For some regressors, how much the fit would lose without them.
     :param residuals: The members' mean, for each row.
     :param is_open_loop: For an action, whether it is a test signal that takes no notice of the readings.
+    :param is_tied: For an action, whether it is a weighted sum of those before it, as the last of some shares is.
     """
 
     slot: int
@@ -62,7 +64,7 @@ class Equation:
     scale: float = 0.0
     inputs: list[Regressor] = field(default_factory=list)
     scaling: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
-    curves: Sequence[Curve] = (Curve.flat(0),)
+    curves: list[Curve] = field(default_factory=lambda: [Curve.linear(np.zeros(1))])
     tree: Tree = field(default_factory=Tree.stump)
     pools: Sequence[list[tuple[np.ndarray, float]]] = ()
     held_errors: np.ndarray = field(default_factory=lambda: np.zeros(1))
@@ -70,6 +72,7 @@ class Equation:
     residuals: np.ndarray = field(init=False)
     leaves: np.ndarray = field(init=False)
     is_open_loop: bool = False
+    is_tied: bool = False
 
     @property
     def error(self) -> float:
@@ -116,7 +119,7 @@ class EquationFitter:
         if equation.scale:
             self._add_members(equation, seconds * 0.3)
         else:
-            equation.curves = [*equation.curves] * len(self.resamples)
+            equation.curves = equation.curves * len(self.resamples)
         self.add_noise(equation)
         return equation
 
@@ -257,21 +260,21 @@ class EquationFitter:
             forced = forced[: MOST_INPUTS - len(equation.inputs)]
             equation.inputs += forced
             equation.scaling = np.hstack([equation.scaling, scaling_of(self.data.read(forced, equation.rows))])
-            curve = replace(curve, line=np.pad(curve.line, (0, len(forced))))
+            curve = curve.with_line(np.pad(curve.line, (0, len(forced))))
         x = equation.scaled_inputs(self.data, equation.rows)
-        n_steps = len(weights) * (MEMBER_STEPS if len(curve.units) else 2)
-        affordable = len(x) * min(seconds / n_steps / seconds_per_step(len(x), curve), 1)
-        n_rows = min(max(int(affordable), FEWEST_ROWS), len(x))
-        members = []
+        cost = len(weights) * (MEMBER_STEPS if curve.n_units else 2) * seconds_per_row(curve)
+        n_rows = min(max(int(seconds / cost), FEWEST_ROWS), len(x))
+        self.spent += n_rows * cost
+        equation.curves = []
         for own in weights:
             places = some(known, n_rows, self.rng)
             samples = equation.samples(x[places], places, own)
-            member = train(curve.jittered(JITTER, self.rng), samples, MEMBER_STEPS)[0]
-            if samples.mean_loss(member) >= 1.1 * samples.mean_loss(curve) + FLOOR**2:  # It has not recovered.
-                member = train(curve, samples, MEMBER_STEPS // 3)[0]
-            members.append(member)
-        equation.curves = members
-        self.spent += n_steps * seconds_per_step(n_rows, curve)
+            jittered = curve._replace(weights=curve.weights.copy())
+            jittered.units[:] *= 1 + JITTER * self.rng.normal(size=curve.units.shape)
+            member = train(jittered, samples, MEMBER_STEPS)
+            if samples.loss(member) >= 1.1 * samples.loss(curve) + n_rows * FLOOR**2:  # It has not recovered.
+                member = train(curve, samples, MEMBER_STEPS // 3)
+            equation.curves.append(member)
 
     def add_noise(self, equation: Equation, may_shift: bool = True) -> None:
         """Pool each member's residuals by leaf. A leaf shifts a curve only where that is clearly right."""

@@ -1,22 +1,20 @@
 """
-Fitting the readings to their error over many steps, for a log whose actions were chosen in open loop.
+A dense ARX model of the readings, which competes with the sparse equations by its error in free run.
 
-A slow plant moves less in a step than its sensors' noise, so the best fit one step ahead may drift far off in a
-hundred. Here a dense ARX model is run freely from many starts, with the logged actions, and Levenberg and Marquardt's
-method lowers the error of those runs. Under feedback that would be biased: later actions then carry the very noise
-that is to be predicted.
+A slow plant moves less in a step than its sensors' noise. No single lag is then clearly needed, and the best fit one
+step ahead may drift far off in a hundred. So after a test in open loop, the dense model is run freely from many starts
+with the logged actions, and is trained on the error of those runs. Under feedback that would be biased, since later
+actions carry the very noise that is to be predicted. It is then trained one step ahead.
 """
 
 import copy
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_tdac.fitting.blueprint import Blueprint
-from sb3_tdac.fitting.checks import LONG_HORIZON, Accuracy
-from sb3_tdac.fitting.curves import Curve
+from sb3_tdac.fitting.checks import LONG_HORIZON, simulate, stretches_from
+from sb3_tdac.fitting.curves import Curve, train
 from sb3_tdac.fitting.dataset import Dataset, Regressor
 from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.fitting.equations import Equation, scaling_of
@@ -26,170 +24,169 @@ from tdac_envs.fitted import MOST_INPUTS
 MOST_LAGS, MOST_WEIGHTS = 16, 260  # the latter of all the readings together
 N_STARTS, MOST_ROWS = 40, 4000  # of long runs; short ones have more starts, and so many steps in all
 N_UNITS, UNITS_LAG = 5, 3  # The units see the present, and the readings so many steps ago.
-DECAY, UNITS_DECAY = 0.1, 1.0
+DECAY, DAMPING = 0.1, 1e-7
 N_AVERAGED = 3
-FAR = 0.7  # The fit one step ahead stays only if its error in free run is below this share of the other's.
-SECONDS_FOR_UNITS = 15  # about what trying them takes
+CLEARLY = 0.7  # of the other fit's error
+SECONDS_FOR_UNITS = 6  # about what trying them takes
 
 
 def fit_dynamics(data: Dataset, rows: np.ndarray, n_members: int, seconds: float, *more: Any, **named: Any) -> Dynamics:
-    """``Dynamics`` with these arguments, whose readings are fitted again in free run if that is sound and no worse."""
-    dynamics = Dynamics(data, rows, n_members, seconds, *more, **named)
-    readings = dynamics.inexact_amounts()
-    if not dynamics.is_open_loop or not readings:
-        return dynamics
-    runs = FreeRuns(dynamics, readings)
-    if runs.n_lags <= UNITS_LAG:
-        return dynamics
-    refitted = copy.copy(dynamics)
-    refitted.history = max(dynamics.history, 1)
-    new = {equation.slot: equation for equation in runs.equations(may_have_units=seconds >= SECONDS_FOR_UNITS)}
-    refitted.equations = [new.get(equation.slot, equation) for equation in dynamics.equations]
-    return dynamics if _error(dynamics) < FAR * _error(refitted) else refitted
+    """``Dynamics`` with these arguments. In open loop the dense model stays unless clearly worse, else the sparse."""
+    sparse = Dynamics(data, rows, n_members, seconds, *more, **named)
+    readings = sparse.inexact_amounts()
+    if not readings or data.has_many_episodes or (model := DenseModel(sparse, readings)).n_lags <= UNITS_LAG:
+        return sparse
+    dense = copy.copy(sparse)
+    dense.history = max(sparse.history, 1)
+    new = {equation.slot: equation for equation in model.equations(may_have_units=seconds >= SECONDS_FOR_UNITS)}
+    dense.equations = [new.get(equation.slot, equation) for equation in sparse.equations]
+    usual, other = (dense, sparse) if sparse.is_open_loop else (sparse, dense)
+    stretches = stretches_from(dense, dense.rows)
+    return other if model.error_of(other, stretches) < CLEARLY * model.error_of(usual, stretches) else usual
 
 
-def _error(dynamics: Dynamics) -> float:
-    errors = Accuracy.of(dynamics, Blueprint(dynamics), dynamics.rows, has_reward=False).errors
-    return np.sqrt(np.nanmean(errors**2))
-
-
-class FreeRuns:
-    """A *model* is a curve for each of the readings. It gives their scaled change, from inputs that they all share."""
+class DenseModel:
+    """Its curve has an output for each of the readings: their scaled change, from inputs that they all share."""
 
     def __init__(self, dynamics: Dynamics, readings: list[Equation]) -> None:
         self.dynamics = dynamics
+        self.readings = readings
         self.data = data = dynamics.data
-        places = [data.place_of(equation.slot) for equation in readings]
+        self.places = places = [data.place_of(equation.slot) for equation in readings]
         actions = dynamics.regressors([clone.slot for clone in dynamics.clones], few=True)
-        late = [one for reading in readings for one in reading.inputs if not one.times and data.is_action(one.slot)]
-        most_inputs = min(MOST_WEIGHTS // len(places), MOST_INPUTS - len(late))
-        self.n_lags = min(MOST_LAGS, most_inputs // (len(places) + len(actions)))
-        own = [[Regressor(data.slot(place, lag)) for place in places] for lag in range(max(self.n_lags, UNITS_LAG + 1))]
-        nonlinear = own[0] + own[UNITS_LAG] + actions
+        # Other readings and late actions are inputs where the sparse equations need them.
+        needed = (one for reading in readings for one in reading.inputs if data.lag_of(one.slot) >= 0)
+        others = [one for one in dict.fromkeys(needed) if not one.times and data.place_of(one.slot) not in places]
+        most_inputs = min(MOST_WEIGHTS // len(places), MOST_INPUTS - len(others))
+        self.n_lags = min(MOST_LAGS, most_inputs // (len(places) + len(actions)), len(dynamics.rows) // 10)
+        own = [Regressor(data.slot(place, lag)) for lag in range(self.n_lags) for place in places]
+        nonlinear = own[: len(places)] + own[UNITS_LAG * len(places) :][: len(places)] + actions
         earlier = [one._replace(slot=one.slot + lag * data.width) for lag in range(self.n_lags) for one in actions]
-        inputs = list(dict.fromkeys([*nonlinear, *(one for frame in own for one in frame), *earlier, *late]))
-        self._fed_back = [inputs.index(one) for frame in own for one in frame]
-        self._logged = data.read(inputs, np.arange(len(data)))
-        self._scaling = scaling_of(self._logged[dynamics.rows])
-        self._truth = data.following[:, places]
-        self._scales = (self._truth - data.now[:, places])[readings[0].rows].std(0)
-        self._spreads = self._truth[readings[0].rows].std(0)
-        self._bounds = np.transpose([equation.bounds for equation in readings])
-        self._flat = [Curve.flat(len(inputs), len(nonlinear))] * len(places)
-        self._blanks = [
-            replace(reading, inputs=inputs, scaling=self._scaling, centre=0.0, scale=scale, base=data.slot(place))
-            for reading, place, scale in zip(readings, places, self._scales, strict=True)
-        ]
+        self.inputs = list(dict.fromkeys([*nonlinear, *own, *earlier, *others]))
+        self.fed_back = [self.inputs.index(one) for one in own]
+        self.logged = data.read(self.inputs, np.arange(len(data)))
+        self.scaling = scaling_of(self.logged[dynamics.rows])
+        self.truth = data.following[:, places]
+        self.scales = (self.truth - data.now[:, places])[readings[0].rows].std(0) + 1e-300
+        self.spreads = self.truth[readings[0].rows].std(0) + 1e-300
+        self.bounds = np.transpose([equation.bounds for equation in readings])
+        self.flat = Curve.linear(np.zeros((len(places), 1 + len(self.inputs))), len(nonlinear), DECAY)
+        self.horizon = LONG_HORIZON if dynamics.is_open_loop else 1
         breaks = np.flatnonzero(~data.continues)
-        self._last_rows = breaks[breaks.searchsorted(np.arange(len(data)))]  # of each row's stretch
-        self._weights = np.zeros(len(data))
-        self._weights[readings[0].rows] = 1
+        self.last_rows = breaks[breaks.searchsorted(np.arange(len(data)))]  # of each row's stretch
 
     def equations(self, may_have_units: bool) -> list[Equation]:
-        line = self._line(self._weights)
-        has_units = may_have_units and self._units_help()
-        members = []
-        for resample in self.dynamics.fitter.resamples:
-            weights = self._weights * resample[self.data.units]
-            members.append(self._with_units(line, weights) if has_units else self._trained(line, weights, 4))
-        for equation, curves in zip(self._blanks, zip(*members, strict=True), strict=True):
-            equation.curves = curves
-            equation.target = equation.values - self.data.values(equation.base, equation.rows)
+        data = self.data
+        fitter = self.dynamics.fitter
+        weights = np.bincount(self.readings[0].rows, minlength=len(data))
+        line = self._line(weights)
+        has_units = may_have_units and self.horizon > 1 and self._units_help(weights)
+        members = [self._refined(line, weights * own[data.units], has_units) for own in fitter.resamples]
+        equations = []
+        for index, (reading, place) in enumerate(zip(self.readings, self.places, strict=True)):
+            equation = replace(reading, inputs=self.inputs, scaling=self.scaling, centre=0.0, base=data.slot(place))
+            equation.scale = self.scales[index]
+            equation.curves = [member._replace(weights=member.weights[index]) for member in members]
+            equation.target = equation.values - data.now[equation.rows, place]
             equation.tree = Tree.stump()
-            self.dynamics.fitter.add_noise(equation, may_shift=False)
-        return self._blanks
+            fitter.add_noise(equation, may_shift=False)
+            equations.append(equation)
+        return equations
 
-    def _line(self, weights: np.ndarray) -> list[Curve]:
+    def _line(self, weights: np.ndarray) -> Curve:
         """Short runs first, since a long one may run away from a poor start."""
-        model = self._flat
-        for horizon in 1, 10:
-            model = self._trained(model, weights, 4, horizon)
-        return self._trained(model, weights, 12)
+        curve = self.flat
+        for horizon, n_steps in (1, 4), (10, 4), (LONG_HORIZON, 12):
+            if horizon <= self.horizon:
+                curve = train(curve, FreeRuns(self, weights, horizon), n_steps)
+        return curve
 
-    def _with_units(self, line: list[Curve], weights: np.ndarray) -> list[Curve]:
-        x = self._scaled(self._logged[weights > 0])
-        return self._trained([curve.grown(N_UNITS, x, self.dynamics.rng) for curve in line], weights, 20)
+    def _refined(self, line: Curve, weights: np.ndarray, with_units: bool) -> Curve:
+        runs = FreeRuns(self, weights, self.horizon)
+        if not with_units:
+            return train(line, runs, 4)
+        start = line.grown(N_UNITS, self.scaled(self.logged[weights > 0]), self.dynamics.rng)
+        return train(start, runs, 20, damping=DAMPING)
 
-    def _units_help(self) -> bool:
+    def _units_help(self, weights: np.ndarray) -> bool:
         """
         Rows among the fitted ones cannot show an overfit over many steps, so whole thirds are held out in turn. One
         fit with units owes much to its random start, so a few are averaged, as the members will be.
         """
-        thirds = 3 * np.arange(len(self.data)) // len(self.data)
+        thirds = 3 * np.arange(len(weights)) // len(weights)
         ratios = []
         for third in 2, 0:
-            held = self._weights * (thirds == third)
-            if not held.any() or not (weights := self._weights - held).any():
+            held = weights * (thirds == third)
+            if not held.any() or not (rest := weights - held).any():
                 return False
-            line = self._line(weights)
-            errors = [self._errors(self._with_units(line, weights), held)[0] for _ in range(N_AVERAGED)]
-            ratios.append(np.linalg.norm(np.mean(errors, axis=0)) / np.linalg.norm(self._errors(line, held)[0]))
+            runs = FreeRuns(self, held, self.horizon)
+            line = self._line(rest)
+            errors = np.mean([runs.run(self._refined(line, rest, True))[1] for _ in range(N_AVERAGED)], axis=0)
+            ratios.append(np.sqrt(errors @ errors / runs.loss(line)))
             if sum(ratios) > 2:  # Their mean will be over 1.
                 return False
         return True
 
-    def _trained(
-        self, model: list[Curve], weights: np.ndarray, n_steps: int, horizon: int = LONG_HORIZON
-    ) -> list[Curve]:
-        decays = np.tile(np.repeat([DECAY, UNITS_DECAY], [model[0].line.size, model[0].units.size]), len(model))
-        n_numbers = np.count_nonzero(weights) * len(model)
-        damping = 1e-7
-        for _ in range(n_steps):
-            errors, slopes = self._errors(model, weights, horizon, with_slopes=True)
-            vector = np.concatenate([curve.vector for curve in model])
-            variance = errors @ errors / n_numbers + 1e-300
-            hessian = slopes.T @ slopes / variance
-            descent = errors @ slopes / variance - decays * vector
-            for _ in range(8):
-                step = np.linalg.solve(hessian + np.diag(decays + damping * np.diag(hessian).mean()), descent)
-                tried = list(map(Curve.moved, model, np.split(step, len(model))))
-                new = self._errors(tried, weights, horizon)[0]
-                if new @ new / variance + decays @ (vector + step) ** 2 < n_numbers + decays @ vector**2:
-                    model = tried
-                    damping /= 10
-                    break
-                damping *= 10
-            else:
-                break
-        return model
+    def error_of(self, dynamics: Dynamics, stretches: np.ndarray) -> float:
+        simulated = simulate(dynamics, stretches, [reading.slot for reading in self.readings]).mean(0)
+        return np.sqrt(np.nanmean(np.square((simulated - self.truth[stretches]) / self.spreads)))
 
-    def _scaled(self, inputs: np.ndarray) -> np.ndarray:
-        return (inputs - self._scaling[0]) * self._scaling[1]
+    def scaled(self, inputs: np.ndarray) -> np.ndarray:
+        return (inputs - self.scaling[0]) * self.scaling[1]
 
-    def _errors(
-        self, model: Sequence[Curve], weights: np.ndarray, horizon: int = LONG_HORIZON, with_slopes: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """
-        The weighted errors at every step of every run, and ``[error, weight]`` the slopes of the predictions.
 
-        :param weights: One for each row of the log. A run goes through rows that have none, which add no error.
-        """
+class FreeRuns(NamedTuple):
+    """
+    The error at every step of runs that start from logged rows.
+
+    :param weights: One for each row of the log. A run goes through rows that have none, which add no error.
+    """
+
+    model: DenseModel
+    weights: np.ndarray
+    horizon: int
+
+    def loss(self, curve: Curve) -> float:
+        return np.square(self.run(curve)[1]).sum()
+
+    def linearised(self, curve: Curve) -> tuple[np.ndarray, np.ndarray, float]:
+        """Runs overlap, so the variance counts each logged number once."""
+        slopes, errors = self.run(curve, with_slopes=True)
+        return slopes, errors, errors @ errors / np.count_nonzero(self.weights) / len(curve.weights) + 1e-300
+
+    def run(self, curve: Curve, with_slopes: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Time runs backwards through the tables, so that the lags of a step are a slice."""
+        model, weights, horizon = self
         counted = np.flatnonzero(weights)
-        starts = counted[:: -(-len(counted) // max(N_STARTS, MOST_ROWS // horizon))]
-        rows = starts + np.arange(horizon)[:, None]
-        is_inside = rows <= self._last_rows[starts]
-        rows = np.minimum(rows, self._last_rows[starts])
-        n_readings = len(model)
-        n_weights = len(model[0].vector) if with_slopes else 0
-        past = self._logged[starts][:, self._fed_back]  # the readings, newest first
-        past_slopes = np.zeros((*past.shape, n_readings * n_weights))
-        predictions = np.empty((*rows.shape, n_readings))
-        slopes = np.empty((*predictions.shape, n_readings * n_weights))
-        for at, predicted, new_slopes in zip(rows, predictions, slopes, strict=True):
-            inputs = self._logged[at]
-            inputs[:, self._fed_back] = past
-            x = self._scaled(inputs)
-            unbounded = past[:, :n_readings] + self._scales * np.column_stack([curve(x) for curve in model])
-            predicted[:] = unbounded.clip(*self._bounds)
-            past = np.hstack([predicted, past[:, :-n_readings]])
+        starts = counted[:: -(-len(counted) // max(N_STARTS, MOST_ROWS // horizon)), None]
+        wanted = starts + np.arange(horizon)[::-1]
+        rows = np.minimum(wanted, model.last_rows[starts])
+        n_readings = len(curve.weights)
+        n_weights = curve.weights.size if with_slopes else 0
+        readings = np.zeros((len(rows), horizon + model.n_lags, n_readings))
+        readings[:, horizon:] = model.logged[starts, model.fed_back].reshape(len(rows), -1, n_readings)
+        slopes = np.zeros((*readings.shape, n_weights))
+        for step in reversed(range(horizon)):
+            lags = slice(step + 1, step + 1 + model.n_lags)
+            inputs = model.logged[rows[:, step]]
+            inputs[:, model.fed_back] = readings[:, lags].reshape(len(rows), -1)
+            x = model.scaled(inputs)
+            unbounded = readings[:, step + 1] + model.scales * curve(x).T
+            readings[:, step] = unbounded.clip(*model.bounds)
             if with_slopes:
-                by_past = np.stack([curve.gradient(x) * self._scaling[1] for curve in model], 1)[:, :, self._fed_back]
-                changes = by_past @ past_slopes
-                for index, curve in enumerate(model):
-                    changes[:, index, index * n_weights : (index + 1) * n_weights] += curve.slopes(x, 1.0).T
-                new_slopes[:] = past_slopes[:, :n_readings] + self._scales[:, None] * changes
-                new_slopes[predicted != unbounded] = 0
-                past_slopes = np.hstack([new_slopes, past_slopes[:, :-n_readings]])
-        factors = np.sqrt(weights[rows] * is_inside)[..., None] / self._spreads
-        errors = (factors * (self._truth[rows] - predictions)).ravel()
-        return errors, (factors[..., None] * slopes).reshape(len(errors), n_readings * n_weights)
+                changes = self._slopes(curve, x, slopes[:, lags].reshape(len(rows), -1, n_weights))
+                slopes[:, step] = slopes[:, step + 1] + model.scales[:, None] * changes
+                slopes[:, step][readings[:, step] != unbounded] = 0
+        factors = np.sqrt(weights[rows] * (rows == wanted))[..., None] / model.spreads
+        errors = (factors * (model.truth[rows] - readings[:, :horizon])).ravel()
+        return (factors[..., None] * slopes[:, :horizon]).reshape(len(errors), n_weights).T, errors
+
+    def _slopes(self, curve: Curve, x: np.ndarray, of_lags: np.ndarray) -> np.ndarray:
+        """``[run, reading, weight]``: of the curve, both directly and through the readings that are fed back."""
+        by_weights, by_sums = curve.slopes(x)
+        by_inputs = np.tile(curve.line[:, 1:], (len(x), 1, 1))
+        by_inputs[..., : curve.n_nonlinear] += np.einsum("ouk,oui->koi", by_sums, curve.units[..., 2:])
+        slopes = (by_inputs * self.model.scaling[1])[..., self.model.fed_back] @ of_lags
+        for output, own in enumerate(by_weights):
+            slopes[:, output, output * len(own) : (output + 1) * len(own)] += own.T
+        return slopes

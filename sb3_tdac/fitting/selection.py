@@ -1,16 +1,16 @@
 """Choosing a curve's inputs and its number of units, by how well it predicts rows that it was not fitted to."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from sb3_tdac.fitting.curves import FLOOR, Curve, Samples, seconds_per_step, train
+from sb3_tdac.fitting.curves import FLOOR, Curve, Samples, train
 from tdac_envs.fitted import MOST_INPUTS
 
-SIZES = 3, 8, 16, 28  # numbers of units
+GROWTH = 4, 6, 8, 10  # units that are added at a time
 MOST_NONLINEAR, MOST_NONLINEAR_PAST = 24, 6  # inputs of the units
-N_STEPS, FEWEST_STEPS = 80, 25
+MOST_CHOSEN = MOST_INPUTS - 8
+N_STEPS = 70
 FEWEST_ROWS = 1500  # to which a curve's rows are thinned, if time is short
 ODDS = 20  # how many times as likely a curve must make the held-out events
 MOST_NUMBERS = 4_000_000  # among which inputs are selected
@@ -31,13 +31,26 @@ class Structure(NamedTuple):
     losses: np.ndarray
     importances: dict[int, float]
 
+    @property
+    def is_exact(self) -> bool:
+        return bool(self.losses.mean() < FLOOR**2)
 
-def is_better(losses: np.ndarray, than: np.ndarray, by: float = 0.001, sure: float = 2) -> bool:
+    def line_for(self, places: list[int]) -> np.ndarray:
+        """A new input has no weight, and one that is left out is lost."""
+        weights = dict(zip(self.places, self.curve.line[1:], strict=True))
+        return np.array([self.curve.line[0], *(weights.get(place, 0.0) for place in places)])
+
+
+def is_better(losses: np.ndarray, than: np.ndarray, sure: float = 2) -> bool:
     """Surely so, or by much. A few rows may bear all the loss, and no test is then sure."""
     gains = than - losses
-    level = than.mean() + FLOOR**2
     is_sure = gains.mean() > sure * gains.std() / np.sqrt(len(gains))
-    return bool(gains.mean() > (by if is_sure else 0.15 + 3 / len(gains)) * level)
+    return bool(gains.mean() > (0.001 if is_sure else 0.15 + 3 / len(gains)) * (than.mean() + FLOOR**2))
+
+
+def seconds_per_row(curve: Curve) -> float:
+    """Of a step of training. Budgets are counted in this, so that a machine's speed does not change a fit."""
+    return curve.weights.size * (4e-9 + 2.5e-11 * curve.weights.size)
 
 
 class CurveSearch:
@@ -59,138 +72,84 @@ class CurveSearch:
     ) -> None:
         self.fitted = fitted
         self.held = held
-        self.rng = rng
         self.products = products
         self.nonlinear = nonlinear
         self.seconds = seconds
-        self._has_products = True
+        self.rng = rng
 
     def best(self) -> Structure:
-        """The past can stand in for missing units, so it has to beat a nonlinear curve of the present."""
+        """
+        Beyond the log a unit goes on straight, and a square runs away. So if noise hides which is right, units win.
+        The past can stand in for missing units, so it has to beat a nonlinear curve of the present.
+        """
+        n_present = self.products.stop
         n_all = self.fitted.x.shape[1]
-        nothing = self._trained([], Curve.flat(0))[0]
-        line = self._reselected(nothing, self.products.start)
-        if not self._is_exact(line):
-            products = self._reselected(line, self.products.stop)
-            self._has_products = self._beats(products, line) and self._beats_units(products, line)
-            if self._has_products:
-                line = products
-        if self._is_exact(line):
-            return line
-        long_line = self._reselected(line, n_all)
-        has_past = self._uses_past(long_line) and self._beats(long_line, line)
-        if has_past and self._is_exact(long_line):
-            return long_line
-        present = self._with_units(line, [], self.seconds / (1 + has_past), is_patient=has_past)
-        if self._is_exact(present):
+        line = self._reselected(self._trained([], Curve.linear(np.zeros(1))), self.products.start)
+        products = self._reselected(line, n_present)
+        if 2 * products.losses.sum() < line.losses.sum() and self._beats(products, line):
+            line = products
+        present = self._with_units(line, [], self.seconds / 2)
+        if self._beats(products, present):
+            line = present = products
+        if line is not products:
+            self.fitted.x[:, self.products] = 0
+        extended = self._reselected(present, n_all)
+        if max(extended.places, default=-1) < n_present or not self._beats(extended, present):
             return present
-        extended = self._reselected(present, n_all) if len(present.curve.units) else long_line
-        if not self._uses_past(extended) or not self._beats(extended, present):
-            return long_line if has_past and self._beats(long_line, present) else present
-        past = sorted(
-            (at for at in extended.importances if at >= self.products.stop), key=lambda at: -extended.importances[at]
-        )
-        both = self._with_units(long_line, past[:MOST_NONLINEAR_PAST], self.seconds, n_all)
+        past = [at for at in sorted(extended.importances, key=extended.importances.__getitem__) if at >= n_present]
+        long_line = self._reselected(line, n_all) if present.curve.n_units else extended
+        both = self._with_units(long_line, past[-MOST_NONLINEAR_PAST:], self.seconds)
         return extended if self._beats(extended, both) else both
 
-    def _beats_units(self, products: Structure, line: Structure) -> bool:
-        """Beyond the log a unit goes on straight, and a square runs away. So if noise hides which, units win."""
-        self._has_products = False
-        return products.losses.mean() < line.losses.mean() / 2 or self._beats(products, self._with_units(line, [], 0))
-
-    def _beats(self, structure: Structure, other: Structure, by: float = 0.001) -> bool:
+    def _beats(self, structure: Structure, other: Structure) -> bool:
         """A rare event may come only once or twice in the held-out rows, and a curve then wins by luck."""
         is_evident = not self.held.is_chance or (other.losses - structure.losses).sum() > np.log(ODDS)
-        return is_evident and is_better(structure.losses, other.losses, by)
+        return is_evident and is_better(structure.losses, other.losses)
 
-    def _uses_past(self, structure: Structure) -> bool:
-        return max(structure.places, default=-1) >= self.products.stop
-
-    def _is_exact(self, structure: Structure) -> bool:
-        return bool(structure.losses.mean() < FLOOR**2)
-
-    def _trained(
-        self, places: list[int], curve: Curve, seconds: float = np.inf, adapts: bool = False
-    ) -> tuple[Structure, np.ndarray]:
-        n_rows = len(self.fitted.y)
-        if len(curve.units):
-            affordable = int(n_rows * min(seconds / seconds_per_step(n_rows, curve) / N_STEPS * 2, 1))
-            n_rows = min(max(affordable, FEWEST_ROWS), n_rows)
-        n_steps = int(np.clip(seconds / seconds_per_step(n_rows, curve), FEWEST_STEPS, N_STEPS))
-        curve, needs = train(curve, self.fitted.first(n_rows, places), n_steps, adapts)
-        if len(curve.units):
-            self.seconds -= n_steps * seconds_per_step(n_rows, curve) * 0.7
-        return Structure(places, curve, self.held.weights * self.held.losses(curve(self.held.x[:, places])), {}), needs
+    def _trained(self, places: list[int], curve: Curve, n_rows: int = 2**62, adapts: bool = False) -> Structure:
+        curve = train(curve, self.fitted.first(n_rows, places), N_STEPS if adapts else N_STEPS // 6, adapts)
+        return Structure(places, curve, self.held.losses(curve(self.held.x[:, places])), {})
 
     def _reselected(self, structure: Structure, n_offered: int) -> Structure:
-        """The same units, with the straight part chosen afresh from the first so many candidates."""
+        """The same units, with the linear part chosen afresh from the first so many candidates."""
+        if structure.is_exact:
+            return structure
         data = self.fitted
         curve = structure.curve
-        n_nonlinear = structure.curve.n_nonlinear
+        n = curve.n_nonlinear
         rows = slice(max(MOST_NUMBERS // max(n_offered, 1), 2 * FEWEST_ROWS))
         x = data.x[:, structure.places]
-        factors, errors = (part[rows] for part in data.linearised(curve(x)))
-        given = (
-            np.column_stack([np.ones(len(factors)), x[rows, :n_nonlinear], curve.activations(x[rows])])
-            * factors[:, None]
-        )
-        target = errors + factors * (x[rows, n_nonlinear:] @ curve.line[1 + n_nonlinear :])
+        factors, errors = (part[rows] for part in data.weighted(curve(x)))
+        given = np.column_stack([np.ones(len(factors)), x[rows, :n], curve.activations(x[rows]).T]) * factors[:, None]
+        target = errors + factors * (x[rows, n:] @ curve.line[1 + n :])
         offered = data.x[rows, :n_offered] * factors[:, None]
         noise = 1.0 if data.is_chance else None
-        if not self._has_products:
-            offered[:, self.products] = 0
-        importances = select(given, offered, target, self.products.start, MOST_INPUTS - 8 - n_nonlinear, noise)
-        places = [*structure.places[:n_nonlinear], *importances]
-        return self._trained(places, _rearranged(structure, places, n_nonlinear), self.seconds / 8)[0]._replace(
-            importances=importances
-        )
+        importances = select(given, offered, target, self.products.start, MOST_CHOSEN - n, noise)
+        places = [*structure.places[:n], *importances]
+        return self._trained(places, curve.with_line(structure.line_for(places)))._replace(importances=importances)
 
-    def _with_units(
-        self, line: Structure, past: list[int], seconds: float, n_offered: int | None = None, is_patient: bool = False
-    ) -> Structure:
-        """
-        Add units while that helps, and then take out of them the inputs that they do not need.
-
-        :param is_patient: Whether to go on even if the first few units do not help.
-        """
-        nonlinear = (
-            sorted(self.nonlinear, key=lambda at: -line.importances.get(at, 0))[: MOST_NONLINEAR - len(past)] + past
-        )
-        places = list(dict.fromkeys([*nonlinear, *line.places]))[: MOST_INPUTS - 8]
-        end = self.seconds - seconds
+    def _with_units(self, line: Structure, past: list[int], seconds: float) -> Structure:
+        """Add units while that helps, and while there is time for enough rows."""
+        nonlinear = sorted(self.nonlinear, key=lambda at: -line.importances.get(at, 0))[: MOST_NONLINEAR - len(past)]
+        nonlinear += past
+        places = list(dict.fromkeys([*nonlinear, *line.places]))[:MOST_CHOSEN]
+        x = self.fitted.x[:, nonlinear]
         best = line
-        curve = _rearranged(line, places, len(nonlinear))
-        needs = np.zeros(0)
-        for size in SIZES if nonlinear else ():
-            if size > SIZES[0] and (self.seconds < end or self._is_exact(best)):
+        curve = Curve.linear(line.line_for(places), len(nonlinear))
+        end = self.seconds - seconds
+        for n_new in GROWTH if nonlinear else ():
+            curve = curve.grown(n_new, x, self.rng)
+            cost = N_STEPS * seconds_per_row(curve)
+            n_rows = min(max(int((self.seconds - end) / 2 / cost), FEWEST_ROWS), len(x))
+            if best.is_exact or n_rows * cost > self.seconds - end:
                 break
-            start = curve.grown(size, self.fitted.x[:, nonlinear], self.rng)
-            tried, its_needs = self._trained(places, start, (self.seconds - end) / 2, adapts=True)
-            if self._beats(tried, best):
-                best = tried
-                needs = its_needs
-            elif size > SIZES[0] or not is_patient:
+            self.seconds -= n_rows * cost
+            tried = self._trained(places, curve, n_rows, adapts=True)
+            if not self._beats(tried, best):
                 break
+            best = tried
             curve = tried.curve
-        if best is line:
-            return line
-        needed = [at for at, need in zip(nonlinear, needs, strict=True) if need > np.log(len(self.fitted.y))]
-        places = list(dict.fromkeys([*needed, *places]))
-        fewer = self._trained(places, _rearranged(best, places, len(needed)), seconds / 8)[0]
-        fewer = self._reselected(fewer, n_offered or self.products.stop)
-        kept = best if self._beats(best, fewer, 0.01) else fewer
-        return kept._replace(importances=line.importances | kept.importances)
-
-
-def _rearranged(structure: Structure, places: list[int], n_nonlinear: int) -> Curve:
-    """The same curve on other inputs. A new one has no weight, and one that is left out is lost."""
-    curve = structure.curve
-    old = {place: index for index, place in enumerate(structure.places)}
-    line = [curve.line[0], *(curve.line[1 + old[place]] if place in old else 0 for place in places)]
-    if not len(curve.units):
-        return replace(Curve.flat(len(places), n_nonlinear), line=np.array(line))
-    columns = [0, 1, *(2 + old[place] for place in places[:n_nonlinear])]
-    return Curve(np.array(line), curve.units[:, columns], curve.decays[columns])
+        return best._replace(importances=line.importances)
 
 
 def select(

@@ -1,4 +1,4 @@
-"""What linear statistics tell of a log's actions before any fit: whether they are test signals, and act very late."""
+"""What linear statistics tell of a log's actions before any fit: which are test signals, are tied, or act very late."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,7 @@ N_LAGS, MOST_ROWS = 16, 20_000  # of the test for feedback
 HELD = 0.4  # of the steps, in which a held signal stays as it was
 SMOOTH = 0.002  # of its standard deviation, which the past leaves open of a smooth one
 ALPHA, NEGLIGIBLE = 1e-3, 0.01  # the level of the test; a share of the variance that is no feedback, even if sure
+TIED = 0.05  # of its standard deviation, which the other actions leave open of a tied one
 SURE = 4  # standard errors
 LONGEST_DEAD_TIME = 1000
 
@@ -37,6 +38,12 @@ def is_test_signal(data: Dataset, place: int) -> bool:
     scores = action * seen
     weights, _, rank, _ = np.linalg.lstsq(scores, np.ones(len(rows)), rcond=1e-6)
     return unexplained > 1 - NEGLIGIBLE or scipy.stats.chi2.sf(scores.sum(0) @ weights, rank) > ALPHA
+
+
+def is_tied(data: Dataset, place: int) -> bool:
+    """Whether a weighted sum of the step's earlier actions gives this one."""
+    earlier, action = np.hsplit(data.now[data.rows[:MOST_ROWS], data.n_seen : place + 1], [-1])
+    return earlier.size > 0 and np.ptp(action) > 0 and _residuals(action, earlier).std() < TIED
 
 
 def long_dead_times(data: Dataset, rows: np.ndarray, depth: int) -> Iterator[tuple[int, int]]:

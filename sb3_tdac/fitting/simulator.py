@@ -96,7 +96,7 @@ def fit_simulator(log: Transitions, reward: Callable[..., float] | None = None, 
         own, held = data.split(data.rows, 5, rng)
         dynamics = fit_dynamics(data, own, N_MEMBERS, SECONDS, rng, has_formula=reward is not None)
         blueprint = Blueprint(dynamics)
-        accuracy = Accuracy.of(dynamics, blueprint, held, has_reward=reward is None)
+        accuracy = Accuracy.of(dynamics, held, checks.LONG_HORIZON, has_reward=reward is None)
         doubts = [*checks.doubts(dynamics), *accuracy.doubts()]
     for doubt in doubts:
         warn(doubt, doubt.kind)

@@ -7,11 +7,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import maybe_transpose
 
-from sb3_tdac.core.errors import warn
 from sb3_tdac.core.spaces import Batch, bounds, choices
 
 CHUNK_NUMBERS = 2**20
-WILD = 3  # ranges beyond the range of nearly all of a column's numbers
 MOST_COLUMNS = 1024  # of an encoded observation, in a table or for a value
 MOST_ACTIONS = 1024  # in a list of actions
 MOST_NUMBERS = 2**29  # that are held for all rows together; 4 GB
@@ -167,33 +165,6 @@ def check_column(name: str, column: Batch, space: spaces.Space, finite: bool = T
         slack = 1e-6 * np.maximum(np.abs(low), np.abs(high))
         refuse_rows(name, column, lambda rows: (rows < low - slack) | (rows > high + slack), problem)
     return column
-
-
-def wild_actions(amounts: np.ndarray) -> np.ndarray:
-    """
-    Marks the few amounts that a wide gap parts from all the others, as it does a historian's code for a failed
-    reading. A long tail has no such gap.
-    """
-    is_wild = np.zeros(len(amounts), bool)
-    low, high = np.nanquantile(amounts, [0.01, 0.99], method="nearest")
-    for signed, far_end, near_end in (amounts, low, high), (-amounts, -high, -low):
-        tail = np.unique(signed[signed >= near_end])
-        beyond_gap = tail[1:][np.diff(tail) > WILD * (tail[:-1] - far_end)]
-        if high > low and len(beyond_gap):
-            is_wild |= signed >= beyond_gap[0]
-    return is_wild
-
-
-def warn_of_wild_actions(name: object, amounts: np.ndarray, row_names: Any) -> None:
-    if (is_wild := wild_actions(amounts)).any():
-        first = is_wild.argmax()
-        warn(
-            f"The action {name!r} is {amounts[first]:g} at row {row_names[first]}, far from all its other values, "
-            f"which lie from {np.nanmin(amounts[~is_wild]):g} to {np.nanmax(amounts[~is_wild]):g}. fit_simulator and "
-            f"find_policy leave out the {is_wild.sum():,} such row(s), and keep to that range; all else counts them. "
-            "If it is a code for a failed reading, drop the row and pass gaps='skip'.",
-            "wild_action",
-        )
 
 
 def observation_space_of(column: Batch) -> spaces.Space:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_tdac.core.errors import check_choice, warn
 from sb3_tdac.core.spaces import take
-from sb3_tdac.logs.columns import MOST_ACTIONS, check_size, warn_of_wild_actions
+from sb3_tdac.logs.columns import MOST_ACTIONS, check_size
 from sb3_tdac.logs.frames import (
     FLAGS,
     MOST_LABELS,
@@ -23,6 +23,7 @@ from sb3_tdac.logs.frames import (
 )
 from sb3_tdac.logs.layout import Label, Layout
 from sb3_tdac.logs.steps import TableSteps, link_rows, marked
+from sb3_tdac.logs.support import warn_of_wild_actions
 
 MOST_LISTED = 64  # distinct numbers in an action column, beyond which they are taken for amounts
 

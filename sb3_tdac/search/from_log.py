@@ -58,7 +58,7 @@ def from_log(
         doubts = list(checks.doubts(simulator))
         blueprint = Blueprint(simulator)
         left = (1 - JUDGING) * seconds - (time.perf_counter() - began)
-        doubts += Accuracy.of(simulator, blueprint, held).doubts()
+        doubts += Accuracy.of(simulator, held).doubts()
     # The goal may lie among new readings, if they promise more than any logged step earned. The verdict will say so.
     switches = aim.switches() | {fitted.BOLD_ABOVE: data.values(fitted.REWARD, own).max()}
     make_env = partial(blueprint.switched(switches).make, aim.training_steps(simulator))

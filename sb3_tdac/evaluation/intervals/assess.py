@@ -48,6 +48,7 @@ SMALL_RIDGE = 10.0  # in rows
 UNEVEN = 3.0  # the mean of the variances over their harmonic mean
 LEAST_VARIANCE = 0.005  # of the mean, which any row's TD error is taken to have
 TRACE = 0.95
+SHARPER = 0.5  # of the first fit's standard error
 FITS_ALPHA = 0.005  # of the test that the two fits differ
 
 FEW_COLUMNS = 12  # Beyond them, a network's values say something that the features would not find.
@@ -210,7 +211,8 @@ def fit_in_rounds(problem: Problem, columns: Columns, target: Target) -> tuple[F
     themselves. Under a large ridge that would do harm, since the weights would keep the shape of the precisions.
 
     How far the second fit moves the value measures the bias of the first, which is taken to shrink as the standard
-    error does.
+    error does. Without exact ratios the second must be far sharper: in a noisy world, the states that it neglects are
+    just those in which the amount matters.
     """
     sample = problem.sample
     units = problem.units
@@ -230,9 +232,11 @@ def fit_in_rounds(problem: Problem, columns: Columns, target: Target) -> tuple[F
     second = System(problem, pairs, target, emphasis * precisions, TRACE * target.agreement).fit((ridge, ridge))
     drift = abs(second.value - first.value)
     before, after = (units.noise(fit.influences).error for fit in (first, second))
-    if after >= before and drift < units.noise(second.influences - first.influences).half_width(FITS_ALPHA):
+    if after < before * (1 if target.exact else SHARPER):
+        return second, drift * after / before
+    if drift < units.noise(second.influences - first.influences).half_width(FITS_ALPHA):
         return first, 0.0
-    return second, drift * after / before if after < before else drift
+    return second if target.exact else first, drift
 
 
 def assess_from_starts(

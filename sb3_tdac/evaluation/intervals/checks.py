@@ -9,7 +9,8 @@ from sklearn.tree import DecisionTreeClassifier
 from sb3_tdac.core.errors import Doubt
 from sb3_tdac.evaluation.intervals.fixed_point import Fit
 from sb3_tdac.evaluation.intervals.sample import Problem, some
-from sb3_tdac.evaluation.intervals.targets import Target, calibrated, spread_of
+from sb3_tdac.evaluation.intervals.targets import Target, calibrated
+from sb3_tdac.logs.support import ActionRegion, spread_of
 
 FALSE_ALARMS = 0.001  # of each test, on a log that meets the assumptions
 WINDOWS = (1, 4, 32)  # numbers of steps for which a row's history is followed
@@ -32,6 +33,7 @@ CHANCE_OF_NEAR = 0.05
 SHORTEST_RUN = 12  # rows
 OUTLYING = 5  # times the fifth longest run
 NEAR = 0.25  # standard deviations, for two amounts to be alike
+OUTSIDE = 1.5  # times the distance within which an action is like the logged ones
 FIX = "so its value there is a guess. Keep the policy to what was logged, or log more exploration there."
 
 
@@ -103,7 +105,7 @@ def check_support(problem: Problem, target: Target, predicted: np.ndarray, weigh
     """The most specific finding, if there is one. ``weights`` are the rows', and ``predicted`` the logger's actions."""
     visits = _visits(problem, weights)
     found = _never_logged(problem, target, visits) or _hole(problem, target, predicted, visits)
-    found = found or _beyond_the_log(problem, weights.clip(0))
+    found = found or _new_combination(problem, target, visits) or _beyond_the_log(problem, weights.clip(0))
     return [found] if found else []
 
 
@@ -128,6 +130,21 @@ def _never_logged(problem: Problem, target: Target, visits: np.ndarray) -> Doubt
     text = (
         f"The policy takes action {problem.names.action(_commonest(wanted[absent]))}, which the log never shows. "
         f"In {_percent(share)} of its steps its action is rare or absent in the data, {FIX}"
+    )
+    return _guess(problem, share, "unsupported", text)
+
+
+def _new_combination(problem: Problem, target: Target, visits: np.ndarray) -> Doubt | None:
+    logged = problem.sample.actions
+    if logged.shape[1] == 1:
+        return None
+    distances = ActionRegion(logged, problem.generator()).distances(target.drawn)
+    if (share := visits[distances > OUTSIDE].sum()) <= MOST_GUESSED:
+        return None
+    example = ", ".join(f"{amount:.3g}" for amount in target.drawn[distances.argmax()])
+    text = (
+        f"The log never shows amounts together as the policy takes them, such as ({example}). Its own may keep to a "
+        f"fixed sum, or exclude each other. That holds for {_percent(share)} of the policy's steps, {FIX}"
     )
     return _guess(problem, share, "unsupported", text)
 

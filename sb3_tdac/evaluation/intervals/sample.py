@@ -13,6 +13,7 @@ from sb3_tdac.core.record import CONTINUED
 from sb3_tdac.core.spaces import Batch, concatenate, map_batch
 from sb3_tdac.evaluation.intervals.units import Units
 from sb3_tdac.logs.history import history_of
+from sb3_tdac.logs.support import tamed
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.policies.distributions import Distribution
 
@@ -152,9 +153,12 @@ class ArrangedRows:
     def sample(self) -> Sample:
         history = self.history
         steps = self.history.steps
+        actions = steps.actions.reshape(len(self), -1).astype(np.float64)
+        if isinstance(self.action_space, spaces.Box):
+            actions = np.apply_along_axis(tamed, 0, actions)
         return Sample(
             points=Encoder(self.observation_space)(self.observations),
-            actions=steps.actions.reshape(len(self), -1).astype(np.float64),
+            actions=actions,
             rewards=steps.rewards.astype(np.float64),
             terminations=steps.terminations,
             continues=steps.endings == CONTINUED,

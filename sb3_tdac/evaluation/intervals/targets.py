@@ -16,6 +16,7 @@ from sklearn.tree import ExtraTreeClassifier, ExtraTreeRegressor
 
 from sb3_tdac.evaluation.intervals.sample import PolicyAt, Problem, chunks, some
 from sb3_tdac.evaluation.intervals.units import effective_count
+from sb3_tdac.logs.support import spread_of
 from sb3_tdac.policies.distributions import Distribution
 from tdac_envs.stdlib import ignoring_warnings
 
@@ -86,7 +87,12 @@ def as_labels(problem: Problem, policy_at: PolicyAt, predicted: np.ndarray, firs
 
 
 def as_amounts(problem: Problem, policy_at: PolicyAt) -> Target:
-    """Near amounts are alike. The code measures an amount from the policy's own, so it follows any policy."""
+    """
+    Near amounts are alike. The code measures an amount from the policy's own, so it follows any policy.
+
+    Its slope and its curvature carry each row to the policy's amount. Both may differ from state to state: one
+    curvature for all leaves a small error in every step, which a long episode adds up.
+    """
     sample = problem.sample
     generator = problem.generator()
     n_rows = problem.sample.n_rows
@@ -115,10 +121,6 @@ def with_densities(problem: Problem, policy_at: PolicyAt, target: Target) -> Tar
     return target._replace(ratios=ratios, exact=True) if effective_count(ratios) >= ENOUGH_RATIOS else target
 
 
-def spread_of(actions: np.ndarray) -> np.ndarray:
-    return np.where(np.ptp(actions, axis=0) > 0, actions.std(axis=0), 1e-3 * np.abs(actions[0]) + 1e-9)
-
-
 def _draws(distribution: Distribution, n_points: int, width: int, generator: np.random.Generator) -> np.ndarray:
     """Each component's draws are evenly spread from a random offset, so their mean is close, and unbiased."""
     offsets = generator.random((n_points, width + 1))
@@ -130,7 +132,7 @@ def _draws(distribution: Distribution, n_points: int, width: int, generator: np.
 def _code(actions: np.ndarray, own: np.ndarray) -> np.ndarray:
     gaps = (actions - own).clip(-10, 10)
     own = own.clip(-10, 10)
-    return np.hstack([gaps, own, gaps**2, gaps * own, own**2], dtype=np.float32)
+    return np.hstack([gaps, gaps**2, own, gaps * own, own**2], dtype=np.float32)
 
 
 def predict_actions(problem: Problem, x: np.ndarray) -> np.ndarray:
