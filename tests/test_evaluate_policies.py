@@ -157,6 +157,35 @@ def test_a_rule_may_choose_amounts():
     assert report["match"].verdict == "better" and "rare or absent" in report["far"].warnings[0]
 
 
+def test_amounts_are_supported_only_together_as_the_log_has_them():
+    generator, names = np.random.default_rng(0), ["a", "b", "c"]
+    table = pd.DataFrame(generator.dirichlet([3, 3, 3], 2000), columns=names)
+    log = Transitions.from_dataframe(table.assign(gain=table.a + generator.normal(0, 0.1, 2000)), [], names, "gain")
+    rules = {last: lambda t, last=last: {"a": 0.5, "b": 0.25, "c": last} for last in (0.25, 0.35)}
+    whole, more = evaluate_policies(log, rules).values()
+    assert whole.verdict == "better" and more.verdict == "unclear" and "(0.5, 0.25, 0.35)" in more.warnings[0]
+
+
+def test_a_wild_amount_does_not_blur_the_others():
+    generator = np.random.default_rng(0)
+    table = pd.DataFrame({"dose": generator.uniform(0, 1, 3000)})
+    table["gain"] = np.cos(6 * (table.dose - 0.5)) + generator.normal(0, 0.1, 3000)
+    table.loc[7, "dose"] = -9999
+    with pytest.warns(match="-9999 at row 7"):
+        log = Transitions.from_dataframe(table, [], "dose", "gain")
+    assert evaluate_policies(log, {"half": lambda t: 0.5})["half"].value == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.slow
+def test_a_constant_dose_is_valued_truly_over_long_and_uneven_stays():
+    """One curvature in the dose for all states gave values that were four standard errors too high."""
+    ward = decision_problems.Ward()
+    policy, truth = {"45": ward.policies()["45"]}, ward.truth(0.99)["45"]
+    results = [evaluate_policies(ward.log(30_000, seed), policy)["45"] for seed in range(3)]
+    assert np.mean([found.value for found in results]) == pytest.approx(truth, abs=0.07)
+    assert all(near(truth, found.value, found.interval) and not found.warnings for found in results)
+
+
 def test_a_trained_model_is_matched_with_a_tables_actions():
     """It always takes its action 1, which is the number 1 in a table of numbers, or else the second label."""
     model = PPO("MlpPolicy", Toy(gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(3)), n_steps=64, seed=0).learn(64)

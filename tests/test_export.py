@@ -262,3 +262,16 @@ def test_a_plain_file_has_only_float32_and_acts_as_predict_does(algo, actions, t
 def test_a_plain_file_holds_no_history(tmp_path):
     with pytest.raises(ValueError, match="Leave out plain"):
         STAC("MlpPolicy", Toy(), history=1).export(tmp_path / "plain.onnx", plain=True)
+
+
+@pytest.mark.parametrize("algo", [STAC, TDAC])
+@pytest.mark.parametrize("actions", [spaces.Box(0, 9, (2,)), spaces.Discrete(4, start=1)])
+def test_opencv_runs_a_plain_file(algo, actions, tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    model = algo("MlpPolicy", Toy(action_space=actions), seed=0, backend="torch").learn(10)
+    model.policy.actor.layers[-1].weight.data.normal_(0, 0.2, generator=torch.Generator().manual_seed(0))
+    model.export(path := str(tmp_path / "plain.onnx"), opset=13, plain=True)
+    network = cv2.dnn.readNetFromONNX(path)
+    for seen in np.random.default_rng(0).uniform(-1, 1, (20, 1, 2)).astype(np.float32):
+        network.setInput(seen)
+        assert np.allclose(network.forward(), model.predict(seen, deterministic=True)[0], atol=1e-4)

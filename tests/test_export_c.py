@@ -226,3 +226,18 @@ def test_several_fit_in_one_program_whatever_their_names_and_keys(tmp_path):
     subprocess.run([*STRICT, tmp_path / "main.c", *apart, "-o", tmp_path / "main", "-lm"], check=True)
     printed = subprocess.run([tmp_path / "main"], check=True, capture_output=True, text=True).stdout
     assert list(map(float, printed.split())) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.skipif(not shutil.which("avr-gcc"), reason="no compiler for AVR")
+@pytest.mark.parametrize("compiler", [["avr-gcc", "-std=c99"], ["avr-g++", "-x", "c++"]], ids=["C", "Arduino's C++"])
+def test_it_links_for_an_arduino_mega_with_its_weights_in_flash(compiler, tmp_path):
+    """The weights take 17 kB, and the board has 8 kB of RAM."""
+    STAC("MlpPolicy", Toy(), history=2, policy_kwargs={"net_arch": [64, 64]}).export(tmp_path / "oven.c")
+    (tmp_path / "main.c").write_text(
+        '#include "oven.c"\n'
+        "oven_state state; double seen[OVEN_N_OBSERVATIONS], action[OVEN_N_ACTIONS];\n"
+        "int main(void) { return oven_step(&state, seen, 0, action); }\n"
+    )
+    subprocess.run([*compiler, "-mmcu=atmega2560", "-Os", "-Werror", "main.c", "-lm"], cwd=tmp_path, check=True)
+    sizes = subprocess.check_output(["avr-size", "a.out"], cwd=tmp_path).splitlines()[1].split()
+    assert int(sizes[0]) > 17_000 and int(sizes[1]) + int(sizes[2]) < 2000

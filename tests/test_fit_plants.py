@@ -9,9 +9,8 @@ import pytest
 from plants import VALVE, lag, lag_log, log_of
 from sb3_tdac import Transitions, fit_simulator
 from sb3_tdac.fitting.dataset import Dataset
-from sb3_tdac.fitting.dynamics import Dynamics
-from sb3_tdac.fitting.free_run import FreeRuns
-from sb3_tdac.fitting.signals import is_test_signal
+from sb3_tdac.fitting.dynamics import Dynamics, is_test_signal
+from sb3_tdac.fitting.free_run import DenseModel, FreeRuns
 
 pytestmark = pytest.mark.filterwarnings("error::sb3_tdac.RunWarning")
 
@@ -59,17 +58,15 @@ def test_the_slopes_of_a_free_run_are_its_finite_differences():
     table = step_test(0)[:200].assign(other=rng.normal(size=200))
     data = Dataset(Transitions.from_dataframe(table, ["heat", "other"], "power", "reward", action_type="amount"), [])
     dynamics = Dynamics(data, data.rows, 1, 0, rng)
-    runs = FreeRuns(dynamics, dynamics.inexact_amounts())
-    model = [curve.grown(2, rng.normal(size=(9, 99)), rng) for curve in runs._flat]
-    start, direction = 0.02 * rng.normal(size=(2, 2, len(model[0].vector)))
+    model = DenseModel(dynamics, dynamics.inexact_amounts())
+    curve, runs = model.flat.grown(2, rng.normal(size=(9, 99)), rng), FreeRuns(model, np.ones(199), 8)
+    start, direction = 0.02 * rng.normal(size=(2, *curve.weights.shape))
 
-    def errors(shift):
-        return runs._errors(
-            [one.moved(step) for one, step in zip(model, start + shift, strict=True)], np.ones(199), 8, True
-        )
+    def run(shift):
+        return runs.run(curve._replace(weights=curve.weights + start + shift), with_slopes=True)
 
-    nudged = (errors(-1e-5 * direction)[0] - errors(1e-5 * direction)[0]) / 2e-5
-    assert np.allclose(errors(0)[1] @ direction.ravel(), nudged, atol=1e-6)
+    nudged = (run(-1e-5 * direction)[1] - run(1e-5 * direction)[1]) / 2e-5
+    assert np.allclose(direction.ravel() @ run(0)[0], nudged, atol=1e-6)
 
 
 def thermostat():
@@ -156,6 +153,29 @@ def test_a_wild_action_is_named_and_bounds_nothing():
         env.reset(seed=0)
         responses.append(env.step([valve])[0][0])
     assert env.action_space.high[0] <= 1 and responses[1] - responses[0] == pytest.approx(0.2, abs=0.025)
+
+
+def test_a_wild_code_among_a_few_levels_is_refused():
+    table = step_test(0).assign(power=lambda rows: rows.power.round(-1))
+    table.loc[500, "power"] = 999
+    with pytest.raises(ValueError, match="'power' is 999 in 1 row"):
+        fit_simulator(Transitions.from_dataframe(table, "heat", "power", "reward"))
+
+
+@pytest.mark.parametrize(
+    ("draw", "inside", "outside"),
+    [
+        (lambda rng: rng.dirichlet([3, 3, 3], 1500).round(2), [0.5, 0.3, 0.2], [0.5, 0.3, 0.3]),
+        (lambda rng: (rng.uniform(-1, 1, (1500, 1)) * [1, -1]).clip(0), [0.5, 0], [0.5, 0.5]),
+    ],
+    ids=["shares", "heating or cooling"],
+)
+def test_ordinary_amounts_in_a_new_combination_are_unsupported(draw, inside, outside):
+    rng = np.random.default_rng(0)
+    rows = [([0.0], action, action[0] + rng.normal(), [0.0]) for action in draw(rng)]
+    env = fit_simulator(log_of(rows, autoreset="disabled"))
+    env.reset(seed=0)
+    assert [env.step(action)[4]["unsupported"] for action in (inside, outside)] == [0, 1]
 
 
 def test_it_goes_on_after_a_log_as_if_it_had_run_through_it():

@@ -16,10 +16,9 @@ from plants import VALVE, follower, lag, lag_log, log_of, place
 from sb3_tdac import STAC, Transitions, fit_simulator, simulate_policies
 from sb3_tdac.fitting.blueprint import Blueprint
 from sb3_tdac.fitting.checks import Accuracy
-from sb3_tdac.fitting.curves import Curve
+from sb3_tdac.fitting.curves import Curve, select
 from sb3_tdac.fitting.dataset import Dataset
 from sb3_tdac.fitting.dynamics import Dynamics
-from sb3_tdac.fitting.selection import select
 from tdac_envs import CompiledEnv, fitted
 
 pytestmark = pytest.mark.filterwarnings("error::sb3_tdac.RunWarning")
@@ -51,9 +50,9 @@ def kinds_of(log):
 
 def test_a_curves_slopes_are_its_finite_differences():
     rng = np.random.default_rng(0)
-    curve, x = Curve(rng.normal(size=4), rng.normal(size=(3, 4)), np.ones(4)), rng.normal(size=(5, 3))
-    nudged = [(curve.moved(step)(x) - curve.moved(-step)(x)) / 2e-6 for step in 1e-6 * np.eye(16)]
-    assert np.allclose(curve.slopes(x, np.ones(5)), nudged, atol=1e-6)
+    curve, x = Curve(rng.normal(size=16), np.ones(16), 3, 2), rng.normal(size=(5, 3))
+    up, down = (curve._replace(weights=curve.weights + sign * 1e-6 * np.eye(16))(x) for sign in (1, -1))
+    assert np.allclose(curve.slopes(x)[0], (up - down) / 2e-6, atol=1e-6)
 
 
 def test_it_values_other_controllers_as_the_formula_does(simple):
@@ -312,7 +311,7 @@ def test_rows_of_a_plant_that_has_changed_are_predicted_badly(gain, kinds):
     later = [(y, [gain * u[0]], reward, z) for y, u, reward, z in lag(400, noise=1, seed=1)]
     data = Dataset(log_of(lag(400, noise=1) + later), [])
     model = Dynamics(data, np.arange(400), 2, 1, np.random.default_rng(0))
-    assert [doubt.kind for doubt in Accuracy.of(model, Blueprint(model), np.arange(400, 800)).doubts()] == kinds
+    assert [doubt.kind for doubt in Accuracy.of(model, np.arange(400, 800)).doubts()] == kinds
 
 
 @pytest.mark.parametrize(

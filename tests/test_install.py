@@ -68,7 +68,7 @@ def test_the_wheel_trains_even_where_no_cache_can_be_written(source, tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"sb3_tdac", "tdac_envs"}
-    assert {"sb3_tdac/py.typed", "tdac_envs/py.typed"} <= set(names)
+    assert {"sb3_tdac/py.typed", "tdac_envs/py.typed", "sb3_tdac/export/controller.c.in"} <= set(names)
     python, packages = install(wheel, tmp_path / "venv")
     blocked = tmp_path / "file"  # A file in place of each cache folder stops even root, which permissions would not.
     blocked.touch()

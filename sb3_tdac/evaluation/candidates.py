@@ -11,8 +11,7 @@ from sb3_tdac.core.encoder import Encoder
 from sb3_tdac.core.errors import Doubt
 from sb3_tdac.core.spaces import check_spaces, take
 from sb3_tdac.evaluation.intervals.sample import LEAST_ROWS, ArrangedRows, PolicyAt, Sample
-from sb3_tdac.logs.columns import action_space_of, check_size, observation_space_of
-from sb3_tdac.logs.layout import Layout
+from sb3_tdac.logs.columns import Layout, action_space_of, check_size, observation_space_of
 from sb3_tdac.logs.transitions import Transitions, provenance_of
 from sb3_tdac.policies.distributions import Choices, Distribution, Mixture, Point, allowed_only, uniform_over
 from sb3_tdac.policies.frozen_model import FrozenModel

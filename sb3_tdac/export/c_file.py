@@ -16,12 +16,13 @@ from numpy import ndarray
 from sb3_tdac.core.normalization import BINARY, OBSERVATION_CLIP, UNTOUCHED
 from sb3_tdac.core.spaces import bounds
 from sb3_tdac.core.window import action_slots
-from sb3_tdac.export.c_source import SOURCE
 from sb3_tdac.export.controller import Controller, Input
 from sb3_tdac.export.graph import Agreement, Graph, action_parts, input_table, records
 from sb3_tdac.kernels import layout
 from sb3_tdac.kernels.layout import CompiledNetwork, Unsupported
 
+# `$p` and `$P` are the prefix of every name in it, so that two files fit in one program.
+TEMPLATE = Path(__file__).with_name("controller.c.in")
 LARGEST = 3e38  # It stands for infinity, and fits the 32 bits that a double has on some processors.
 _ACTIVATIONS = {
     layout.IDENTITY: "x",
@@ -44,7 +45,7 @@ def as_c(controller: Controller, path: Path) -> bytes:
     parts = controller.parts
     layers = tables["layers"]
     name = _identifier(path.stem)
-    text = Template(SOURCE).substitute(
+    text = Template(TEMPLATE.read_text("ascii")).substitute(
         {key: _initialiser(array) for key, array in tables.items()},
         p=name,
         P=name.upper(),
@@ -132,7 +133,7 @@ def _number(value: float) -> str:
 
 
 def _tables(controller: Controller) -> dict[str, ndarray]:
-    """The file's arrays. Records become structs, and ``c_source.py`` says what their fields mean."""
+    """The file's arrays. Records become structs, and the template says what their fields mean."""
     parts = controller.parts
     try:
         network = CompiledNetwork(copy.deepcopy(parts.actor).cpu().requires_grad_(), 1)

@@ -227,7 +227,7 @@ class Accuracy(NamedTuple):
         known = truth[data.usable][:, None]
         spreads = distance(known, dynamics.rng.permutation(known)) / 2 + 1e-300
         noises = distance(simulated + 0 * counted, np.roll(simulated, 1, axis=0)) / 2
-        errors = np.maximum(distance(simulated, counted) - noises, 0)
+        errors = np.maximum(distance(simulated, counted) - noises, noises / N_DRAWS)  # Less cannot be told from 0.
         names = [one.name for one in shown.values()]
         errors, noises = np.sqrt([errors, noises] / spreads)
         return cls(names, real, simulated, errors, noises, len(held), _judged_steps(dynamics))

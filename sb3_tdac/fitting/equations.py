@@ -9,9 +9,8 @@ import numpy as np
 import scipy
 
 from sb3_tdac.evaluation.intervals.sample import some
-from sb3_tdac.fitting.curves import FLOOR, Curve, Samples, train
+from sb3_tdac.fitting.curves import FEWEST_ROWS, FLOOR, Curve, CurveSearch, Samples, is_better, seconds_per_row, train
 from sb3_tdac.fitting.dataset import Dataset, Regressor, Variable
-from sb3_tdac.fitting.selection import FEWEST_ROWS, CurveSearch, is_better, seconds_per_row
 from sb3_tdac.fitting.trees import Tree, classes_of, pool
 from tdac_envs.fitted import AMOUNT, CHANCE, LABEL, MEAN, MOST_INPUTS, WHOLE, ZERO
 

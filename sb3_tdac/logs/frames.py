@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from sb3_tdac.core.errors import warn
-from sb3_tdac.logs.layout import Column, Label, Layout
+from sb3_tdac.logs.columns import Column, Label, Layout
 
 MOST_LABELS = 256
 MANY_AMOUNTS = 20  # Fewer distinct cells such as "10%" or "2 years" serve well as labels.

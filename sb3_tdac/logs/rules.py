@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sb3_tdac.logs.columns import Column, Label, Layout
 from sb3_tdac.logs.frames import Cells, entries_of, frame_from, own_series, plain_series
-from sb3_tdac.logs.layout import Column, Label, Layout
 from sb3_tdac.logs.table import place_labels
 from sb3_tdac.sb3.boundary import parameters_of
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy import ndarray
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, unwrap_vec_normalize
@@ -16,7 +17,6 @@ from sb3_tdac.core.errors import check_count
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import check_spaces
 from sb3_tdac.core.state import torch_seed
-from sb3_tdac.kernels.walk import walk
 from sb3_tdac.policies.frozen_model import memory_of
 from sb3_tdac.policies.players import FixedPlayer, ModelPlayer, Player, as_player
 from sb3_tdac.policies.policy import BoundPolicy, as_fixed, as_rows
@@ -25,6 +25,7 @@ from sb3_tdac.sb3.finite import UnknownMasks, find_mdp, obstacle, state_masks
 from sb3_tdac.sb3.policy import ActingPolicy
 from sb3_tdac.sb3.vec_env import as_vec_env
 from tdac_envs import FiniteMDP, FiniteMDPEnv
+from tdac_envs.compiler.jit import Portable
 from tdac_envs.finite_env import cumulative
 from tdac_envs.tables import probability_table
 
@@ -47,7 +48,7 @@ def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -
     starts = cumulative(mdp.stationary_distribution(table) if iid else mdp.start)
     path = np.zeros((n, 3), dtype=np.int64)
     restarts = mdp.terminal | iid
-    walk(starts, cumulative(table), env._successors, restarts, np.random.default_rng(seed).random((n, 3)), path)
+    _walk(starts, cumulative(table), env._successors, restarts, np.random.default_rng(seed).random((n, 3)), path)
     states, actions, successors = path.T.copy()
     columns = {
         "observations": mdp.features[states],
@@ -63,6 +64,18 @@ def from_mdp(mdp: FiniteMDP, policy: Any, n: int, iid: bool, seed: int | None) -
         "action_space": env.action_space,
     }
     return columns, mdp, table
+
+
+@Portable
+def _walk(starts: ndarray, policy: ndarray, moves: ndarray, restarts: ndarray, uniform: ndarray, path: ndarray) -> None:
+    """Fill ``path`` with rows ``(s, a, s')``. The first three tables are cumulative probabilities."""
+    state = 0
+    for t in range(len(path)):
+        if t == 0 or restarts[state]:
+            state = np.searchsorted(starts, uniform[t, 0], side="right")
+        path[t, 0] = state
+        path[t, 1] = action = np.searchsorted(policy[state], uniform[t, 1], side="right")
+        path[t, 2] = state = np.searchsorted(moves[state, action], uniform[t, 2], side="right")
 
 
 def collect(env: GymEnv | str, policy: Any, n: int, seed: int | None) -> Sample:

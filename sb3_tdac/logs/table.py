@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_tdac.core.errors import check_choice, warn
 from sb3_tdac.core.spaces import take
-from sb3_tdac.logs.columns import MOST_ACTIONS, check_size
+from sb3_tdac.logs.columns import MOST_ACTIONS, Label, Layout, check_size
 from sb3_tdac.logs.frames import (
     FLAGS,
     MOST_LABELS,
@@ -21,7 +21,6 @@ from sb3_tdac.logs.frames import (
     plain,
     read_column,
 )
-from sb3_tdac.logs.layout import Label, Layout
 from sb3_tdac.logs.steps import TableSteps, link_rows, marked
 from sb3_tdac.logs.support import warn_of_wild_actions
 

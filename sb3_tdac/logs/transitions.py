@@ -14,8 +14,8 @@ from stable_baselines3.common.type_aliases import GymEnv
 from sb3_tdac.core.errors import check_choice, quiet
 from sb3_tdac.core.spaces import DISCRETE_SPACES, Batch, take
 from sb3_tdac.logs import loaders, sampling
-from sb3_tdac.logs.archive import describe_space, named_arrays, read_archive, rebuild_space, write_archive
 from sb3_tdac.logs.columns import (
+    Layout,
     as_column,
     check_column,
     check_finite,
@@ -28,7 +28,7 @@ from sb3_tdac.logs.columns import (
     scalar_column,
 )
 from sb3_tdac.logs.episodes import MODES, guess_resets
-from sb3_tdac.logs.layout import Layout
+from sb3_tdac.logs.loaders import describe_space, named_arrays, read_archive, rebuild_space, write_archive
 from tdac_envs import FiniteMDP
 
 _COLUMNS = (

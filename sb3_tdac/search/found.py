@@ -13,7 +13,7 @@ from sb3_tdac.evaluation.report import Report
 from sb3_tdac.evaluation.verdicts import Result
 from sb3_tdac.fitting.dataset import Regressor
 from sb3_tdac.fitting.trees import Tree
-from sb3_tdac.logs.layout import Layout
+from sb3_tdac.logs.columns import Layout
 from sb3_tdac.policies.players import Constant
 from sb3_tdac.search import picture
 from sb3_tdac.search.workers import SearchTask

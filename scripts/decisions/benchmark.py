@@ -4,9 +4,6 @@ what each mechanism gains. Finished runs are kept, so the script resumes. See re
 """
 
 import argparse
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +16,6 @@ from scripts.decisions.runs import PROBLEMS, Case, runs, show, weighting
 
 METRICS = ("discounted", "reward_per_step")
 CLASSIC = [Case(name, metric, name != "regulator") for name in list(PROBLEMS)[:4] for metric in METRICS]
-COMPARED = [*CLASSIC, Case("shops")]
-N_COMPARED = 20  # logs, beside the earlier release
 
 
 def rms(errors: pd.Series) -> float:
@@ -37,7 +32,9 @@ def coverage(args: argparse.Namespace) -> None:
     show("Problem", "Propensities", "Values", "Gains", "Warned", "Better", "Width", "Weighting: gains", "Its width")
     for name in args.problems:
         cases = [Case(name), Case(name, logged=False), *(c for c in CLASSIC if c[:2] == (name, "reward_per_step"))]
-        simple = weighting(cases[0], args.logs) if name not in ("regulator", "garnet") else None
+        if name == "doses":  # Its log has no propensities.
+            del cases[0]
+        simple = weighting(cases[0], args.logs) if name not in ("regulator", "garnet", "doses") else None
         for case, found in zip(cases, runs(cases, args.logs, args.out, args.workers), strict=True):
             for policy, part in found.groupby("policy") if name == "sepsis" else [(None, found)]:
                 title = ", ".join(filter(None, [name, policy, "per step" * (case.gamma is None)]))
@@ -52,28 +49,6 @@ def coverage(args: argparse.Namespace) -> None:
 def verdicts(args: argparse.Namespace) -> None:
     (found,) = runs([Case("useless offers")], args.logs, args.out, args.workers)
     print(f"Some candidate is called better or worse in {found[found.verdict != 'unclear'].seed.nunique()} logs.")
-
-
-def classic(args: argparse.Namespace) -> None:
-    """Only fills the folder, which is how an earlier release is run."""
-    runs(COMPARED, N_COMPARED, args.out, args.workers)
-
-
-def release(args: argparse.Namespace) -> None:
-    """Ratios of ours to the earlier release's, on the same logs. A width is the worst candidate's."""
-    if not args.release:
-        return
-    folders = os.pathsep.join(map(str, (args.release.resolve(), args.release.resolve() / "envs", Path.cwd())))
-    command = [sys.executable, "-P", "-m", __spec__.name, "--parts", "classic", "--out", args.out / "release"]
-    workers = ["--workers", str(args.workers)] if args.workers else []
-    subprocess.run(command + workers, env=os.environ | {"PYTHONPATH": folders}, check=True)
-    show("Problem", "Metric", "Width of values", "Of gains", "Error of gains", "Time", "Seconds", "Its gains covered")
-    both = (runs(COMPARED, N_COMPARED, out, args.workers) for out in (args.out, args.out / "release"))
-    for case, new, old in zip(COMPARED, *both, strict=True):
-        widths = [one.groupby("policy")[["value_width", "gain_width"]].median() for one in (new, old)]
-        ratios = *(widths[0] / widths[1]).max(), rms(new.gain_error) / rms(old.gain_error)
-        times = new.seconds.median() / old.seconds.median(), new.seconds.median()
-        show(case.name, case.metric, *(f"{number:.2f}" for number in (*ratios, *times)), covers(old, "gain"))
 
 
 def scaling(args: argparse.Namespace) -> None:
@@ -143,13 +118,12 @@ def ablation(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (coverage, verdicts, release, scaling, real, ablation, classic)}
+    parts = {part.__name__: part for part in (coverage, verdicts, scaling, real, ablation)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=list(parts)[:-1], choices=list(parts))
-    parser.add_argument("--problems", nargs="+", default=list(PROBLEMS)[:7], choices=list(PROBLEMS)[:7])
+    parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))
+    parser.add_argument("--problems", nargs="+", default=list(PROBLEMS)[:8], choices=list(PROBLEMS)[:8])
     parser.add_argument("--logs", type=int, default=100)
     parser.add_argument("--ablated", type=int, default=10, help="logs for each mechanism")
-    parser.add_argument("--release", type=Path, help="a checkout of release 0.2.0, to run beside this one")
     parser.add_argument("--workers", type=int, help="processes (default: one for each core)")
     parser.add_argument("--out", type=Path, default=Path("results/decisions"))
     args = parser.parse_args()

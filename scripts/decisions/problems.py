@@ -282,6 +282,50 @@ class Subscriptions:
         return {name: value(name) for name in [None, *self.policies()]}
 
 
+class Ward:
+    """
+    Stays that last from a day to hundreds, and end with +1 (well) or -1. The right dose rises with the illness, and a
+    wrong one slows the recovery by its squared error. The logged rule has noise.
+    """
+
+    gamma, NOISE = 0.99, 14
+
+    def policies(self):
+        return {"45": lambda t: 45 + 0 * t["illness"], "50": lambda t: 50 + 0 * t["illness"], "graded": self._graded}
+
+    @staticmethod
+    def _graded(rows):
+        return 42 + 10 * rows["illness"]
+
+    def _days(self, rule, n_patients, seed):
+        generator, ids = np.random.default_rng(seed), np.arange(n_patients)
+        illness, age = generator.normal(0, 0.7, n_patients), generator.integers(30, 90, n_patients)
+        for day in range(600):
+            seen = {"illness": illness, "age": age}
+            dose = rule(seen) if rule else 45 + 5 * illness + self.NOISE * generator.normal(size=len(ids))
+            dose = dose.clip(0, 100)
+            drift = ((dose - 40 - 20 * illness) / 40) ** 2 + (age - 60) / 400 - 0.25
+            after = illness + drift + 0.3 * generator.normal(size=len(ids))
+            outcome = 1.0 * (after < -1.5) - (after > 2)
+            yield seen | {"id": ids, "day": np.full(len(ids), day), "dose": dose, "outcome": outcome}
+            ids, illness, age = (column[outcome == 0] for column in (ids, after, age))
+
+    def log(self, n_rows, seed):
+        days = list(self._days(None, n_rows // 30, seed))
+        table = pd.DataFrame({name: np.concatenate([day[name] for day in days]) for name in days[0]})
+        roles = {"episode": "id", "time": "day", "terminated": "left"}
+        table["left"] = table.outcome != 0
+        return Transitions.from_dataframe(table, ["illness", "age"], "dose", "outcome", **roles)
+
+    @cache  # noqa: B019
+    def truth(self, gamma, n_patients=40_000):
+        def value(rule):
+            days = enumerate(self._days(rule, n_patients, 10**6))
+            return sum(gamma**day * rows["outcome"].sum() for day, rows in days) / n_patients
+
+        return {name: value(rule) for name, rule in {None: None, **self.policies()}.items()}
+
+
 class Shops:
     """
     One-off offers in 700 shops, each with 20 traits. Which of three offers is best depends on the traits in fine detail

@@ -24,6 +24,7 @@ PROBLEMS = {
     "garnet": (problems.garnet(), 3000),
     "shops": (problems.Shops(), 4000),
     "targeted shops": (problems.Shops(targeted=True), 4000),
+    "doses": (problems.Ward(), 15_000),
     "sepsis": (Sepsis(), 5000),
     "mistyped shops": (problems.Shops(n_wild=1), 4000),
     "balance": (problems.Balance(), 10_000),
@@ -52,7 +53,7 @@ class Case(NamedTuple):
 
 
 def switched_off(mechanism: str) -> dict:
-    """The switches name this release's insides, so they are not imported when an earlier release is run."""
+    """The switches import this module, so it cannot import them at its top."""
     return importlib.import_module("scripts.decisions.switches").SWITCHES[mechanism][1] if mechanism else {}
 
 

@@ -23,11 +23,11 @@ def even_chances(problem, x):
 
 SWITCHES = {
     "ratios": (Case("shops"), {"assess.as_labels": without_ratios}),
-    "a fitted logger": (TARGETED, {"assess.predict_actions": even_chances, "features.LEAST_EVIDENCE": 1e9}),
+    "a fitted logger": (TARGETED, {"assess.predict_actions": even_chances, "fixed_point.LEAST_EVIDENCE": 1e9}),
     "calibration": (Case("lost sales", logged=False), {"targets.calibrated": uncalibrated, "assess.LEAST_LEVELS": 99}),
-    "segments": (TARGETED, {"features.LEAST_EVIDENCE": 1e9}),
-    "fences": (Case("mistyped shops"), {"features.WILD": 0.0}),
-    "products": (Case("regulator", logged=False), {"features.PRODUCT_SIZE": 0.0}),
+    "segments": (TARGETED, {"fixed_point.LEAST_EVIDENCE": 1e9}),
+    "fences": (Case("mistyped shops"), {"fixed_point.WILD": 0.0}),
+    "products": (Case("regulator", logged=False), {"fixed_point.PRODUCT_SIZE": 0.0}),
     "radial basis functions": (BALANCE, {"assess.MOST_RBFS": 1}),
     "columns by action": (Case("regulator", logged=False), {"fixed_point.MOST_CROSSED": 0}),
     "a chosen ridge": (Case("subscriptions"), {"fixed_point.RIDGES": np.ones(1)}),

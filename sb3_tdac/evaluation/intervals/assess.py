@@ -21,8 +21,7 @@ from sb3_tdac.evaluation.intervals.checks import (
     check_propensities,
     check_support,
 )
-from sb3_tdac.evaluation.intervals.features import Columns, Features
-from sb3_tdac.evaluation.intervals.fixed_point import Fit, Pairs, System
+from sb3_tdac.evaluation.intervals.fixed_point import Columns, Features, Fit, Pairs, System
 from sb3_tdac.evaluation.intervals.sample import ArrangedRows, Names, PolicyAt, Problem
 from sb3_tdac.evaluation.intervals.targets import (
     Target,
