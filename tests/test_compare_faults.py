@@ -1,10 +1,10 @@
 """What can go wrong around a sweep: damage, kills, threads, edits, and folders that take no files."""
 
-import importlib
 import os
 import select
 import subprocess
 import sys
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,9 +95,10 @@ def test_a_busy_worker_ends_with_its_killed_parent(tmp_path):
         assert select.select([parent.stdout], [], [], 120)[0] and parent.stdout.read() == b""
 
 
-MODULE = '''
+SCRIPT = """
 import functools
 import gymnasium as gym
+import tariffs
 from stable_baselines3 import A2C
 
 PRICE = 2
@@ -105,7 +106,6 @@ FEES = {"step": 3}
 
 @functools.cache
 def bonus():
-    """Paid at every step."""
     return 4  # a comment
 
 class Base(gym.Env):
@@ -118,7 +118,7 @@ class Shop(Base):
     def __init__(self, size=6):
         self.size = size
     def step(self, action):
-        return 0, float(self.scale * PRICE - FEES["step"] + bonus()), True, False, {}
+        return 0, float(self.scale * PRICE - FEES["step"] + bonus() + tariffs.TOLL), True, False, {}
 
 class Mine(A2C):
     def train(self):
@@ -137,27 +137,28 @@ def unused():
     return 9
 
 gym.register("Shop-v0", Shop, kwargs={"size": 10})
-'''
+"""
 
 
 @pytest.mark.filterwarnings("ignore:.*Overriding environment")
-def test_resuming_notices_edits_to_the_users_code_and_nothing_else(pool, tmp_path, monkeypatch):
+def test_resuming_notices_edits_to_a_module_and_to_what_a_script_uses(pool, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
-    def resume(text):
-        (tmp_path / "shop.py").write_text(text)
-        monkeypatch.delitem(sys.modules, "shop", raising=False)
-        importlib.invalidate_caches()
-        shop = importlib.import_module("shop")
-        shop.make()
-        return compare(shop.make, [shop.Mine], out=tmp_path / "out", executor=pool, **QUICK).runs[0]
+    def resume(text, tariffs="TOLL = 1"):
+        (tmp_path / "tariffs.py").write_text(tariffs)
+        monkeypatch.delitem(sys.modules, "tariffs", raising=False)
+        monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
+        exec(text, vars(script))
+        return compare(script.make, [script.Mine], out=tmp_path / "out", executor=pool, **QUICK).runs[0]
 
-    first = resume(MODULE)
-    harmless = MODULE.replace("a comment", "another\n\n").replace("Paid", "Due").replace("return 9", "return 0")
-    harmless = harmless.replace("seeds = 11", "seeds = 12")
-    assert first.status == "ok" and resume(harmless + "make()\n").data == first.data
-    edits = {"PRICE = 2": "PRICE", ": 3": "FEES", "return 4": "bonus", "= 5": "Base.scale", "=6": "Shop.__init__"}
-    for old, name in (edits | {"= 7": "Mine.train", ", 8": "wrap", ": 10": "size"}).items():
-        with pytest.raises(ValueError, match=f"{name} has been edited"):
-            resume(MODULE.replace(old, old[:-1] + "1"))
+    first = resume(SCRIPT)
+    harmless = SCRIPT.replace("a comment", "another\n\n").replace("return 9", "return 0").replace("= 11", "= 12")
+    assert first.status == "ok" and resume(harmless, "TOLL = 1  # a day").data == first.data
+    edits = dict.fromkeys(["PRICE = 2", ": 3", "return 4", "=6"], "Shop has been edited")
+    edits |= {"= 5": "Base has", "= 7": "Mine has", ", 8": "env was", ": 10": "registration of Shop-v0 has"}
+    for old, message in edits.items():
+        with pytest.raises(ValueError, match=message):
+            resume(SCRIPT.replace(old, old[:-1] + "1"))
+    with pytest.raises(ValueError, match="tariffs has been edited"):
+        resume(SCRIPT, "TOLL = 1\nUNUSED = 2")

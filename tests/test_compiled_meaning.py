@@ -15,8 +15,7 @@ from tdac_envs import CompiledEnv
 from tdac_envs.compiler import draws, vocabulary
 from tdac_envs.compiler.pointers import call
 from tdac_envs.compiler.reading import Version
-from tdac_envs.compiler.roles import Role, holds_numbers
-from tdac_envs.compiler.translation import translate
+from tdac_envs.compiler.translation import Role, holds_numbers, translate
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from tdac_envs import queues
+from tdac_envs import criss_cross
 
 PUBLISHED = {"IL": 0.671, "BL": 0.843, "IM": 2.084, "BM": 2.829}
 
@@ -33,7 +33,7 @@ def test_the_optimum_is_the_published_one(load):
 @pytest.mark.parametrize("load", ["IL", "BL", "IM", "BM"])
 def test_a_policy_reaches_the_optimum_and_a_larger_space_does_not_move_it(load):
     env = make(load)
-    solution = queues.solve(queues.Network(*env.params), 70)
+    solution = criss_cross.solve(criss_cross.Queues(*env.params), 70)
     assert -solution.cost == pytest.approx(env.optimal_average_reward(), rel=1e-6)
     assert env.average_reward(greedy(solution, 50)) == pytest.approx(-solution.cost, rel=1e-5)
 
@@ -46,7 +46,7 @@ def test_a_policy_reaches_the_optimum_of_a_heavy_load(load, cost):
     from an evaluator that shares no code with the solver.
     """
     env = make(load)
-    roomy = queues.solve(queues.Network(*env.params), 200)
+    roomy = criss_cross.solve(criss_cross.Queues(*env.params), 200)
     reached = -env.average_reward(greedy(roomy, 150))
     assert [-env.optimal_average_reward(), roomy.cost, reached] == pytest.approx([cost] * 3, abs=1e-3)
 

@@ -11,8 +11,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 import oracles
 from helpers import SKEWED, SMALL, UNIFORM, Toy, finite_differences, garnet, random_mdp, random_policy, weights
 from sb3_tdac import GTD2, STAC, TD, TDAC, TDC, TDRC, Transitions, presets
-from sb3_tdac.callbacks import GradientNormCallback, TrackingErrorCallback, UpdateVarianceCallback
-from sb3_tdac.diagnostics.probe import Probe
+from sb3_tdac.callbacks import GradientNormCallback, Probe, TrackingErrorCallback, UpdateVarianceCallback
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 from test_tdc_update import NET, PLAIN, omega, one_row
 

@@ -13,8 +13,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 import oracles
 from helpers import DOUBLE, Toy, finite_differences, garnet, random_mdp, random_policy, weights
 from sb3_tdac import STAC, TDC, Transitions, presets
-from sb3_tdac.callbacks import AverageRewardEvalCallback, GradientNormCallback, TrackingErrorCallback
-from sb3_tdac.diagnostics.probe import Probe
+from sb3_tdac.callbacks import AverageRewardEvalCallback, GradientNormCallback, Probe, TrackingErrorCallback
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 from test_diagnostics import measured
 

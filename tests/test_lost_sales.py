@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import poisson
 
 from tdac_envs import FiniteMDP
-from tdac_envs.inventory import BaseStock, Inventory, bounded_cost
+from tdac_envs.lost_sales import BaseStock, Inventory, bounded_cost
 
 PUBLISHED = {
     4: (4.041, 4.395, 4.599, 4.729),

@@ -11,10 +11,12 @@ import torch
 import oracles
 from helpers import DOUBLE, SKEWED, UNIFORM, Each, finite_differences, garnet, random_mdp, random_policy, weights
 from sb3_tdac import GTD2, TD, TDC, TDRC, DivergenceError, RunWarning, Transitions, presets
-from sb3_tdac.diagnostics.probe import Probe
+from sb3_tdac.callbacks import Probe
 from sb3_tdac.tdc.centering import BASELINE, LEVEL
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 from test_tdc_update import NET, PLAIN, omega, one_row
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*not converged")
 
 MDP = random_mdp(0)
 TARGET, BEHAVIOR = random_policy(1, MDP), random_policy(2, MDP)
@@ -214,15 +216,72 @@ def test_centring_is_off_for_a_users_rule_and_for_a_users_steps_without_a_discou
     assert not on_garnet(Own).center_rewards and not on_garnet(TDC, learning_rate=0.1, gamma=1).center_rewards
 
 
-@pytest.mark.parametrize(("steps", "options"), [(100, {}), (100, {"per": "step"}), (50_000, presets.tdc_algorithm_2())])
+@pytest.mark.parametrize(("steps", "options"), [(500, {}), (500, {"per": "step"}), (50_000, presets.tdc_algorithm_2())])
 def test_a_run_that_has_not_converged_says_so_when_it_is_read_even_after_saving(steps, options):
     model, file = on_garnet(TDC, **options), io.BytesIO()
     with warnings.catch_warnings(action="error", category=RunWarning):
-        model.learn(steps, Each(lambda c: c.n_calls != 50 or model.predict_values(ONE_HOT.features) is not None))
-        model.save(file)
+        model.learn(5, Each(lambda _: model.predict_values(ONE_HOT.features) is not None))
+        model.learn(steps).save(file)
     for one in model, TDC.load(file):
-        with pytest.warns(RunWarning, match="have not converged"):
+        with pytest.warns(RunWarning, match="not converged"):
             one.average_reward if one.per else one.predict_values(ONE_HOT.features)
+
+
+def queue():
+    """It mixes slowly, and the target keeps it far shorter than the uniform policy does."""
+    down, up = (np.eye(20)[np.clip(np.arange(20) + move, 0, 19)] for move in (-1, 1))
+    transitions = np.stack([0.6 * down + 0.4 * up, 0.4 * down + 0.6 * up], axis=1)
+    return FiniteMDP(transitions, -np.tile(np.arange(20)[:, None], 2)), np.tile([0.8, 0.2], (20, 1))
+
+
+def rare_endings():
+    transitions = np.zeros((6, 2, 6))
+    transitions[:5, :, :5], transitions[:5, :, 5] = 0.98 * ONE_HOT.transitions, 0.02
+    rewards = 1e-4 * np.vstack([ONE_HOT.rewards, [0, 0]])
+    return FiniteMDP(transitions, rewards, terminal=np.arange(6) == 5), np.vstack([SKEWED, [1, 0]])
+
+
+def from_uniform_steps(rule, policy, problem, steps, seed=0, **options):
+    mdp, target = problem
+    policies = {"target_policy": target, "behavior_policy": np.full(target.shape, 0.5)}
+    return rule(policy, FiniteMDPEnv(mdp), seed=seed, **policies, **options).learn(steps, log_interval=None)
+
+
+@RULES
+def test_the_defaults_find_undiscounted_values(rule):
+    mdp, target = problem = rare_endings()
+    found = from_uniform_steps(rule, "LinearPolicy", problem, 200_000, gamma=1).predict_values(mdp.features[:5])
+    assert found == pytest.approx(mdp.values(target, 1)[:5], rel=0.1)
+
+
+def test_the_level_does_not_run_away_before_the_first_termination():
+    for seed in range(8):
+        model = from_uniform_steps(TD, "LinearPolicy", rare_endings(), 0, seed, gamma=1)
+        levels = []
+        model.learn(60, Each(lambda callback, levels=levels: levels.append(callback.model.policy.level.item())))
+        assert np.abs(levels).max() < 1e-4 * 3000
+
+
+@pytest.mark.parametrize("policy", ["LinearPolicy", pytest.param("MlpPolicy", marks=pytest.mark.slow)])
+def test_tdrc_finds_the_values_of_a_slowly_mixing_queue(policy):
+    mdp, target = problem = queue()
+    found, truth = (
+        from_uniform_steps(TDRC, policy, problem, 100_000).predict_values(mdp.features),
+        mdp.values(target, 0.99),
+    )
+    assert np.linalg.norm(found - truth) < 0.12 * np.linalg.norm(truth)
+
+
+@pytest.mark.parametrize("options", [{}, {"per": "step"}])
+def test_values_of_the_wrong_shape_get_a_warning_although_the_mean_td_error_is_0(options):
+    model = from_uniform_steps(TDC, "LinearPolicy", queue(), 50_000, learning_rate=1e-3, **options)
+    with pytest.warns(RunWarning, match="its values may be off"):
+        model.predict_values(np.eye(20))
+
+
+def test_values_can_be_read_after_a_call_with_no_steps():
+    model = on_garnet(TDC).learn(5000).learn(0)
+    assert model.predict_values(ONE_HOT.features) == pytest.approx(ONE_HOT.values(SKEWED, 0.99), rel=0.05)
 
 
 def test_a_saved_model_holds_no_rows_unless_it_is_asked_to():

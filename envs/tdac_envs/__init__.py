@@ -3,8 +3,8 @@
 import gymnasium as gym
 
 from tdac_envs.compiled_env import CompiledEnv
-from tdac_envs.finite_env import FiniteMDPEnv
 from tdac_envs.mdp import FiniteMDP
+from tdac_envs.problems import FiniteMDPEnv
 
 __all__ = ["CompiledEnv", "FiniteMDP", "FiniteMDPEnv"]
 

@@ -1,7 +1,6 @@
 """Learning curves."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ import scipy
 
 from sb3_tdac.comparison.runner import Run
 from sb3_tdac.comparison.task import Task
-from sb3_tdac.core.files import atomic_write
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Line styles differ too.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -30,11 +28,6 @@ def new_figure(rows: int, columns: int, size: tuple[float, float] = (4.6, 3.4)) 
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     return figure, grid
-
-
-def save_figure(figure: Any, path: Path) -> None:
-    with atomic_write(path) as file:
-        figure.savefig(file, format="png", dpi=110)
 
 
 def interquartile_mean(values: Any, axis: int = 0) -> Any:

@@ -27,7 +27,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from sb3_tdac.comparison.fingerprint import Fingerprint, list_changes
+from sb3_tdac.comparison.fingerprint import Fingerprint, list_changes, module_digests
 from sb3_tdac.core.errors import DivergenceError, check_count, warn
 from sb3_tdac.core.files import atomic_write, check_format, check_writable, remove_abandoned
 from tdac_envs.stdlib import dumps
@@ -54,10 +54,10 @@ class Job:
     settings: dict[str, Any]
     source: dict[str, str] = field(default_factory=dict)
 
-    def described(self) -> dict[str, Any]:
-        """The settings as a run's file has them."""
+    def described(self, modules: dict[str, str]) -> dict[str, Any]:
+        """The settings as a run's file has them, with these hashes of the user's modules."""
         fingerprint = Fingerprint()
-        return fingerprint.describe(self.settings) | {"source": fingerprint.source | self.source}
+        return fingerprint.describe(self.settings) | {"source": modules | fingerprint.source | self.source}
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ def run_jobs(
 ) -> list[Run]:
     """Run the jobs that have no result under ``out`` yet, and return every job's, in order."""
     by_path = {out / "runs" / file_name(job.name) / f"seed-{job.seed}.zip": job for job in jobs}
-    settings = {path: job.described() for path, job in by_path.items()}
+    modules = module_digests()
+    settings = {path: job.described(modules) for path, job in by_path.items()}
     with _open_executor(executor, scheduler, workers) as pool:
         for folder in dict.fromkeys([out, *(path.parent for path in by_path)]):
             check_writable(folder)

@@ -1,7 +1,7 @@
 """One view of any actor-critic's networks: a float64 copy, whose gradients leave the model alone."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +10,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from torch import Tensor, nn
 
-from sb3_tdac.core.goal import EPISODE, STEP
+from sb3_tdac.core.goal import EPISODE, STEP, Idling
 from sb3_tdac.core.spaces import Batch, as_tensors, map_batch
-from sb3_tdac.diagnostics.decisions import Objective
 from sb3_tdac.learning.actor_critic import ActorCritic
 from sb3_tdac.sb3.policy import ActingPolicy
 
@@ -37,6 +36,32 @@ def _reward_scale(model: Any) -> float:
     """What ``VecNormalize`` divides rewards by, which also scales what the model has learnt."""
     wrapper = model.get_vec_normalize_env()
     return float(np.sqrt(wrapper.ret_rms.var + wrapper.epsilon)) if wrapper and wrapper.norm_reward else 1.0
+
+
+class Objective(NamedTuple):
+    """
+    What a model counts.
+
+    :param idling: In the environment's units.
+    :param hold: The steps for which an action is held.
+    :param per_episode: Whether an episode's end lasts one unit of time, and other steps none.
+    """
+
+    idling: Idling = Idling()
+    hold: int = 1
+    per_episode: bool = False
+
+    def outcomes(
+        self, rewards: np.ndarray, ends: np.ndarray, gamma: float
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """
+        Each step with its idle steps: the discounted pay, the discounted duration, and the discount of what follows.
+        """
+        if self.per_episode:
+            return rewards, ends.astype(float), np.full(ends.shape, gamma)
+        delays = ends * self.idling.delay
+        idle = delays if gamma == 1 else gamma * (1 - gamma**delays) / (1 - gamma)
+        return rewards + self.idling.pay * idle, 1 + idle, gamma ** (1 + delays)
 
 
 class Networks(nn.Module):

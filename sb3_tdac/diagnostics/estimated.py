@@ -27,7 +27,7 @@ from sb3_tdac.policies.from_torch import as_distribution
 from sb3_tdac.sb3.boundary import Boundary
 from sb3_tdac.tdc.block import Recipe, Rows, restarted, where_rows
 from sb3_tdac.tdc.centering import LEVEL
-from sb3_tdac.tdc.snapshot import Snapshot
+from sb3_tdac.tdc.values import Snapshot
 
 N_BATCHES = 16
 HORIZON = 50  # decisions over which a reward is credited to an action, on average

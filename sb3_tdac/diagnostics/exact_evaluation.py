@@ -20,9 +20,9 @@ from sb3_tdac.core.weights import FlatWeights, row_gradients
 from sb3_tdac.diagnostics.actor_critic import check_jacobian_size
 from sb3_tdac.tdc.block import Block
 from sb3_tdac.tdc.centering import AVERAGE_LEVEL, BASELINE, LEVEL
-from sb3_tdac.tdc.evaluation import Snapshot
 from sb3_tdac.tdc.policies import ValuePolicy
 from sb3_tdac.tdc.reference import Step, Weights, follow
+from sb3_tdac.tdc.values import Snapshot
 from tdac_envs import FiniteMDP
 
 DEFAULT_RIDGE = 1e-3

@@ -23,8 +23,7 @@ from tdac_envs.compiler.jit import Kernel, helper
 from tdac_envs.compiler.pointers import Pointer, PointerType, call, code, pin
 from tdac_envs.compiler.reading import Version
 from tdac_envs.compiler.refusals import NotCompilable
-from tdac_envs.compiler.roles import Role, holds_numbers
-from tdac_envs.compiler.translation import translate
+from tdac_envs.compiler.translation import Role, holds_numbers, translate
 
 
 class ActorMemory(NamedTuple):

@@ -26,8 +26,8 @@ from sb3_tdac.sb3.policy import ActingPolicy
 from sb3_tdac.sb3.vec_env import as_vec_env
 from tdac_envs import FiniteMDP, FiniteMDPEnv
 from tdac_envs.compiler.jit import Portable
-from tdac_envs.finite_env import cumulative
-from tdac_envs.tables import probability_table
+from tdac_envs.mdp import probability_table
+from tdac_envs.problems import cumulative
 
 MOST_BYTES = 32 * 10**9
 CHUNK_STEPS = 4096  # are joined at a time, since a step by itself takes far more memory than its numbers

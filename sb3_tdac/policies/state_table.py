@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from sb3_tdac.core.spaces import choices
 from sb3_tdac.policies.distributions import Choices
-from tdac_envs.tables import probability_table
+from tdac_envs.mdp import probability_table
 
 
 class StateTable:

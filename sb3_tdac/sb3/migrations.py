@@ -1,6 +1,7 @@
 """Bringing the models of earlier releases up to the present format. ``tests/fixtures/`` has a file for each case."""
 
 import base64
+import importlib
 import io
 import pickle
 import sys
@@ -163,6 +164,9 @@ class _Unpickler(pickle.Unpickler):
         package = module.partition(".")[0]
         if package not in ("sb3_tdac", "tdac_envs"):
             return super().find_class(module, name)
+        if package == "tdac_envs":  # These two are loaded on demand, and their rules serve as policies.
+            importlib.import_module("tdac_envs.criss_cross")
+            importlib.import_module("tdac_envs.lost_sales")
         folder = module.rpartition(".")[0]
         ours = [one for one in list(sys.modules) if one.partition(".")[0] == package]
         for candidate in sorted(ours, key=lambda one: (one != module, not one.startswith(folder))):

@@ -33,16 +33,14 @@ from sb3_tdac.sb3.finite import find_mdp
 from sb3_tdac.tdc import defaults
 from sb3_tdac.tdc.block import Estimand, Recipe, Rows, check_support, restarted
 from sb3_tdac.tdc.centering import AVERAGE_LEVEL
-from sb3_tdac.tdc.convergence import AVERAGE_REWARD, VALUES
 from sb3_tdac.tdc.defaults import Annealed
 from sb3_tdac.tdc.kernel import CompiledEngine
 from sb3_tdac.tdc.policies import CnnPolicy, LinearPolicy, MlpPolicy, MultiInputPolicy, SpiralPolicy, ValuePolicy
 from sb3_tdac.tdc.policy_pair import Given, PolicyPair, is_saved_as_target
 from sb3_tdac.tdc.reference import AuxVector, Engine, Rule, Settings, Step, TorchEngine, Vector, new_state
-from sb3_tdac.tdc.snapshot import Snapshot, spare_copy
 from sb3_tdac.tdc.sources import Due, LiveSource, LogSource, View, block_rows, check_has_probabilities
 from sb3_tdac.tdc.table_agent import TableAgent, table_obstacle
-from sb3_tdac.tdc.values import Estimate, Values, checked, columns_to_save
+from sb3_tdac.tdc.values import AVERAGE_REWARD, VALUES, Estimate, Snapshot, Values, checked, columns_to_save, spare_copy
 from tdac_envs import FiniteMDP
 from tdac_envs.compiler.jit import CompileError
 

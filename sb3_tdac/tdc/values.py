@@ -5,11 +5,16 @@ An interval does not trust the network. It comes from a fit of its own to the ro
 then stretched to hold the network's value. So it is as right for a network that failed as for one that converged.
 """
 
+import copy
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
+from torch import Tensor, nn
 
 from sb3_tdac.core.errors import Doubt
 from sb3_tdac.core.record import Steps
@@ -19,9 +24,9 @@ from sb3_tdac.logs.columns import MOST_ACTIONS, check_column
 from sb3_tdac.logs.history import actions_in, thinned
 from sb3_tdac.logs.transitions import Transitions, columns_of
 from sb3_tdac.policies.distributions import Point
-from sb3_tdac.tdc.block import Estimand, Recipe, masks_matter, target_inputs
-from sb3_tdac.tdc.convergence import doubts_of
+from sb3_tdac.tdc.block import Block, Estimand, Recipe, masks_matter, target_inputs
 from sb3_tdac.tdc.policies import ValuePolicy
+from sb3_tdac.tdc.reference import Rule
 from sb3_tdac.tdc.sources import View, block_rows
 
 MOST_ROWS = 200_000  # that an interval rests on
@@ -93,7 +98,7 @@ class Values(NamedTuple):
         return policy.values_of(policy.encoder(observations), *policy.action_inputs(actions))
 
     def doubts(self, steps: Steps, logged: np.ndarray | None, average_reward: float, n_updates: int) -> dict[str, str]:
-        """See ``convergence.py``. ``logged`` is a log's own probabilities of these raw steps."""
+        """See :func:`doubts_of`. ``logged`` is a log's own probabilities of these raw steps."""
         estimand = self.estimand._replace(trace_decay=0.0)
         block = Recipe(self.policy, estimand, np.random.default_rng(0)).block(self.view.rows(steps, logged))
         values = self.policy.values_of(*block[:3]), self.policy.values_of(*block[3:6])
@@ -161,3 +166,96 @@ def _outside(starts: np.ndarray, logged: np.ndarray) -> list[Doubt]:
     share = ((starts < logged.min(axis=0) - margin) | (starts > logged.max(axis=0) + margin)).any(axis=1).mean()
     warning = f"{share:.0%} of the start observations lie outside the data. Log episodes that start there."
     return [Doubt(warning, "beyond_log")] if share > MOST_OUTSIDE else []
+
+
+VALUES, AVERAGE_REWARD = "values", "reward per step"
+N_KNOTS = 32
+LEAST_UPDATES = 1000  # Fewer give no standard error to rely on.
+CONVERGED = 0.05  # the largest error, as a share of a quantity's size
+LARGEST_DISCOUNT = 1 - 1e-9  # Endless returns then have a huge error, where they would have none that is defined.
+
+
+def doubts_of(
+    block: Block, values: np.ndarray, next_values: np.ndarray, average_reward: float | None, n_updates: int
+) -> dict[str, str]:
+    """
+    For each quantity that has not converged, the evidence.
+
+    What a short run lacks is mostly a constant, a scale or a bend of the values that it has. So their error is fitted
+    as a piecewise linear function of themselves, by least-squares TD (Bradtke and Barto, 1996) on the TD errors.
+
+    :param average_reward: Given under ``per="step"``.
+    """
+    if n_updates < LEAST_UPDATES:
+        reason = f"After only {n_updates:,} updates the values have most likely not converged. Learn for longer."
+        return dict.fromkeys((VALUES, AVERAGE_REWARD), reason)
+    td_errors = block.rewards - (average_reward or 0) + block.discounts * next_values - values
+    knots = np.unique(np.quantile(values, np.linspace(0, 1, N_KNOTS), method="nearest"))
+    features = _hats(values, knots)
+    changes = features - np.minimum(block.discounts, LARGEST_DISCOUNT)[:, None] * _hats(next_values, knots)
+    # For each quantity: a map from the fit's weights to its errors, and its size.
+    readings = {VALUES: (features, _root_mean_square(values))}
+    if average_reward is not None:
+        changes += 1  # Differential values have no constant, so the weights' sum stands for the reward's error.
+        reward_size = _root_mean_square(block.rewards)
+        readings = {
+            VALUES: (features - features.mean(axis=0), values.std() + reward_size),
+            AVERAGE_REWARD: (np.ones((1, len(knots))), reward_size),
+        }
+    weighted = features.T * block.ratios
+    influence = np.linalg.pinv(weighted @ changes) @ weighted
+    fit = influence @ td_errors
+    noise = influence * (td_errors - changes @ fit)
+    doubts = {}
+    for name, (reading, size) in readings.items():
+        standard_error = np.sqrt(np.sum(reading @ (noise @ noise.T) * reading) / len(reading))
+        bias = _root_mean_square(reading @ fit) - 2 * standard_error
+        error = max(bias, 2 * standard_error * np.sqrt(len(values) / n_updates))
+        if not error <= CONVERGED * size:
+            doubts[name] = (
+                f"After {n_updates:,} updates the model has not converged, or its network cannot represent the values: "
+                f"the TD errors show that its {name} may be off by {error:.3g}, at a size of {size:.3g}. Learn for "
+                "longer, best in one call, or with a trace_decay."
+            )
+    return doubts
+
+
+def _hats(points: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """The weights by which linear interpolation mixes the knots."""
+    return np.column_stack([np.interp(points, knots, heights) for heights in np.eye(len(knots))])
+
+
+def _root_mean_square(numbers: np.ndarray) -> float:
+    return np.sqrt(np.mean(numbers**2))
+
+
+class Snapshot(NamedTuple):
+    """
+    :param policy: The model's own, as is ``aux``: copy them before any change.
+    :param rule_name: ``None`` for a user's own rule.
+    :param spare_rule: Gives the rule with a copy of its present memory, so that calling it leaves the run alone.
+    :param log: What it is learning from, if that is no environment.
+    :param means: Those of ``centering.py``, which count if the model ``has_level``.
+    """
+
+    policy: ValuePolicy
+    aux: nn.Module
+    estimand: Estimand
+    rule_name: str | None
+    spare_rule: Callable[[], Rule]
+    has_learnt: bool
+    log: Transitions | None
+    has_level: bool
+    means: np.ndarray
+
+
+def spare_copy(model: Any, shared: Collection[str]) -> Any:
+    """A copy with its own attributes, and its own copies of its class's containers, except for the ``shared`` ones."""
+    spare, kinds = copy.copy(model), (dict, list, set, deque, np.ndarray, Tensor)
+    inherited = {name: value for kind in reversed(type(model).__mro__) for name, value in vars(kind).items()}
+    own = {name: value for name, value in inherited.items() if isinstance(value, kinds) and name[:2] != "__"}
+    memo = {id(model): spare} | {id(value): value for name, value in vars(model).items() if name in shared}
+    for name, value in (own | vars(spare)).items():
+        with suppress(TypeError, RuntimeError):  # An open file, say, cannot be copied.
+            vars(spare)[name] = copy.deepcopy(value, memo)
+    return spare

@@ -11,6 +11,7 @@ import torch
 from sb3_tdac import STAC, presets
 from sb3_tdac.callbacks import GradientNormCallback, TrackingErrorCallback
 from sb3_tdac.comparison import plots
+from sb3_tdac.core.files import save_figure
 from scripts.figures.experiment import draw_band, histories, parse, sweep
 from scripts.figures.rates import draw_guide, fit
 from scripts.figures.stac_rate import LABELS
@@ -60,7 +61,7 @@ def main() -> None:
             axes.set(xscale="log", yscale="log", xlabel="critic's width", ylabel=label, title=title)
     grid[0, 1].legend(loc="lower right", fontsize="small")
     figure.suptitle(f"STAC on Garnet(5, 2, 5), second half of a run of T steps: mean and range of {args.seeds} runs")
-    plots.save_figure(figure, args.out / "floor.png")
+    save_figure(figure, args.out / "floor.png")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch
 
 from sb3_tdac import TDC, presets
 from sb3_tdac.comparison import plots
+from sb3_tdac.core.files import save_figure
 from scripts.figures.experiment import parse, sweep
 from scripts.figures.tdc_curves import SAMPLING, draw_row, watch
 
@@ -31,7 +32,7 @@ def main() -> None:
     for name, curves in data.items():
         print(f"{name}: last value error {curves['value_error_sq'][:, -1].mean():.3g}")
     figure.suptitle(f"TDC: mean and 5–95% band of {args.seeds} runs")
-    plots.save_figure(figure, args.out / "garnet.png")
+    save_figure(figure, args.out / "garnet.png")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import numpy as np
 
 from sb3_tdac import STAC
 from sb3_tdac.comparison import plots
+from sb3_tdac.core.files import save_figure
 from scripts.figures.experiment import draw_band, parse, sweep
 
 TASK = "tdac/LostSales-v0"
@@ -41,7 +42,7 @@ def main() -> None:
     axes.set(xlabel="seconds of training on one core", ylabel="exact cost per period", xlim=0)
     axes.set(ylim=(0.99 * least, 1.15 * least), title="Learning to order stock (lead time 2, lost sales)")
     axes.legend()
-    plots.save_figure(figure, args.out / "inventory.png")
+    save_figure(figure, args.out / "inventory.png")
     for spent, cost in zip(seconds, np.median(costs, 0), strict=True):
         print(f"{spent:.1f} s: {cost / least - 1:.2%} above the optimum")
 

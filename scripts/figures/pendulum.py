@@ -8,6 +8,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from sb3_tdac import STAC, presets
 from sb3_tdac.comparison import plots
+from sb3_tdac.core.files import save_figure
 from scripts.figures.experiment import draw_band, flags, sweep
 
 EPISODE, WINDOW, UPRIGHT = 1000, 40, -400
@@ -81,7 +82,7 @@ def main() -> None:
         axes.legend()
     summary = f"mean of the last {WINDOW} returns, with the 95% interval of {args.seeds} runs"
     figure.suptitle(f"Pendulum, step {args.rate:g}: {summary}")
-    plots.save_figure(figure, args.out / "pendulum_critics.png")
+    save_figure(figure, args.out / "pendulum_critics.png")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 import sb3_tdac
 from sb3_tdac import TDC, DivergenceError, Transitions, presets
 from sb3_tdac.comparison import plots
+from sb3_tdac.core.files import save_figure
 from scripts.figures.experiment import draw_band, parse, sweep
 from scripts.figures.tdc_curves import SAMPLING, draw_row, watch
 
@@ -64,7 +65,7 @@ def main() -> None:
     for row, (n, title) in zip(grid, SPIRALS.items(), strict=True):
         draw_row(row, title, {name: data[f"{n} {name}"] for name in SAMPLING})
     figure.suptitle(f"TDC: mean and 5–95% band of {args.seeds} runs")
-    plots.save_figure(figure, args.out / "spirals.png")
+    save_figure(figure, args.out / "spirals.png")
 
     short = copy.copy(args)
     short.steps = min(args.steps, 10_000)
@@ -79,7 +80,7 @@ def main() -> None:
         print(f"{algo}: the values' norm is multiplied by {median[-1]:.3g} ({low[-1]:.3g} to {high[-1]:.3g})")
     grid[0, 0].set(yscale="log", ylim=(0.5, 1e5), xlabel="updates", ylabel="‖V‖ over its first value (the truth is 0)")
     grid[0, 0].legend(title=f"median and 5–95% band of {args.seeds} runs")
-    plots.save_figure(figure, args.out / "divergence.png")
+    save_figure(figure, args.out / "divergence.png")
 
 
 if __name__ == "__main__":

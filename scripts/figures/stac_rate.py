@@ -5,6 +5,7 @@ import numpy as np
 
 from sb3_tdac import STAC, presets
 from sb3_tdac.comparison import plots
+from sb3_tdac.core.files import save_figure
 from scripts.figures.experiment import draw_band, parse, sweep
 from scripts.figures.rates import draw_guide, fit, run_means
 
@@ -32,7 +33,7 @@ def main() -> None:
     axes.set(xscale="log", yscale="log", xlabel="length of the run, T", ylabel="mean over the run")
     axes.legend(title="fitted slope (95% interval)", loc="center left", bbox_to_anchor=(1, 0.5))
     figure.suptitle(f"STAC on Garnet(5, 2, 5): mean and 5–95% band of {args.seeds} runs")
-    plots.save_figure(figure, args.out / "stac_rate.png")
+    save_figure(figure, args.out / "stac_rate.png")
 
 
 if __name__ == "__main__":

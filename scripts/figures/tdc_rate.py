@@ -8,6 +8,7 @@ import torch
 
 from sb3_tdac import TDC, presets
 from sb3_tdac.comparison import plots
+from sb3_tdac.core.files import save_figure
 from scripts.figures.experiment import parse, sweep
 from scripts.figures.garnet import TARGET
 from scripts.figures.rates import draw_guide, fit, run_means
@@ -57,7 +58,7 @@ def main() -> None:
         axes.set(xscale="log", yscale="log", xlabel="length of the run, T", ylabel="mean over the run", title=title)
     grid[0, 0].legend()
     figure.suptitle("TDC: each dot is a run, and the lines join their means")
-    plots.save_figure(figure, args.out / "tdc_rate.png")
+    save_figure(figure, args.out / "tdc_rate.png")
 
 
 if __name__ == "__main__":

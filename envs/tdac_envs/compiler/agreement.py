@@ -40,7 +40,7 @@ _LARGEST_CONSTANT = 8  # A larger one, as a size or a power, could make a sample
 
 def check_agreement(compiled: Any) -> set[int]:
     """Raises ``NotCompilable``, or returns the places of the arguments whose entries the function may change."""
-    program = _Program(frozenset(range(len(compiled.signature.args))))
+    program = _Analysis(frozenset(range(len(compiled.signature.args))))
     entry = program.frame(compiled)
     for index, kind in enumerate(compiled.signature.args):
         entry.add(index, sorts_of_type(kind, frozenset([index])))
@@ -49,7 +49,7 @@ def check_agreement(compiled: Any) -> set[int]:
     return {index for index in program.written if isinstance(compiled.signature.args[index], types.Array)}
 
 
-class _Program:
+class _Analysis:
     """:ivar stored: For each type of list, the sorts that are put into any list of that type, whatever its name."""
 
     def __init__(self, arguments: frozenset[int]) -> None:
@@ -77,7 +77,7 @@ class _Program:
 class _Frame:
     """One function, for one set of types. ``sorts`` is by the name of a variable, or by the place of an argument."""
 
-    def __init__(self, program: _Program, compiled: Any) -> None:
+    def __init__(self, program: _Analysis, compiled: Any) -> None:
         self.program, (self.statements, self.types) = program, typed(compiled)
         self.sorts: dict[Any, set[Sort]] = defaultdict(set)
         self._outcomes: dict[tuple, Sort | None] = {}

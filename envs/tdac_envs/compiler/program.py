@@ -10,7 +10,6 @@ from tdac_envs import stdlib
 from tdac_envs.compiler.jit import CompileError, unavailable
 from tdac_envs.compiler.reading import Version, only_rebinds, plain
 from tdac_envs.compiler.refusals import NotCompilable, warn
-from tdac_envs.compiler.roles import PARAMETERS, simulator_role
 from tdac_envs.compiler.simulator import (
     BUSY,
     EPISODE_STEPS,
@@ -22,7 +21,7 @@ from tdac_envs.compiler.simulator import (
     built_in,
     no_code,
 )
-from tdac_envs.compiler.translation import translate
+from tdac_envs.compiler.translation import PARAMETERS, simulator_role, translate
 
 _MANY_VERSIONS = 10
 _OFTEN_COMPILED = "This CompiledEnv compiles again whenever a global that it reads changes. Move that one to params."
