@@ -14,8 +14,8 @@ from helpers import ROOT
 from sb3_tdac import STAC, RunWarning, simulate_policies
 from sb3_tdac.callbacks import AverageRewardEvalCallback
 from sb3_tdac.core.goal import Goal
-from sb3_tdac.evaluation.comparing import Budget, compare_policies
-from sb3_tdac.search.workers import Forgiving
+from sb3_tdac.evaluation.comparing import compare_policies
+from sb3_tdac.evaluation.runners import Budget
 from tdac_envs import CompiledEnv
 
 sys.path.append(str(ROOT))
@@ -121,10 +121,7 @@ def test_failed_episodes_are_counted_and_a_policy_that_causes_them_is_not_better
                 raise OverflowError
             return super().step(action)
 
-    def make():
-        return Forgiving(Brittle(), [])
-
-    report = compare_policies(make, Goal(), RULES, "out", Budget(2800, 600), np.random.default_rng(0))
+    report = compare_policies(Brittle, Goal(), RULES, "out", 2800, Budget(failures=[]), np.random.default_rng(0))
     assert report["in"].gain_interval[0] > 0 and report["in"].verdict == "unclear"
     assert "0 under 'out', 7 under 'in'" in report["in"].warnings[0] and report["out"].effective_rows < 2800
 

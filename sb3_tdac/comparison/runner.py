@@ -37,7 +37,7 @@ _RECORD = "run.json"
 
 # SB3 seeds and draws from generators that a whole process shares, so runs in the threads of one process take turns.
 _TURN = threading.Lock()
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 @dataclass(frozen=True)
@@ -205,7 +205,7 @@ def _write(path: Path, record: dict[str, Any], files: dict[str, bytes]) -> None:
             archive.writestr(name, content)
 
 
-def _exit_with_parent(lifeline: Connection) -> None:
+def exit_with_parent(lifeline: Connection) -> None:
     """Runs in a worker. Only the parent holds the pipe's other end, so its death, by any signal, ends the read."""
 
     def watch() -> None:
@@ -231,7 +231,7 @@ class LocalProcesses(Executor):
         thread = threading.get_ident()
         if thread not in self._pools:
             self._pools[thread] = loky.ProcessPoolExecutor(
-                1, initializer=_exit_with_parent, initargs=(self._lifeline,), env=_ONE_THREAD
+                1, initializer=exit_with_parent, initargs=(self._lifeline,), env=ONE_THREAD
             )
         try:
             return self._pools[thread].submit(fn, *args, **kwargs).result()

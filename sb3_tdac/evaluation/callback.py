@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 from sb3_tdac.core.errors import check_count
 from sb3_tdac.core.goal import EPISODE, STEP, Goal, Idling
 from sb3_tdac.evaluation.comparing import LONG_EPISODE, N_LONG_RUNS, find_horizon
-from sb3_tdac.evaluation.runners import Runner, runner_for
+from sb3_tdac.evaluation.runners import Budget, Runner, runner_for
 from sb3_tdac.evaluation.simulate import goal_of
 from sb3_tdac.evaluation.verdicts import AutoGoal
 from sb3_tdac.kernels.scenarios import TERMINATIONS, Scenarios
@@ -106,7 +106,7 @@ class AverageRewardEvalCallback(PeriodicCallback):
     def _plan(self, runner: Runner, player: Player) -> Scenarios:
         """They are fixed by the first checkpoint, so that all meet the same."""
         n_steps = self.n_steps or (_PYTHON_STEPS if player.chooser is None else _COMPILED_STEPS)
-        horizon = find_horizon(runner, {"model": player}, n_steps, n_probed=min(n_steps, LONG_EPISODE))
+        horizon = find_horizon(runner, {"model": player}, n_steps, Budget(), n_probed=min(n_steps, LONG_EPISODE))
         length = 1.0
         if not horizon.is_endless:
             pilot = runner.run(player, horizon.first_steps(0, n_steps // 10 + 1))

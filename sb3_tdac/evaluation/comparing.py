@@ -18,7 +18,7 @@ from sb3_tdac.core.errors import Doubt, warn
 from sb3_tdac.core.goal import EPISODE, Goal
 from sb3_tdac.evaluation.evidence import EARLY_ALPHA, FEWEST_SCENARIOS, Block, Outcomes
 from sb3_tdac.evaluation.report import Report, progress
-from sb3_tdac.evaluation.runners import EnvRunner, Maker, OutOfTime, Runner, make
+from sb3_tdac.evaluation.runners import Budget, EnvRunner, Maker, OutOfBudget, Runner, make
 from sb3_tdac.evaluation.verdicts import ALPHA, blaming
 from sb3_tdac.kernels.scenarios import CUT, Scenarios
 from sb3_tdac.policies.players import Player
@@ -30,19 +30,10 @@ ROUNDS = 1 / 16, 3 / 16, 3 / 4  # the shares of the budget that go to ever longe
 WARM_UP = 5  # The first of this many parts of a long run is not counted.
 BLOCK_SHARE = 1 / 64  # of the episodes so far, that the next block has
 REPEATED = Scenarios(0, 1, 200, False)  # in which all the environments must treat the baseline alike
-PROBING, REPEATING = 1 / 3, 1 / 10  # the most that these take of the seconds
+PROBING, REPEATING = 1 / 3, 1 / 10  # the most that these take of the budget
+GRACE = 1 / 20  # of the seconds, by which a block that has begun may be late
 LONGEST_PROBE = 20.0  # seconds, under a small budget of steps
 TIMED = 0.01  # seconds
-
-
-class Budget(NamedTuple):
-    """
-    :param n_steps: Of each policy. With ``None`` it is the default, and the run may stop once the verdicts are clear.
-    :param seconds: For all together.
-    """
-
-    n_steps: int | None
-    seconds: float
 
 
 class Horizon(NamedTuple):
@@ -69,7 +60,7 @@ class Horizon(NamedTuple):
 
 
 def find_horizon(
-    runner: Runner, players: Mapping[str, Player], n_steps: int, seconds: float = math.inf, n_probed: int = LONG_EPISODE
+    runner: Runner, players: Mapping[str, Player], n_steps: int, budget: Budget, n_probed: int = LONG_EPISODE
 ) -> Horizon:
     """
     :param n_steps: That each policy is to take in all.
@@ -79,7 +70,7 @@ def find_horizon(
     is_per_episode = runner.goal.per == EPISODE
     if runner.time_limit <= longest or (is_per_episode and runner.has_time_limit):
         return Horizon(False, runner.time_limit)
-    with runner.within(seconds):
+    with runner.within(budget):
         for index, (name, player) in enumerate(players.items()):
             length = longest if is_per_episode else min(n_steps // 2 + 1, longest)
             if player.chooser is None:
@@ -90,7 +81,7 @@ def find_horizon(
                 with blaming(name):
                     if not runner.run(player, Scenarios(0, 1, length, False)).count(CUT):
                         return Horizon(False, longest)
-            except OutOfTime:
+            except OutOfBudget:
                 return Horizon(not is_per_episode, longest, is_known=index > 0 and not is_per_episode)
     if is_per_episode:
         raise ValueError(
@@ -116,11 +107,9 @@ def new_key(generator: np.random.Generator) -> int:
     return int(generator.integers(1, 2**63))
 
 
-def too_short(what: str, seconds: float) -> Doubt:
+def too_short(what: str, needed: str) -> Doubt:
     return Doubt(
-        f"The time is too short {what}, so the verdict is 'unclear'. It would take {math.ceil(seconds):,} seconds or "
-        "more.",
-        "budget",
+        f"The budget is too small {what}, so the verdict is 'unclear'. It would take {needed} or more.", "budget"
     )
 
 
@@ -129,6 +118,7 @@ def compare_policies(
     goal: Goal,
     policies: Mapping[str, Any],
     baseline: str,
+    n_steps: int | None,
     budget: Budget,
     generator: np.random.Generator,
     shown: bool = False,
@@ -136,12 +126,15 @@ def compare_policies(
     was_trained_on: bool = False,
 ) -> Report:
     """
+    :param n_steps: Of each policy. With ``None`` it is the default, and the run may stop once the verdicts are clear.
+    :param budget: The most for all together. Making the environments and compiling take none of its time.
     :param horizon: If it is known already.
     :param was_trained_on: Whether the policies were trained on this simulator, so that one scenario proves nothing.
     """
     with ExitStack() as stack:
-        probe, *envs = (stack.enter_context(closing(make(make_env))) for _ in range(len(policies) + 1))
-        contest = _Contest(EnvRunner(probe, goal), envs, policies, baseline, budget, generator)
+        with budget.paused():
+            probe, *envs = (stack.enter_context(closing(make(make_env))) for _ in range(len(policies) + 1))
+            contest = _Contest(EnvRunner(probe, goal), envs, policies, baseline, n_steps, budget, generator)
         outcomes = contest.plan(horizon, was_trained_on)
         with progress(shown, contest.n_steps, "Simulating", " steps") as bar:
             report = contest.run(outcomes, bar)
@@ -163,6 +156,7 @@ class _Contest:
         envs: list[Any],
         policies: Mapping[str, Any],
         baseline: str,
+        n_steps: int | None,
         budget: Budget,
         generator: np.random.Generator,
     ) -> None:
@@ -177,20 +171,21 @@ class _Contest:
                 probe.run(self.players[name], Scenarios(0, 1, 1, True))
         self.runners = [EnvRunner(env, probe.goal, probe.names) for env in envs]
         is_compiled = all(player.chooser is not None for player in self.players.values())
-        self.n_steps = budget.n_steps or (COMPILED_STEPS if is_compiled else PYTHON_STEPS)
-        self._end = time.perf_counter() + budget.seconds
+        self.n_steps = n_steps or (COMPILED_STEPS if is_compiled else PYTHON_STEPS)
+        self._may_stop = n_steps is None
+        budget.spend(probe.budget.n_spent)
 
     def plan(self, horizon: Horizon | None, was_trained_on: bool) -> Outcomes:
-        seconds = self.budget.seconds
-        if seconds == math.inf and self.n_steps < LONG_EPISODE:
-            seconds = LONGEST_PROBE / PROBING
+        probing = self.budget.part(PROBING)
+        if not probing.is_timed and self.n_steps < LONG_EPISODE:
+            probing = Budget(LONGEST_PROBE)
         players = {self.baseline: self.players[self.baseline]} | self.players
-        self.horizon = horizon or find_horizon(self.probe, players, self.n_steps, PROBING * seconds)
+        self.horizon = horizon or find_horizon(self.probe, players, self.n_steps, probing)
         self._swaps = not self._are_alike()
         outcomes = Outcomes(list(self.players), self.baseline, self.probe.goal, self.horizon.is_endless, was_trained_on)
         if not self.horizon.is_known:
-            needed = LONG_EPISODE * seconds_per_step(self.probe, players[self.baseline]) / PROBING
-            self._fall_short(outcomes, too_short("to see an episode end, or that none does", needed))
+            factor = LONG_EPISODE / max(probing.n_spent, 1)
+            self._fall_short(outcomes, "to see an episode end, or that none does", probing.times(factor))
         return outcomes
 
     def _are_alike(self) -> bool:
@@ -200,50 +195,46 @@ class _Contest:
         """
         totals = []
         for runner in self.runners:
-            with runner.within(REPEATING * self.budget.seconds / len(self.runners)), blaming(self.baseline):
+            with runner.within(self.budget.part(REPEATING / len(self.runners))), blaming(self.baseline):
                 try:
                     totals.append(runner.run(self.players[self.baseline], REPEATED).totals.tobytes())
-                except OutOfTime:
+                except OutOfBudget:
                     totals.append(b"")
         return all(totals) and len(set(totals)) == 1
 
-    def _fall_short(self, outcomes: Outcomes, doubt: Doubt) -> None:
+    def _fall_short(self, outcomes: Outcomes, what: str, needed: str) -> None:
         """The user is told at once, and once."""
         if outcomes.shortfall is None:
-            outcomes.shortfall = doubt
-            warn(doubt, doubt.kind)
+            outcomes.shortfall = too_short(what, needed)
+            warn(outcomes.shortfall, "budget")
 
     def run(self, outcomes: Outcomes, bar: Any) -> Report:
-        may_stop = self.budget.n_steps is None
         try:
             for scenarios, is_early_look in self._long_runs() if self.horizon.is_endless else self._episodes(outcomes):
-                if may_stop and is_early_look and outcomes.are_clear():
+                if self._may_stop and is_early_look and outcomes.are_clear():
                     return outcomes.report(EARLY_ALPHA, "It stopped early, since the verdicts were clear.")
                 outcomes.add(self._play(scenarios))
                 bar.update(min(outcomes.n_steps, self.n_steps) - bar.n)
-        except OutOfTime:
+        except OutOfBudget:
             if not outcomes.blocks:
-                needed = FEWEST_SCENARIOS * self.budget.seconds
-                self._fall_short(outcomes, too_short("for one scenario under each policy", needed))
-        return outcomes.report(ALPHA - EARLY_ALPHA if may_stop else ALPHA)
+                self._fall_short(outcomes, "for one scenario under each policy", self.budget.times(FEWEST_SCENARIOS))
+        return outcomes.report(ALPHA - EARLY_ALPHA if self._may_stop else ALPHA)
 
     def _play(self, scenarios: Scenarios) -> Block:
         names = list(self.players)
         places = self.generator.permutation(len(names)) if self._swaps else range(len(names))
         scores = {}
+        budget = self.budget.part(1, least_seconds=self.budget.seconds_left + GRACE * self.budget.seconds)
         for index in self.generator.permutation(len(names)):
             runner = self.runners[places[index]]
-            with blaming(names[index]), runner.within(self._seconds_left() + REPEATING * self.budget.seconds / 2):
+            with blaming(names[index]), runner.within(budget):
                 scores[names[index]] = runner.run(self.players[names[index]], scenarios)
         draws = np.any([runner.draws for runner in self.runners], axis=0)
         return Block(scenarios, scores, *draws.tolist())
 
-    def _seconds_left(self) -> float:
-        return self._end - time.perf_counter()
-
     def _episodes(self, outcomes: Outcomes) -> Iterator[tuple[Scenarios, bool]]:
         """Blocks, until the policy whose episodes are longest has had its steps, and whether to look before each."""
-        began = time.perf_counter()
+        at_first = self.budget.share_left
         n_run = 0
         size = 1
         has_looked = False
@@ -252,19 +243,20 @@ class _Contest:
             has_looked |= is_early_look
             yield Scenarios(new_key(self.generator), size, self.horizon.longest, False), is_early_look
             n_run += size
-            seconds_each = (time.perf_counter() - began) / n_run
             n_wanted = max(math.ceil((self.n_steps / outcomes.n_steps - 1) * n_run), FEWEST_SCENARIOS - n_run)
-            n_affordable = self._seconds_left() / seconds_each
+            share_each = (at_first - self.budget.share_left) / n_run
+            n_affordable = self.budget.share_left / share_each if share_each else n_wanted * self.budget.share_left
             if n_run + n_affordable < FEWEST_SCENARIOS - 1:
-                needed = (FEWEST_SCENARIOS + 2) * seconds_each
-                self._fall_short(outcomes, too_short(f"for {FEWEST_SCENARIOS} episodes of each policy", needed))
+                needed = self.budget.times((FEWEST_SCENARIOS + 2) * max(share_each, 1 / FEWEST_SCENARIOS))
+                self._fall_short(outcomes, f"for {FEWEST_SCENARIOS} episodes of each policy", needed)
             size = int(min(max(n_run * BLOCK_SHARE, 1), n_wanted, n_affordable))
 
     def _long_runs(self) -> Iterator[tuple[Scenarios, bool]]:
         """The budget is halved until it fits, so that the machine's speed seldom changes a result."""
-        if self.budget.seconds < math.inf:
-            pace = sum(seconds_per_step(self.probe, player) for player in self.players.values())
-            while self.n_steps > N_LONG_RUNS and self.n_steps * pace > self._seconds_left():
+        if self.budget.is_timed:
+            with self.probe.within(self.budget):
+                pace = sum(seconds_per_step(self.probe, player) for player in self.players.values())
+            while self.n_steps > N_LONG_RUNS and self.n_steps * pace > self.budget.seconds_left:
                 self.n_steps //= 2
         for share in ROUNDS:
             length = math.ceil(share * self.n_steps / N_LONG_RUNS)

@@ -188,7 +188,7 @@ class Outcomes:
             )
         elif n_units < FEWEST_SCENARIOS and not self.shortfall:
             yield Doubt(
-                f"Only {counted(n_units, 'scenario')} could be run, too few for a verdict. Allow more seconds.",
+                f"Only {counted(n_units, 'scenario')} could be run, too few for a verdict. Allow a larger budget.",
                 "budget",
             )
         if self.shortfall and (self.is_endless or (n_units < FEWEST_SCENARIOS and not is_replayed)):

@@ -64,6 +64,10 @@ class Report(Mapping[str, Result]):
         report._heading = self._heading._replace(basis=f"{self._heading.basis}\n{remark}")
         return report
 
+    def numbers(self, name: str) -> Mapping[str, float]:
+        """:meta private:"""
+        return self._rows[name].numbers
+
     def __getitem__(self, name: str) -> Result:
         return self._rows[name].result
 

@@ -6,7 +6,7 @@ import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from numbers import Real
 from typing import Any
 
@@ -22,7 +22,7 @@ from sb3_tdac.core.record import TERMINATED
 from sb3_tdac.evaluation import choosers
 from sb3_tdac.evaluation.scores import MOST_ROWS, Score
 from sb3_tdac.kernels import scenarios as kernel
-from sb3_tdac.kernels.scenarios import AGE, EPISODE, FAILURES, NUMBERS, SCENARIO, STEP, Scenarios, Stage
+from sb3_tdac.kernels.scenarios import AGE, EPISODE, FAILURES, NUMBERS, SCENARIO, STEP, TAKEN, Scenarios, Stage
 from sb3_tdac.policies.players import Constant, Player, RulePlayer, as_player
 from sb3_tdac.policies.rules import GENERATORS, BadAction
 from sb3_tdac.sb3.boundary import Boundary
@@ -36,7 +36,7 @@ from tdac_envs.vectors import as_element
 STRETCH = 20_000  # steps; machine code does not see Ctrl-C
 MOST_SHOWN = 6  # numbers of a Python environment's info, besides those that the goal names
 REHEARSAL = Scenarios(0, 4, 100, is_endless=True)  # in which a compiled rule must earn what it does in Python
-FAILED = "sb3_tdac.failed"  # the key of `info` by which a wrapper says that it cut off an episode after an error
+MOST_FAILURES, FAILURE_SPAN = 4, 500  # A simulator that fails more often within so many steps is taken to be broken.
 _COMPARED = [kernel.REWARD, kernel.EPISODES, kernel.CHECKSUM]
 _STARTS = np.array([False]), np.array([True])
 
@@ -58,8 +58,92 @@ def make(make_env: Maker) -> gym.Env:
     return env
 
 
-class OutOfTime(Exception):
-    """The scenarios were not finished within the time that the runner was given."""
+class OutOfBudget(Exception):
+    """The work was not finished within its budget."""
+
+
+class Budget:
+    """
+    What some work may use up: seconds on the wall or steps of the simulator, whichever end first.
+
+    :param failures: If it is a list, rare failures of the simulator are forgiven, and it gets a description of each.
+    :param whole: A budget that this one is a part of.
+    """
+
+    def __init__(
+        self,
+        seconds: float = math.inf,
+        n_steps: float = math.inf,
+        failures: list[str] | None = None,
+        whole: "Budget | None" = None,
+    ) -> None:
+        self.seconds = seconds
+        self.n_steps = n_steps
+        self.failures = failures
+        self.n_spent = 0
+        self.end = time.perf_counter() + seconds
+        self._whole = whole
+        self._failed_at: list[int] = []
+
+    @property
+    def is_timed(self) -> bool:
+        return self.seconds < math.inf
+
+    @property
+    def seconds_left(self) -> float:
+        return self.end - time.perf_counter()
+
+    @property
+    def steps_left(self) -> float:
+        return self.n_steps - self.n_spent
+
+    @property
+    def share_left(self) -> float:
+        shares = (self.seconds_left, self.seconds), (self.steps_left, self.n_steps)
+        return min(max(left, 0) / whole if 0 < whole < math.inf else float(whole > 0) for left, whole in shares)
+
+    def steps_at(self, pace: float) -> float:
+        """The steps that it buys, at so many seconds each."""
+        return min(self.n_steps, self.seconds / pace) if pace else self.n_steps
+
+    def part(self, share: float, least_seconds: float = 0) -> "Budget":
+        """It begins now, and has no more than is left."""
+        if share <= 0:
+            return Budget(0, 0, self.failures, self)
+        seconds = max(min(share * self.seconds, self.seconds_left), least_seconds)
+        return Budget(seconds, min(share * self.n_steps, self.steps_left), self.failures, self)
+
+    def spend(self, n_steps: int) -> None:
+        self.n_spent += n_steps
+        if self._whole:
+            self._whole.spend(n_steps)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For compiling, which takes its time only once."""
+        left = self.seconds_left
+        self.end = math.inf
+        yield
+        self.end = time.perf_counter() + left
+
+    def forgive(self, error: Exception) -> None:
+        """Count a failure as a step, or raise it if the simulator seems to be broken."""
+        self.spend(1)
+        self._failed_at = [step for step in self._failed_at if step > self.n_spent - FAILURE_SPAN] + [self.n_spent]
+        if self.failures is None or len(self._failed_at) > MOST_FAILURES:
+            raise error
+        self.failures.append(named(error))
+
+    def times(self, factor: float) -> str:
+        """The whole budget that would make this one so much larger, in words."""
+        if self._whole:
+            return self._whole.times(factor)
+        amounts = (self.seconds, "seconds"), (self.n_steps, "steps")
+        return " and ".join(f"{math.ceil(factor * size):,} {unit}" for size, unit in amounts if size < math.inf)
+
+
+def named(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error!s:.300}"
 
 
 class Runner(ABC):
@@ -72,20 +156,20 @@ class Runner(ABC):
     vector: VecEnv
     names: tuple[str, ...]
     time_limit = NO_LIMIT
-    _deadline = math.inf
+    budget: Budget
 
     @property
     def has_time_limit(self) -> bool:
         return self.time_limit < NO_LIMIT
 
     @contextmanager
-    def within(self, seconds: float) -> Iterator[None]:
-        """A run in the block that goes on for longer raises ``OutOfTime``. One in machine code is not stopped."""
-        self._deadline = time.perf_counter() + seconds
+    def within(self, budget: Budget) -> Iterator[None]:
+        """Runs on one environment spend it, and raise ``OutOfBudget`` when it has run out."""
+        usual, self.budget = self.budget, budget
         try:
             yield
         finally:
-            self._deadline = math.inf
+            self.budget = usual
 
     def player(self, policy: Any, deterministic: bool = True, holds_to_masks: bool = True) -> Player:
         return as_player(policy, self.vector, deterministic, holds_to_masks)
@@ -121,11 +205,15 @@ class EnvRunner(Runner):
     :ivar draws: Whether the environment has been seen to draw a random number in a reset, and in a step.
     :ivar head: ``ActionHead.components`` of the action space.
     :ivar stage: What the compiled loop works on, if it can run this environment.
+    :ivar trace: If it is a list, it gets the observations, actions, reward and episode of each step in Python.
     """
+
+    trace: list[tuple] | None = None
 
     def __init__(self, env: gym.Env, goal: Goal, shown: Sequence[str] | None = None) -> None:
         self.env = env
         self.goal = goal
+        self.budget = Budget()
         self.vector = LeanVecEnv(env)
         self.head = make_head(env.action_space, 1.0, False, math.inf).components(env.action_space)
         self._check = ObservationCheck(env.observation_space)
@@ -175,6 +263,7 @@ class EnvRunner(Runner):
     def _names_in_one_step(self) -> list[str]:
         try:
             self._reset(seed=0)
+            self.budget.spend(1)
             middle = self.player(Constant((self.head["low"] + self.head["high"]) // 2))
             info = _checked_result(self.env.step(middle.act(None, self._masks(), _STARTS[True])[0]))[4]
         except Misfit:  # The first run will say so.
@@ -215,12 +304,11 @@ class EnvRunner(Runner):
         at = self.stage.group.position if is_compiled else []
         at[:] = [0] * 5
         player.envs = self.vector.envs  # type: ignore[attr-defined]
+        go_on = self._run_stretch if is_compiled else self._run_episode
         try:
-            if is_compiled:
-                self._run_compiled(totals, player, scenarios)
-            else:
-                with own_global_generators():
-                    self._run_in_python(totals, player, scenarios, at)
+            with nullcontext() if is_compiled else own_global_generators():
+                while at[STEP] > 0 or not kernel.is_finished(scenarios, at):
+                    self._forgiving(go_on, totals, player, scenarios, at)
         except BadAction:
             raise
         except Misfit as misfit:
@@ -230,12 +318,29 @@ class EnvRunner(Runner):
             ) from None
         return at[SCENARIO]
 
-    def _run_compiled(self, totals: np.ndarray, player: Player, scenarios: Scenarios) -> None:
-        outcome = kernel.PAUSED
+    def _forgiving(self, go_on: Callable, totals: np.ndarray, player: Player, scenarios: Scenarios, at: Any) -> None:
+        """A failure that the budget forgives ends its episode, as a time limit would."""
+        n_taken = at[TAKEN]
+        try:
+            try:
+                go_on(totals, player, scenarios, at)
+            finally:
+                self.budget.spend(int(at[TAKEN] - n_taken))
+        except (BadAction, OutOfBudget):
+            raise
+        except Exception as error:  # The user's code may raise anything.
+            self.budget.forgive(error)
+            row = totals[at[SCENARIO] % len(totals)]
+            row[FAILURES] += 1
+            kernel.enter(scenarios, at, row, 0.0, (), 0, False, True)
+
+    def _run_stretch(self, totals: np.ndarray, player: Player, scenarios: Scenarios, at: Any) -> None:
+        n_steps = int(min(STRETCH, self.budget.steps_left))
+        if n_steps < 1 or self.budget.seconds_left < 0:
+            raise OutOfBudget
         with self._core._simulation():
-            while outcome == kernel.PAUSED:
-                outcome = self._run(self.stage, player.chooser, scenarios, self.time_limit, totals, STRETCH)
-            if outcome != kernel.FINISHED:
+            outcome = self._run(self.stage, player.chooser, scenarios, self.time_limit, totals, n_steps)
+            if outcome not in (kernel.PAUSED, kernel.FINISHED):
                 self._explain(player, outcome)
 
     def _explain(self, player: Player, outcome: int) -> None:
@@ -251,31 +356,32 @@ class EnvRunner(Runner):
         player.act(observations, self._check_masks(simulator.mask, 1) if self.has_masks else None, _STARTS[True])
         raise BadAction(f"{stage.action}, which cannot be taken", "Keep it in range.", observations)
 
-    def _run_in_python(self, totals: np.ndarray, player: Player, scenarios: Scenarios, at: list[int]) -> None:
-        while not kernel.is_finished(scenarios, at):
-            row = totals[at[SCENARIO] % len(totals)]
-            row += self._run_episode(player, scenarios, at)
-
-    def _run_episode(self, player: Player, scenarios: Scenarios, at: list[int]) -> list[float]:
-        """Its totals. It ends with its scenario at the latest."""
-        row = [0.0] * (NUMBERS + len(self.names))
+    def _run_episode(self, totals: np.ndarray, player: Player, scenarios: Scenarios, at: list[int]) -> None:
+        """It ends with its scenario at the latest."""
+        place = at[SCENARIO] % len(totals)
+        row = [0.0] * totals.shape[1]
+        end = self.budget.end
+        last_step = at[TAKEN] + self.budget.steps_left - 1
         observation = self._restart(player, scenarios.key, at)
         is_watched = self.stage is None and not self.draws[1]
         before = self._generator_states() if is_watched else None
-        while True:
-            if time.perf_counter() > self._deadline:
-                raise OutOfTime
-            action = player.act(self._check.one(observation), self._masks(), _STARTS[at[AGE] == 0])[0]
-            if self.stage:
-                self._reseed(self.stage, scenarios.key, at[SCENARIO], at[EPISODE], at[AGE] + 1)
-            observation, reward, terminated, truncated, info = _checked_result(self.env.step(action))
-            numbers = self._numbers(info) if self.names else ()
-            kernel.enter(scenarios, at, row, reward, numbers, player.n_clipped, terminated, terminated or truncated)
-            if at[AGE] == 0:
-                break
-        row[FAILURES] = FAILED in info
-        self.draws[1] |= is_watched and self._generator_states() != before
-        return row
+        try:
+            while at[TAKEN] <= last_step and time.perf_counter() < end:
+                seen = self._check.one(observation)
+                actions = player.act(seen, self._masks(), _STARTS[at[AGE] == 0])
+                if self.stage:
+                    self._reseed(self.stage, scenarios.key, at[SCENARIO], at[EPISODE], at[AGE] + 1)
+                observation, reward, terminated, truncated, info = _checked_result(self.env.step(actions[0]))
+                numbers = self._numbers(info) if self.names else ()
+                if self.trace is not None:
+                    self.trace.append((seen, actions, reward, at[EPISODE]))
+                kernel.enter(scenarios, at, row, reward, numbers, player.n_clipped, terminated, terminated or truncated)
+                if at[AGE] == 0:
+                    self.draws[1] |= is_watched and self._generator_states() != before
+                    return
+        finally:
+            totals[place] += row
+        raise OutOfBudget
 
     def _restart(self, player: Player, key: int, at: list[int]) -> Any:
         """Some environments and rules draw from the global generators, so those are seeded too."""
@@ -317,6 +423,7 @@ class VectorRunner(Runner):
     def __init__(self, vector: VecEnv, goal: Goal) -> None:
         self.vector = vector
         self.goal = goal
+        self.budget = Budget()
         self._boundary = Boundary(vector, goal=goal)
         self._normalizer = unwrap_vec_normalize(vector)
         self.names = tuple(dict.fromkeys((*self._boundary.own_names, *goal.names)))

@@ -10,9 +10,9 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_tdac.core.errors import check_count, check_flag, check_range
 from sb3_tdac.core.goal import AUTO, EPISODE, STEP, Goal, Idling
-from sb3_tdac.evaluation.comparing import Budget, compare_policies
+from sb3_tdac.evaluation.comparing import compare_policies
 from sb3_tdac.evaluation.report import Report
-from sb3_tdac.evaluation.runners import Maker, VectorRunner
+from sb3_tdac.evaluation.runners import Budget, Maker, VectorRunner
 from sb3_tdac.evaluation.verdicts import AutoGoal, check_policies, unit_of_limits
 from sb3_tdac.logs.sampling import without_normalization
 from sb3_tdac.policies.players import is_fixed
@@ -99,23 +99,24 @@ def simulate_policies(
     check_policies(policies, baseline)
     goal = goal_of(policies.values(), per, limits)
     generator = np.random.default_rng(checked_seed(seed))
-    budget = Budget(None, DEFAULT_SECONDS) if n_steps is None else Budget(check_count("n_steps", n_steps), math.inf)
-    if seconds is not None:
-        budget = budget._replace(seconds=check_seconds(seconds))
+    budget = budget_of(seconds, n_steps)
     if baseline is None:
         baseline = next(iter(policies))
     shown = check_flag("progress_bar", progress_bar)
-    return compare_policies(make_env, goal, policies, baseline, budget, generator, shown)
+    n_each = None if n_steps is None else int(n_steps)
+    return compare_policies(make_env, goal, policies, baseline, n_each, Budget(budget.seconds), generator, shown)
 
 
 def checked_seed(seed: int | None) -> int | None:
     return None if seed is None else check_count("seed", seed, low=0)
 
 
-def check_seconds(seconds: float) -> float:
-    if not check_range("seconds", seconds):
+def budget_of(seconds: float | None, n_steps: int | None) -> Budget:
+    if seconds is None and n_steps is None:
+        return Budget(DEFAULT_SECONDS)
+    if seconds is not None and not check_range("seconds", seconds):
         raise ValueError("seconds is 0, which leaves no time to run anything. Use a positive number.")
-    return float(seconds)
+    return Budget(float(seconds or math.inf), math.inf if n_steps is None else check_count("n_steps", n_steps))
 
 
 def goal_of(policies: Iterable[Any], per: str | None, limits: Any) -> Goal:

@@ -281,13 +281,16 @@ class ActorCritic(Learner):
         )
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        if self.env is not None:
-            self.n_envs = self.env.num_envs
+        """As in SB3, but the number of environments may change."""
+        self._flush()
+        before = self.n_envs
+        self.n_envs = getattr(env, "num_envs", 1)
         try:
-            super().set_env(env, force_reset)
+            super().set_env(env, force_reset or self.n_envs != before)
         finally:
-            if self._turn:
-                self.n_envs = 1
+            self.n_envs = 1 if self._turn or self.env is None else self.env.num_envs
+        if self.n_envs != before:
+            self._bind()
         self._inputs |= describe_inputs(self.env)  # type: ignore[arg-type]
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:

@@ -14,14 +14,14 @@ from sb3_tdac.core.errors import quiet
 from sb3_tdac.core.record import Steps
 from sb3_tdac.core.spaces import ActionRows
 from sb3_tdac.evaluation.comparing import new_key, seconds_per_step
-from sb3_tdac.evaluation.runners import EnvRunner, OutOfTime, make
+from sb3_tdac.evaluation.runners import Budget, EnvRunner, OutOfBudget, make
 from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.learning.cloning import FEWEST_ROWS, read_lessons
 from sb3_tdac.policies.players import Constant, Player
-from sb3_tdac.search.race import RACE_ALPHA
-from sb3_tdac.search.recipes import IMITATING, plain
-from sb3_tdac.search.workers import SearchTask, as_a_guest
+from sb3_tdac.search.heat import RACE_ALPHA
+from sb3_tdac.search.recipes import Model, SearchTask
+from sb3_tdac.search.workers import as_a_guest
 from sb3_tdac.stac import STAC
 from tdac_envs.stdlib import ignoring_warnings
 
@@ -38,6 +38,7 @@ MOST_GENERATIONS = 400
 N_PARTS = 5  # of the tuning, each of whose means is a finalist
 FINALIST_STEPS = 20 * CANDIDATE_STEPS
 
+IMITATING = 3.0  # about the seconds that it takes
 RANDOM = 0.85  # of an action's spread; a logged policy whose clone misses more is not worth copying
 MOST_COPIED, STRETCH, ROWS_PER_SECOND = 20_000, 100, 60  # rows
 TUNING, CHOOSING = 0.2, 0.01  # shares of the time: for the linear controller, and to score a policy
@@ -53,7 +54,7 @@ class ConstantSearch:
     :ivar best: The action, as a row.
     """
 
-    def __init__(self, runner: EnvRunner, scenarios: Scenarios, seconds: float) -> None:
+    def __init__(self, runner: EnvRunner, scenarios: Scenarios, enough: Budget) -> None:
         self.runner = runner
         self.scenarios = scenarios
         head = runner.head
@@ -63,10 +64,10 @@ class ConstantSearch:
         self._ranks: dict[tuple[float, ...], tuple[float, ...]] = {}
         self._errors: list[Exception] = []
         self._n_scored = 0
-        end = time.perf_counter() + seconds
         for row in self._candidates():
             self._try(row)
-            if time.perf_counter() > end and len(self._ranks) >= FEWEST_CONSTANTS:
+            is_spent = enough.seconds_left < 0 or runner.budget.n_spent > enough.n_steps
+            if is_spent and len(self._ranks) >= FEWEST_CONSTANTS:
                 break
         if len(self._errors) == len(self._ranks):
             raise self._errors[0]
@@ -76,7 +77,7 @@ class ConstantSearch:
         return np.array(max(self._ranks, key=self._ranks.__getitem__))
 
     def describe(self) -> str:
-        action = plain(ActionRows(self.runner.env.action_space).actions(self.best[None])[0])
+        action = _plain(ActionRows(self.runner.env.action_space).actions(self.best[None])[0])
         note = f"The baseline is the constant action {action}, the best of {self._n_scored} that were tried."
         if self.runner.has_masks:
             note += " Where the mask forbids it, the nearest allowed action is taken."
@@ -89,7 +90,7 @@ class ConstantSearch:
             try:
                 self._ranks[key] = self.runner.run(self.runner.player(Constant(row)), self.scenarios).rank()
                 self._n_scored += 1
-            except OutOfTime:
+            except OutOfBudget:
                 self._ranks[key] = (-np.inf,)
             except Exception as error:  # An extreme action may break the user's simulator.
                 self._ranks[key] = (-np.inf,)
@@ -107,6 +108,16 @@ class ConstantSearch:
                     yield from (start + axis * move for move in sorted(range(-int(size), int(size) + 1), key=abs))
                 else:
                     yield from (self.best + sign * axis * max(size / 2**halving, is_whole) for sign in (1, -1))
+
+
+def _plain(action: Any) -> Any:
+    """An action as Python's own numbers, which print as code."""
+    if isinstance(action, dict):
+        return {key: _plain(part) for key, part in action.items()}
+    if isinstance(action, tuple):
+        return tuple(map(_plain, action))
+    numbers = np.asarray(action)
+    return (numbers.astype(str).astype(float) if numbers.dtype.kind == "f" else numbers).tolist()
 
 
 def can_be_linear(seen: spaces.Space, chosen: spaces.Space, history: int) -> bool:
@@ -215,7 +226,7 @@ def _fit(inputs: np.ndarray, targets: np.ndarray, is_free: np.ndarray) -> tuple[
 class Entrant(NamedTuple):
     """:param name: Empty for the winner of STAC's runs."""
 
-    model: STAC
+    model: Model
     name: str = ""
 
 
@@ -264,12 +275,11 @@ class SimplePolicies:
 
 def copy_of(
     task: SearchTask, simulator: Dynamics, rng: np.random.Generator, n_rows: int = MOST_COPIED, **settings: Any
-) -> STAC:
-    phase = task.default()
+) -> Any:
     teacher = simulator.data.part(_spread(simulator.rows, n_rows))
-    phase = replace(phase, seed=int(rng.integers(2**20)), settings=phase.settings | settings)
+    recipe = replace(task.recipe(STAC, **settings), seed=int(rng.integers(2**20)))
     with as_a_guest(), quiet(), ignoring_warnings():
-        return phase.begin(None, make(task.make_env), None).imitate(teacher)
+        return recipe.build(make(task.make_env)).imitate(teacher)
 
 
 def _spread(rows: np.ndarray, most: int) -> np.ndarray:

@@ -16,13 +16,11 @@ from sb3_tdac.fitting.trees import Tree
 from sb3_tdac.logs.columns import Layout
 from sb3_tdac.policies.players import Constant
 from sb3_tdac.search import picture
-from sb3_tdac.search.workers import SearchTask
-from sb3_tdac.stac import STAC
+from sb3_tdac.search.picture import FOUND
+from sb3_tdac.search.recipes import Model, SearchTask
 
 if TYPE_CHECKING:
     import pandas as pd
-
-BASELINE, FOUND = "baseline", "found"
 
 
 class TablePolicy:
@@ -32,7 +30,7 @@ class TablePolicy:
     :param masks: Those of ``observations``, which are some of the table's rows.
     """
 
-    def __init__(self, model: STAC, layout: Layout, observations: np.ndarray, masks: np.ndarray | None) -> None:
+    def __init__(self, model: Model, layout: Layout, observations: np.ndarray, masks: np.ndarray | None) -> None:
         self.model = model
         self.layout = layout
         self._tree = Tree.stump()
@@ -74,28 +72,28 @@ class LogSummary(NamedTuple):
     policy: TablePolicy | None
     visits: picture.Visits
     names: list[str]
+    choices: Sequence[str] | None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Found:
     """
-    Print it for the verdict, the lines that repeat the winning run, and whether more time would help.
+    Print it for the verdict, the lines that repeat the winning run, and whether a larger budget would help.
 
-    :ivar model: An ordinary STAC model, whatever the verdict.
+    :ivar model: An ordinary STAC or TDAC model, whatever the verdict.
     :ivar report: The report of :func:`simulate_policies` on it and the baseline, named ``"found"`` and ``"baseline"``.
         From a log, the baseline is the report's ``logged``.
     :ivar code: The lines that train the same model again; empty if it was found from a log.
     :ivar n_steps: The steps that all the runs took together.
     """
 
-    model: STAC
+    model: Model
     report: Report
     code: str
     n_steps: int
     _notes: list[str]
     _task: SearchTask
     _curve: np.ndarray
-    _seconds: float
     _source: LogSummary | None = None
 
     @property
@@ -113,7 +111,7 @@ class Found:
             )
         return self._source.policy
 
-    def with_model(self, model: STAC, note: str) -> Self:
+    def with_model(self, model: Model, note: str) -> Self:
         """:meta private:"""
         return replace(self, model=model, _notes=[*self._notes, note])
 
@@ -131,19 +129,27 @@ class Found:
             notes += f"\n\nTo repeat the winning run:\n{textwrap.indent(self.code, '    ')}"
         return f"{self.report}\n\n{notes}"
 
-    def plot(self, path: str | os.PathLike | None = None, names: Sequence[str] | None = None) -> Any:
+    def plot(
+        self,
+        path: str | os.PathLike | None = None,
+        names: Sequence[str] | None = None,
+        choices: Sequence[str] | None = None,
+    ) -> Any:
         """
-        Draw what the policy and the baseline do in the states that they visit, and the gain against time.
+        Draw what the policy and the baseline do in the states that they visit, and the gain against time. On a
+        simulator it also draws one scenario under both, and their numbers from ``info``.
 
         :param path: A file to write, whose suffix gives the format: PNG if it has none.
         :param names: For the axes: of each number of an observation, and then of each of an action.
+        :param choices: The names of a discrete action's values, in their order.
         :return: The Matplotlib figure.
         """
         task = self._task
         if self._source is not None:
             task = task._replace(baseline=self._source.visits)
             names = self._source.names if names is None else names
-        figure = picture.draw(task, self.model, self.report[FOUND], self._curve, self._seconds, names)
+            choices = self._source.choices if choices is None else choices
+        figure = picture.draw(task, self.model, self.report, self._curve, names, choices)
         if path is not None:
             save_figure(figure, path)
         return figure

@@ -13,6 +13,7 @@ from sb3_tdac.core.goal import STEP, Goal
 from sb3_tdac.core.spaces import take
 from sb3_tdac.evaluation.evaluate import evaluate_policies
 from sb3_tdac.evaluation.report import Heading, Report
+from sb3_tdac.evaluation.runners import Budget
 from sb3_tdac.fitting import checks
 from sb3_tdac.fitting.blueprint import Blueprint
 from sb3_tdac.fitting.checks import Accuracy
@@ -23,12 +24,11 @@ from sb3_tdac.learning.cloning import FEWEST_ROWS
 from sb3_tdac.logs.transitions import Transitions
 from sb3_tdac.policies.policy import FixedPolicy
 from sb3_tdac.search.baselines import Entrant, SimplePolicies, copy_of
-from sb3_tdac.search.found import FOUND, Found, LogSummary, TablePolicy
+from sb3_tdac.search.found import Found, LogSummary, TablePolicy
 from sb3_tdac.search.judges import Aim, Judges
-from sb3_tdac.search.picture import Visits
-from sb3_tdac.search.recipes import IMITATING
+from sb3_tdac.search.picture import FOUND, Visits
+from sb3_tdac.search.recipes import Model, SearchTask
 from sb3_tdac.search.search import search
-from sb3_tdac.search.workers import SearchTask
 from sb3_tdac.stac import STAC
 from tdac_envs import fitted
 
@@ -63,7 +63,7 @@ def from_log(
     switches = aim.switches() | {fitted.BOLD_ABOVE: data.values(fitted.REWARD, own).max()}
     make_env = partial(blueprint.switched(switches).make, aim.training_steps(simulator))
     task = SearchTask(make_env, aim.goal, None, _settings(simulator))
-    run = partial(search, seed=seed, n_workers=n_workers, shown=shown)
+    run = partial(search, seed=seed, n_cores=n_workers, shown=shown)
     found = _best(task, simulator, run, max(left, SEARCHING * seconds), aim, rng)
     if aim.gamma:
         found.model.gamma = aim.gamma
@@ -102,12 +102,13 @@ def _best(
     if len(simulator.rows) >= FEWEST_ROWS and not any(map(checks.is_explored, simulator.clones)):
         note = "There was nothing to search with, so the model only copies the logged policy."
         copy = copy_of(task, simulator, rng)
-        return Found(copy, Report({}, None, Heading("", "")), "", 0, [note], task, np.zeros((1, 2)), IMITATING)
+        return Found(copy, Report({}, None, Heading("", "")), "", 0, [note], task, np.zeros((1, 2)))
     began = time.perf_counter()
     simple = SimplePolicies(task, simulator, seconds, rng, may_copy=not aim.gamma)
     fallback = simple.best
     left = max(seconds - (time.perf_counter() - began), SEARCHING * seconds)
-    found = run(task._replace(baseline=fallback and fallback.model), left, hints=aim.hints(simulator))
+    recipes = [task.recipe(STAC, **hint) for hint in ({}, *aim.hints(simulator))]
+    found = run(task._replace(baseline=fallback and fallback.model), Budget(left), recipes=recipes)
     if fallback is None or not simple.winner([fallback, Entrant(found.model)]).name:
         return found
     return found.with_model(fallback.model, f"No run beat {fallback.name}. That is the model.")
@@ -123,7 +124,7 @@ def _settings(simulator: Dynamics) -> dict[str, Any]:
     return {"action_repeat": 1} if layout or data.ended.all() else {}
 
 
-def _source(simulator: Dynamics, model: STAC) -> LogSummary:
+def _source(simulator: Dynamics, model: Model) -> LogSummary:
     data = simulator.data
     rows = simulator.rows[:: len(simulator.rows) // 8000 + 1]
     seen = data.flat(data.steps.observations)
@@ -132,11 +133,12 @@ def _source(simulator: Dynamics, model: STAC) -> LogSummary:
     policy = None
     if data.layout and not model.history and model.action_repeat == 1:
         policy = TablePolicy(model, data.layout, seen[rows], None if masks is None else masks[rows])
-    return LogSummary(policy, Visits(seen[rows], data.now[rows, data.n_seen :]), names)
+    choices = data.layout.action_labels if data.layout else None
+    return LogSummary(policy, Visits(seen[rows], data.now[rows, data.n_seen :]), names, choices or None)
 
 
 def _verdict(
-    judges: Judges, held: np.ndarray, model: STAC, table_policy: Any, doubts: list[Doubt]
+    judges: Judges, held: np.ndarray, model: Model, table_policy: Any, doubts: list[Doubt]
 ) -> tuple[Report, str]:
     """
     The rows speak if they have no warning. The simulators do if there is one, or if a single history is too short for
@@ -163,7 +165,7 @@ def _verdict(
     return direct, BY_ROWS
 
 
-def _by_rows(judges: Judges, held: np.ndarray, model: STAC, table_policy: Any) -> Report | None:
+def _by_rows(judges: Judges, held: np.ndarray, model: Model, table_policy: Any) -> Report | None:
     """``None`` for a task or a policy that :func:`evaluate_policies` does not take."""
     aim = judges.aim
     part = judges.simulator.data.part(held)

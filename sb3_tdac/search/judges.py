@@ -21,8 +21,8 @@ from sb3_tdac.fitting.dataset import Dataset
 from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.kernels.scenarios import Scenarios
 from sb3_tdac.policies.players import Constant
-from sb3_tdac.search.found import FOUND
-from sb3_tdac.stac import STAC
+from sb3_tdac.search.picture import FOUND
+from sb3_tdac.search.recipes import Model
 from tdac_envs import fitted
 
 GAMMA = 0.99  # as in `evaluate_policies`
@@ -137,7 +137,7 @@ class Judges:
     :ivar scores: By the name of the policy, which is ``None`` for the logged one: one for each member.
     """
 
-    def __init__(self, simulator: Dynamics, blueprint: Blueprint, model: STAC, aim: Aim, seconds: float) -> None:
+    def __init__(self, simulator: Dynamics, blueprint: Blueprint, model: Model, aim: Aim, seconds: float) -> None:
         self.simulator = simulator
         self.aim = aim
         self.n_rows = len(simulator.rows)

@@ -1,88 +1,101 @@
 """A found policy beside its baseline, for a reader who knows the task and not the method."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from sb3_tdac.comparison.plots import COLOURS, new_figure
-from sb3_tdac.core.spaces import ActionRows, Batch, bounds
-from sb3_tdac.evaluation.comparing import seconds_per_step
-from sb3_tdac.evaluation.runners import EnvRunner
-from sb3_tdac.evaluation.verdicts import Result
+from sb3_tdac.core.spaces import ActionRows, bounds
+from sb3_tdac.evaluation.report import Report
+from sb3_tdac.evaluation.runners import Budget, EnvRunner, OutOfBudget, make
+from sb3_tdac.evaluation.verdicts import Result, unit_of_limits
 from sb3_tdac.kernels.scenarios import Scenarios
-from sb3_tdac.policies.players import Player
-from sb3_tdac.search.workers import SearchTask, make_forgiving
+from sb3_tdac.search.recipes import SearchTask
 from tdac_envs.vectors import parts_of
 
-MOST_STEPS, MOST_SECONDS = 8000, 1.0  # for each policy
+BASELINE, FOUND = "baseline", "found"
+MOST_STEPS, MOST_SECONDS = 8000, 2.0  # for each policy
+MOST_FOLLOWED = 200  # steps of one scenario
 N_BINS, FEWEST_VISITS = 24, 5
-MOST_LABELS = 8  # A component with more values is drawn as an amount.
+MOST_LABELS = len(COLOURS)  # A choice with more values is drawn by its median.
 MOST_NUMBERS = 256  # of an observation that are considered for an axis
-_LOOKS = ("baseline", "#777777"), ("found", COLOURS[0])
+_LOOKS = (BASELINE, "#777777"), (FOUND, COLOURS[0])
 _TITLES = {"better": "is better than", "worse": "is worse than", "unclear": "is not shown to be better than"}
 
 
 class Visits(NamedTuple):
+    """:param rewards: Those of the first episode, if the steps are a simulator's."""
+
     observations: np.ndarray
     actions: np.ndarray
-
-
-class _RecordingPlayer(Player):
-    def __init__(self, player: Player, action_space: spaces.Space) -> None:
-        self.player = player
-        self.layout = ActionRows(action_space)
-        self.seen: list[np.ndarray] = []
-        self.taken: list[np.ndarray] = []
-
-    def act(self, observations: Batch, masks: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
-        parts = observations.values() if isinstance(observations, dict) else [observations]
-        self.seen.append(np.concatenate(list(map(np.ravel, parts)))[:MOST_NUMBERS].astype(float))
-        self.player.envs = self.envs
-        actions = self.player.act(observations, masks, starts)
-        self.taken.append(self.layout.rows(actions)[0])
-        return actions
+    rewards: np.ndarray | None = None
 
 
 def draw(
-    task: SearchTask, model: Any, result: Result, curve: np.ndarray, seconds: float, names: Sequence[str] | None
+    task: SearchTask,
+    model: Any,
+    report: Report,
+    curve: np.ndarray,
+    names: Sequence[str] | None,
+    choices: Sequence[str] | None,
 ) -> Any:
-    with make_forgiving(task.make_env, []) as env:
-        runner = EnvRunner(env, task.goal)
-        n_seen = len(bounds(env.observation_space)[0])
+    with make(task.make_env) as env:
         labels = _labels(env.observation_space, env.action_space, names)
-        both = [_visits(policy, runner) for policy in (task.baseline, model)]
+        head = EnvRunner(env, task.goal).head
+    both = [_visits(policy, task) for policy in (task.baseline, model)]
+    n_seen = len(labels) - len(head)
     pairs = _telling_pairs(both[1])
-    figure, grid = new_figure(1, len(pairs) + 1, size=(3.9, 3.7))
-    for axes, (seen, chosen) in zip(grid[0], pairs, strict=False):
-        _draw_actions(axes, both, seen, chosen, 0 < runner.head["n_values"][chosen] <= MOST_LABELS)
-        axes.set_xlabel(labels[seen], parse_math=False)
-        axes.set_ylabel(labels[n_seen + chosen], parse_math=False)
-    grid[0, 0].legend(frameon=False)
+    seen, chosen = pairs[0]
+    figure, grid = new_figure(1 if both[0].rewards is None else 2, 3, size=(3.9, 3.5))
+    values = _names_of_values(head[chosen], choices)
+    for axes, visits, (name, _), pair in zip(grid[0], both, _LOOKS, pairs * 2, strict=False):
+        if values:
+            _draw_shares(axes, visits, seen, chosen, values)
+            _label(axes, f"What the {name} policy chooses", labels[seen], f"share of {labels[n_seen + chosen]}")
+        else:
+            _draw_amounts(axes, both, *pair)
+            _label(axes, "What each does (the median, and 8 times in 10)", labels[pair[0]], labels[n_seen + pair[1]])
+    result = report[FOUND]
+    if both[0].rewards is not None:
+        _draw_scenario(grid[1, :2], both, seen, labels[seen])
+        _draw_numbers(grid[1, 2], *map(report.numbers, (BASELINE, FOUND)), unit_of_limits(task.goal))
     if np.isnan(result.gain):
-        grid[0, -1].remove()
+        grid[0, 2].remove()
         figure.suptitle("The policy found has no verdict")
-        return figure
-    _draw_gain(grid[0, -1], result, curve, seconds, task.goal.per)
-    low, high = result.gain_interval
-    figure.suptitle(
-        f"The policy found {_TITLES[result.verdict]} the baseline: {result.gain:+.3g} per {task.goal.per} "
-        f"({low:+.3g} to {high:+.3g}){', with a warning' if result.warnings else ''}",
-        parse_math=False,
-    )
+    else:
+        _draw_gain(grid[0, 2], result, curve, task.goal.per)
+        figure.suptitle(_headline(result, task.goal.per), parse_math=False)
     return figure
 
 
-def _visits(policy: Any, runner: EnvRunner) -> Visits:
+def _headline(result: Result, per: str) -> str:
+    low, high = result.gain_interval
+    text = f"The policy found {_TITLES[result.verdict]} the baseline: {result.gain:+.3g} per {per}"
+    text += f" ({low:+.3g} to {high:+.3g})"
+    if abs(base := result.value - result.gain) > abs(result.gain) / 100:
+        text += f", or {result.gain / abs(base):+.1%}"
+    return f"{text}, with a warning" if result.warnings else text
+
+
+def _visits(policy: Any, task: SearchTask) -> Visits:
     """A log's are given."""
     if isinstance(policy, Visits):
         return policy
-    recorder = _RecordingPlayer(runner.player(policy), runner.env.action_space)
-    n_steps = min(MOST_STEPS, max(int(MOST_SECONDS / seconds_per_step(runner, recorder)), 20))
-    del recorder.seen[:], recorder.taken[:]
-    runner.run(recorder, Scenarios(1, 2, n_steps // 2, True))
-    return Visits(np.array(recorder.seen), np.array(recorder.taken))
+    with make(task.make_env) as env:
+        runner = EnvRunner(env, task.goal)
+        player = runner.player(policy)
+        player.chooser = None  # Machine code leaves no trace.
+        runner.trace = trace = []
+        with suppress(OutOfBudget), runner.within(Budget(MOST_SECONDS, failures=[])):
+            runner.run(player, Scenarios(1, 1, MOST_STEPS, True))
+    seen, actions, rewards, episodes = zip(*trace, strict=True)
+    parts = (one.values() if isinstance(one, dict) else [one] for one in seen)
+    rows = [np.concatenate(list(map(np.ravel, one)))[:MOST_NUMBERS] for one in parts]
+    taken = ActionRows(env.action_space).rows(np.concatenate(actions))
+    return Visits(np.array(rows, float), taken, np.array(rewards[: min(episodes.count(0), MOST_FOLLOWED)]))
 
 
 def _labels(seen: spaces.Space, chosen: spaces.Space, names: Sequence[str] | None) -> list[str]:
@@ -93,9 +106,30 @@ def _labels(seen: spaces.Space, chosen: spaces.Space, names: Sequence[str] | Non
         for key, part in zip([word] if parts[0] is space else keys, parts, strict=True):
             size = len(bounds(part)[0])
             labels += [f"{key}[{i}]" if size > 1 else str(key) for i in range(size)]
-    if names is not None and (isinstance(names, str) or len(names) != len(labels)):
-        raise ValueError(f"names is {names!r:.80}, which does not fit. Give one for each of {labels!s:.300}.")
-    return labels if names is None else list(map(str, names))
+    return _given("names", names, labels)
+
+
+def _names_of_values(component: np.void, choices: Sequence[str] | None) -> dict[float, str]:
+    """Empty for an amount, and for a choice among many."""
+    values = range(int(component["low"]), int(component["low"] + component["n_values"]))
+    if not 0 < len(values) <= MOST_LABELS:
+        return {}
+    return dict(zip(values, _given("choices", choices, list(map(str, values))), strict=True))
+
+
+def _given(argument: str, names: Sequence[str] | None, usual: list[str]) -> list[str]:
+    if names is not None and (isinstance(names, str) or len(names) != len(usual)):
+        raise ValueError(f"{argument} is {names!r:.80}, which does not fit. Give one for each of {usual!s:.300}.")
+    return usual if names is None else list(map(str, names))
+
+
+def _label(axes: Any, title: str, across: str, up: str) -> None:
+    axes.set_title(title, fontsize=9, parse_math=False)
+    axes.set_xlabel(across, parse_math=False)
+    axes.set_ylabel(up, parse_math=False)
+    if axes.containers or axes.lines:
+        for text in axes.legend(fontsize=8).get_texts():
+            text.set_parse_math(False)
 
 
 def _bins(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -120,39 +154,63 @@ def _telling_pairs(visits: Visits) -> list[tuple[int, int]]:
     return sorted(shares, key=shares.__getitem__, reverse=True)[:2]
 
 
-def _draw_actions(axes: Any, both: list[Visits], seen: int, chosen: int, are_labels: bool) -> None:
-    for side, (visits, (name, colour)) in enumerate(zip(both, _LOOKS, strict=True)):
+def _draw_shares(axes: Any, visits: Visits, seen: int, chosen: int, values: Mapping[float, str]) -> None:
+    index, middles = _bins(visits.observations[:, seen])
+    counts = np.maximum(np.bincount(index + 1, minlength=len(middles) + 1)[1:], 1)
+    width = 0.9 * np.diff(middles).min() if len(middles) > 1 else 0.9
+    below = np.zeros(len(middles))
+    for (value, name), colour in zip(values.items(), COLOURS, strict=False):
+        shares = np.bincount(index + 1, visits.actions[:, chosen] == value, len(middles) + 1)[1:] / counts
+        axes.bar(middles, shares, width, below, color=colour, label=f" {name}")  # A leading "_" would hide it.
+        below += shares
+
+
+def _draw_amounts(axes: Any, both: list[Visits], seen: int, chosen: int) -> None:
+    for visits, (name, colour) in zip(both, _LOOKS, strict=True):
         index, middles = _bins(visits.observations[:, seen])
-        actions = visits.actions[:, chosen]
-        if are_labels:
-            cells, counts = np.unique(np.column_stack([index, actions])[index >= 0], axis=0, return_counts=True)
-            sizes = 140 * counts / counts.max()
-            shift = 0.24 * side - 0.12
-            axes.scatter(middles[cells[:, 0].astype(int)], cells[:, 1] + shift, sizes, colour, label=name, linewidths=0)
-        elif places := [i for i in range(len(middles)) if (index == i).sum() >= FEWEST_VISITS]:
-            groups = [actions[index == i] for i in places]
-            axes.plot(middles[places], list(map(np.mean, groups)), ".-", color=colour, label=name)
-            band = np.array([np.quantile(group, [0.1, 0.9]) for group in groups]).T
-            axes.fill_between(middles[places], *band, color=colour, alpha=0.15, linewidth=0)
-    if are_labels:
-        axes.set_yticks(np.unique(np.concatenate([visits.actions[:, chosen] for visits in both])))
-    kind = "a larger dot is more often" if are_labels else "the mean, and 8 times in 10"
-    axes.set_title(f"What each does ({kind})", fontsize=9)
+        if places := [i for i in range(len(middles)) if (index == i).sum() >= FEWEST_VISITS]:
+            groups = [visits.actions[index == i, chosen] for i in places]
+            low, median, high = np.array([np.quantile(group, [0.1, 0.5, 0.9], method="nearest") for group in groups]).T
+            axes.plot(middles[places], median, ".-", color=colour, label=name)
+            axes.fill_between(middles[places], low, high, color=colour, alpha=0.15, linewidth=0)
 
 
-def _draw_gain(axes: Any, result: Result, curve: np.ndarray, seconds: float, per: str) -> None:
+def _draw_scenario(row: Any, both: list[Visits], seen: int, label: str) -> None:
+    for (observations, _, rewards), (name, colour) in zip(both, _LOOKS, strict=True):
+        assert rewards is not None
+        row[0].plot(observations[: len(rewards), seen], color=colour, label=name)
+        row[1].plot(rewards.cumsum(), color=colour, label=name)
+    _label(row[0], "One scenario under both", "step", label)
+    _label(row[1], "What each has earned in it", "step", "total reward so far")
+
+
+def _draw_numbers(axes: Any, before: Mapping[str, float], after: Mapping[str, float], per: str) -> None:
+    """Each pair of bars has a scale of its own, since the numbers have different units."""
+    names = [name for name in after if name in before]
+    if not names:
+        axes.remove()
+        return
+    sizes = np.array([max(abs(before[name]), abs(after[name])) or 1 for name in names])
+    for shift, numbers, (label, colour) in zip((-0.2, 0.2), (before, after), _LOOKS, strict=True):
+        values = [numbers[name] for name in names]
+        bars = axes.barh(np.arange(len(names)) + shift, values / sizes, 0.4, color=colour, label=label)
+        axes.bar_label(bars, [f" {value:.4g} " for value in values], fontsize=8)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set_xticks([])
+    axes.margins(x=0.25)
+    axes.invert_yaxis()
+    _label(axes, "The mean per step" if per == "step" else f"The total per {per}", "", "")
+
+
+def _draw_gain(axes: Any, result: Result, curve: np.ndarray, per: str) -> None:
     low, high = result.gain_interval
-    axes.axhline(0, color=_LOOKS[0][1], label="baseline")
+    axes.axhline(0, color=_LOOKS[0][1], label=BASELINE)
     axes.step(*curve.T, where="post", color=COLOURS[0], label="best so far")
-    axes.errorbar(
-        seconds, result.gain, [[result.gain - low], [high - result.gain]], fmt="o", color="black", label="fresh test"
-    )
+    errors = [[result.gain - low], [high - result.gain]]
+    axes.errorbar(curve[-1, 0], result.gain, errors, fmt="o", color="black", label="fresh test")
     bottom = min(low, 0, np.quantile(curve[:, 1], 0.25))
     top = max(high, 0, curve[:, 1].max())
-    if top > bottom:  # The first checkpoints may be so poor as to flatten the rest.
+    if 0 < top - bottom < np.inf:  # The first checkpoints may be so poor as to flatten the rest.
         axes.set_ylim(bottom - 0.15 * (top - bottom), top + 0.1 * (top - bottom))
     axes.set_xlim(left=0)
-    axes.set_xlabel("seconds")
-    axes.set_ylabel(f"gain per {per}", parse_math=False)
-    axes.set_title("The gain against time", fontsize=9)
-    axes.legend(frameon=False, loc="best")
+    _label(axes, "The gain against time", "seconds", f"gain per {per}")
