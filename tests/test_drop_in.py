@@ -115,7 +115,7 @@ def test_a_custom_extractor_is_trained(algo):
 def test_an_optimizer_class_replaces_the_step_rule_and_is_saved(algo, tmp_path):
     def run(**network):
         rule = "adagrad" if network else "sgd"
-        return algo("MlpPolicy", Toy(), step_rule=rule, seed=0, policy_kwargs=DOUBLE | network).learn(20)
+        return algo("MlpPolicy", Toy(), 1e-3, step_rule=rule, seed=0, policy_kwargs=DOUBLE | network).learn(20)
 
     assert weights(run(optimizer_class=torch.optim.SGD)) == pytest.approx(weights(run()))
     run(optimizer_class=torch.optim.Adam, optimizer_kwargs={"eps": 1e-3}).save(tmp_path / "model")
@@ -145,7 +145,7 @@ MOVES = {
 @pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize("mid_run", [False, True])
 def test_learning_goes_on_from_weights_that_the_user_sets(make, move, mid_run):
-    model, other = make(Toy()), make(Toy(), seed=1)
+    model, other = make(Toy(), learning_rate=1e-3), make(Toy(), seed=1)
     if mid_run:
         model.learn(10, Each(lambda callback: callback.n_calls != 3 or MOVES[move](model, other)))
     else:
@@ -200,7 +200,7 @@ def test_sb3s_callbacks_and_wrappers(make, tmp_path):
 def test_subprocesses_give_the_same_run(make):
     def run(vector, **options):
         env = make_vec_env("tdac/Garnet-v0", 2, vec_env_cls=vector, vec_env_kwargs=options)
-        result = weights(make(env).learn(40))
+        result = weights(make(env, learning_rate=1e-3).learn(40))
         env.close()
         return result
 

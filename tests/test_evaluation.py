@@ -28,7 +28,7 @@ def test_only_terminations_are_charged_and_rewards_are_raw(terminates, expected)
 def test_the_callback_saves_the_best_model_and_leaves_the_run_alone(algo, tmp_path):
     callback = AverageRewardEvalCallback("CartPole-v1", 100, 150, per="auto", best_model_save_path=tmp_path / "best")
     model = algo("MlpPolicy", "CartPole-v1", seed=0).learn(300, callback)
-    scores = callback.history["eval/reward_per_episode"]
+    scores = np.nan_to_num(callback.history["eval/reward_per_episode"], nan=500)  # Until a pole falls, there is none.
     assert callback.history["timesteps"] == [0, 100, 200, 300]
     assert algo.load(tmp_path / "best" / "best_model").num_timesteps == 100 * np.argmax(scores)
     assert (weights(model) == weights(algo("MlpPolicy", "CartPole-v1", seed=0).learn(300))).all()

@@ -61,6 +61,9 @@ def trained(env, policy="MlpPolicy", n_steps=30, **network):
     """The output layer is enlarged, so that actions differ between observations and some lie on the bounds."""
     model = STAC(policy, env, seed=0, policy_kwargs=SMALL | network).learn(n_steps)
     model.policy.actor.layers[-1].weight.data *= 20
+    if gate_at := model.policy.parts().head.components(model.action_space)["gate_at"][0]:
+        model.policy.actor.layers[-1].weight.data[gate_at] -= model.policy.actor.layers[-1].weight.data[gate_at].mean()
+        model.policy.actor.layers[-1].bias.data[gate_at] = 0
     return model
 
 
@@ -175,7 +178,7 @@ def test_an_interlock_in_predict_is_noticed_in_a_plants_units(space, seen, trip,
     class Interlocked(STAC):
         def predict(self, observation, **options):
             power, kept = super().predict(observation, **options)
-            return np.where(observation[..., :1] > trip, 0, power), kept
+            return np.where(observation[..., :1] > trip, 77, power), kept
 
     env = gym.Wrapper(Toy(seen or space, spaces.Box(0, 100, (1,))))
     env.observation_space = space

@@ -73,6 +73,9 @@ def trained(env, n_steps=60, network=None, **settings):
     policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
     model = STAC(policy, env, seed=0, policy_kwargs={"net_arch": [8, 6]} | (network or {}), **settings).learn(n_steps)
     model.policy.actor.layers[-1].weight.data *= 20
+    if gate_at := model.policy.parts().head.components(model.action_space)["gate_at"][0]:
+        model.policy.actor.layers[-1].weight.data[gate_at] -= model.policy.actor.layers[-1].weight.data[gate_at].mean()
+        model.policy.actor.layers[-1].bias.data[gate_at] = 0
     return model
 
 

@@ -86,9 +86,9 @@ def test_bad_arguments_are_refused_at_construction(algo, options, message):
         algo("MlpPolicy", Toy(), **options)
 
 
-@pytest.mark.parametrize("options", [{"n_steps": 5}, {"batch_size": 64}, {"policy_kwargs": {"use_sde": True}}])
+@pytest.mark.parametrize("options", [{"n_steps": 7}, {"batch_size": 9}, {"policy_kwargs": {"use_sde": True}}])
 def test_ppos_arguments_are_not_ignored(algo, options):
-    with pytest.raises(TypeError, match="unexpected keyword"):
+    with pytest.raises(TypeError, match=r"unexpected keyword|would have no effect"):
         algo("MlpPolicy", Toy(), **options)
 
 

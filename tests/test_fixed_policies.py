@@ -108,7 +108,8 @@ def test_ratios_are_right_when_half_the_actions_are_clipped():
     assert np.mean(np.abs(log.actions) == 1) == pytest.approx(0.5, abs=0.03)
 
     def value(mean):
-        model = TD("LinearPolicy", None, ByUpdate(lambda n: 1 / (n + 1)), gamma=0, target_policy=gaussian(mean))
+        running_mean = {"learning_rate": ByUpdate(lambda n: 1 / (n + 1)), "gamma": 0, "center_rewards": False}
+        model = TD("LinearPolicy", None, target_policy=gaussian(mean), **running_mean)
         return model.learn_from(log, sampling="sequential").predict_values(0)[0]
 
     assert value(0.0) == pytest.approx(log.rewards.mean(), abs=1e-5)

@@ -36,7 +36,8 @@ def test_held_actions_by_hand(backend, gamma):
 
 def test_evaluation_holds_actions_as_training_did():
     env = Toy(action_space=BOX, ends=7)
-    evaluate_policy(STAC("MlpPolicy", Toy(action_space=BOX), action_repeat=3), make_vec_env(lambda: env), 2)
+    model = STAC("MlpPolicy", Toy(action_space=BOX), action_repeat=3, seed=0, policy_kwargs={"gate": False})
+    evaluate_policy(model, make_vec_env(lambda: env), 2)
     assert (np.flatnonzero(np.diff(np.ravel(env.actions))) + 1).tolist() == [3, 6, 7, 10, 13]
 
 

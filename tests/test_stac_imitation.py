@@ -49,7 +49,7 @@ def test_learning_keeps_a_good_controllers_level(gain, capsys):
 
 def test_a_log_teaches_a_model_without_an_environment():
     env = plant()
-    log = Transitions.collect(env, lambda rows: np.array([controller()(row) for row in rows.numpy()]), 3000, seed=0)
+    log = Transitions.collect(env, controller(), 3000, seed=0)
     model = STAC("MlpPolicy", None, observation_space=env.observation_space, action_space=env.action_space, seed=0)
     model.imitate(log)
     assert model.predict(log.observations, deterministic=True)[0] == pytest.approx(log.actions, abs=0.1)

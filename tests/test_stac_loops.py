@@ -143,7 +143,7 @@ def test_environments_that_end_at_their_own_times():
         {"learning_rate": ByUpdate(lambda n: 1e-2 / (5 + n)), "average_reward_learning_rate": ByUpdate(lambda n: 0.01)},
         {"action_repeat": 3},
         {"action_repeat": 3, "learning_rate": ByUpdate(lambda n: 1e-2 / (5 + n))},
-        {"gamma": 0.9, "idle_reward": -1.0, "step_rule": "adagrad", "projection_radius": 0.1},
+        {"gamma": 0.9, "reset_delay": 5, "idle_reward": -1.0, "step_rule": "adagrad", "projection_radius": 0.1},
         {"normalize_observations": False, "normalize_rewards": False, "average_reward_from": "reward"},
         {"policy_kwargs": SMALL},
     ],

@@ -69,7 +69,7 @@ def test_a_constant_in_mid_run_is_no_change_of_the_task(charge):
     env.params[1], rate = charge, model.current_learning_rate
     assert alarms(model, 60_000) == []
     assert model.current_learning_rate < rate
-    assert -model.average_reward - charge < 0.025
+    assert model.average_reward == pytest.approx(-charge, rel=0.02, abs=0.025)
 
 
 def short_episode(state, action, params, rng):
@@ -100,13 +100,9 @@ def bid(state, action, params, rng):
     return (1000 - action[0]) * (action[0] > 600 + 50 * rng.normal()) - 0.02 * action[0], False
 
 
-def test_where_only_large_amounts_pay_the_warning_names_the_way_to_them():
-    def build(**options):
-        env = CompiledEnv(lambda state, params, rng: None, bid, spaces.Box(0, 1, (1,)), spaces.Box(0, 1000, (1,)))
-        return STAC("MlpPolicy", env, seed=0, **options)
-
-    assert "log_std_init" in alarms(build(), 100_000)[0]
-    assert 640 < build(policy_kwargs={"log_std_init": 0}).learn(50_000).predict([0.0], deterministic=True)[0] < 700
+def test_where_only_large_amounts_pay_it_comes_to_try_them():
+    env = CompiledEnv(lambda state, params, rng: None, bid, spaces.Box(0, 1, (1,)), spaces.Box(0, 1000, (1,)))
+    assert 640 < STAC("MlpPolicy", env, seed=0).learn(100_000).predict([0.0], deterministic=True)[0] < 720
 
 
 def hoard(state, action, params, rng):

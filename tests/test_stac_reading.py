@@ -10,7 +10,7 @@ from helpers import Each, same_state, state
 from sb3_tdac import STAC
 from test_stac_health import plant
 
-POINT = np.float32([0.2, 0.7])
+POINT = np.float32([0.2, 0.25])
 
 
 def save_and_load(model, _):
@@ -63,5 +63,5 @@ def test_the_rate_in_use_can_be_read():
     automatic, scheduled = (
         STAC("MlpPolicy", plant(), rate, seed=0) for rate in ("auto", lambda left: 1e-4 * (1 + left))
     )
-    assert automatic.learn(160_000).current_learning_rate == pytest.approx(5e-5)
+    assert automatic.learn(160_000).current_learning_rate == pytest.approx(1.5e-4)
     assert scheduled.learn(10).current_learning_rate == pytest.approx(1e-4)

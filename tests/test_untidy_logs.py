@@ -71,7 +71,7 @@ def test_random_amounts_are_weighted_by_their_densities():
         **{"actions": actions, "rewards": np.cos(20 * actions), "behavior_log_probs": np.log(ended / 2)},
         **{"terminations": ended, "truncations": ~ended, "action_space": spaces.Box(-1, 1)},
     )
-    report = evaluate_policies(log, {"narrow": lambda x: torch.distributions.Normal(0 * x, 0.05)})
+    report = evaluate_policies(log, {"narrow": FixedPolicy(lambda x: torch.distributions.Normal(0 * x, 0.05))})
     assert report["narrow"].value == pytest.approx(np.exp(-0.5), abs=0.05)
 
 
@@ -205,7 +205,7 @@ def test_a_rule_that_knows_the_masks_is_not_held_to_one_that_was_only_lent():
     """Episodes of two steps lose every fourth mask, and near 0 the nearest logged state may have another."""
     log = Transitions.collect(gym.wrappers.TimeLimit(MaskedSale(), 2), None, 600, seed=0)
     log.next_observations[log.truncations] *= 1e-4
-    found = evaluate_policies(log, {"rule": lambda x: (x[:, 0] >= 0).long()}, gamma=0)["rule"]
+    found = evaluate_policies(log, {"rule": lambda x: int(x[0] >= 0)}, gamma=0)["rule"]
     assert found.value == pytest.approx(0.5, abs=0.08)
 
 

@@ -14,6 +14,7 @@ from sb3_tdac.core.errors import check_count
 from sb3_tdac.core.goal import EPISODE, STEP, Goal, Idling
 from sb3_tdac.evaluation.comparing import LONG_EPISODE, N_LONG_RUNS, find_horizon
 from sb3_tdac.evaluation.runners import Budget, Runner, runner_for
+from sb3_tdac.evaluation.scores import Score
 from sb3_tdac.evaluation.simulate import goal_of
 from sb3_tdac.evaluation.verdicts import AutoGoal
 from sb3_tdac.kernels.scenarios import TERMINATIONS, Scenarios
@@ -69,15 +70,14 @@ class AverageRewardEvalCallback(PeriodicCallback):
         self.limits = limits
         self._scenarios: Scenarios | None = None
         self._has_terminated = False
-        self._best_goal: Goal | None = None
-        self._best_rank: tuple[float, ...] = ()
+        self._best: Score | None = None
 
     def _measure(self) -> dict[str, float]:
         check_separate(self.eval_env, self.model.env)
         goal = goal_of([self.model], self.per, self.limits)
         idling = self._idling()
         if goal.per == EPISODE and self._scenarios and self._scenarios.is_endless:
-            self._scenarios = None
+            self._scenarios = self._best = None
         runner = runner_for(self.eval_env, goal)
         player = runner.player(self.model, self.deterministic, holds_to_masks=False)
         with torch.random.fork_rng(devices=[], enabled=not self.deterministic):  # PPO samples from the global one.
@@ -87,16 +87,13 @@ class AverageRewardEvalCallback(PeriodicCallback):
         if isinstance(goal, AutoGoal) and self._has_terminated and not scenarios.is_endless:
             goal = replace(goal, per=EPISODE)
             score = score._replace(goal=goal)
-        if goal != self._best_goal:  # Scores under another goal cannot be compared with this one.
-            self._best_goal = goal
-            self._best_rank = ()
         per_step = score.per_step(idling).value
-        value = per_step if goal.per == STEP else score.reward.value
-        # Meeting the limits comes first, and then doing so surely.
-        if (rank := (-score.excess(1), not score.excess(), value)) > self._best_rank:
-            self._best_rank = rank
-            self.best_mean_reward = value
+        value = _rank(score, idling)[-1]
+        best = self._best._replace(goal=goal) if self._best and self._best.names == score.names else None
+        if best is None or _rank(score, idling) > _rank(best, idling):
+            self._best = best = score
             self._save()
+        self.best_mean_reward = _rank(best, idling)[-1]
         if self.verbose:
             print(f"Reward per {goal.per} after {self.model.num_timesteps} steps: {value:.4g}")
         means = score.numbers()
@@ -134,3 +131,9 @@ class AverageRewardEvalCallback(PeriodicCallback):
             self.model.save(Path(self.best_model_save_path, "best_model.zip"))
             if (normalizer := self.model.get_vec_normalize_env()) is not None:
                 normalizer.save(str(Path(self.best_model_save_path, "vecnormalize.pkl")))
+
+
+def _rank(score: Score, idling: Idling) -> tuple[float, bool, float]:
+    """Meeting the limits comes first, then doing so surely, and last the value."""
+    value = score.per_step(idling).value if score.goal.per == STEP else score.reward.value
+    return -score.excess(1), not score.excess(), value

@@ -359,7 +359,7 @@ class EnvRunner(Runner):
     def _run_episode(self, totals: np.ndarray, player: Player, scenarios: Scenarios, at: list[int]) -> None:
         """It ends with its scenario at the latest."""
         place = at[SCENARIO] % len(totals)
-        row = [0.0] * totals.shape[1]
+        row = totals[place].tolist()
         end = self.budget.end
         last_step = at[TAKEN] + self.budget.steps_left - 1
         observation = self._restart(player, scenarios.key, at)
@@ -380,7 +380,7 @@ class EnvRunner(Runner):
                     self.draws[1] |= is_watched and self._generator_states() != before
                     return
         finally:
-            totals[place] += row
+            totals[place] = row
         raise OutOfBudget
 
     def _restart(self, player: Player, key: int, at: list[int]) -> Any:

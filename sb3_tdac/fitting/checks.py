@@ -134,7 +134,10 @@ def _correlation(
     totals = np.append(0, then.cumsum())
     near, far = np.minimum.outer(window, data.ages[rows])
     earlier = totals[rows - near] - totals[rows - far]
-    products = own * (earlier if biases is None else earlier + (far - near) * biases[rows] * own)
+    products = own * earlier
+    if biases is not None:
+        shares, places = biases[:, rows]
+        products += own * own * shares * (np.minimum(far, places) - np.minimum(near, places))
     if abs(products.sum()) <= SURE * np.sqrt(products @ products) or not earlier.any():
         return 0.0
     return min(float(products.sum() / np.sqrt((own @ own) * (earlier @ earlier))), 1.0)
@@ -142,9 +145,9 @@ def _correlation(
 
 def _unexplained(dynamics: Dynamics, clone: Equation) -> tuple[np.ndarray, np.ndarray]:
     """
-    For each of a few labels, or for the amount, the residual at each row; and how much of that the row's neighbours
-    have lost. A controller's sum may stop while its action is at a bound, so each stretch between two such rows gets
-    its own level.
+    For each of a few labels, or for the amount, the residual at each row; and two rows, of the share of it that the others
+    of its stretch have lost, and of its place among them. A controller's sum may stop while its action is at a bound,
+    so each stretch between two such rows gets its own level.
     """
     values = clone.values
     is_inside = np.ones(len(values), bool)
@@ -161,9 +164,10 @@ def _unexplained(dynamics: Dynamics, clone: Equation) -> tuple[np.ndarray, np.nd
     both -= np.array([np.bincount(stretches, numbers) / sizes for numbers in both.T]).T[stretches]
     x, y = np.split(both / (both.std(0) + 1e-300), [-y.shape[1]], axis=1)
     residuals = y - x @ np.linalg.solve(x.T @ x + 1e-6 * np.eye(x.shape[1]), x.T @ y)
-    table = np.zeros((len(dynamics.data), 1 + y.shape[1]))
-    table[clone.rows[is_inside]] = np.column_stack([1 / sizes[stretches], residuals])
-    return table.T[1:], table[:, 0]
+    places = np.arange(len(stretches)) - (sizes.cumsum() - sizes)[stretches]
+    table = np.zeros((len(dynamics.data), 2 + y.shape[1]))
+    table[clone.rows[is_inside]] = np.column_stack([1 / sizes[stretches], places, residuals])
+    return table.T[2:], table.T[:2]
 
 
 def _controllers_inputs(dynamics: Dynamics, clone: Equation) -> np.ndarray:

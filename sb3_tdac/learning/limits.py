@@ -111,6 +111,8 @@ class Validation:
     def set_bounds(self, bounds: list[float]) -> None:
         if self.bounds.tolist() != bounds:
             self.bounds[:] = bounds
+            # A limit that has long been slack may bind now, and its multiplier would take as long to come back.
+            np.maximum(self.multipliers.logs, 0, out=self.multipliers.logs)
             self.kept.has_passed = bool(self.kept.is_known and self._passes(self.kept.means + self.kept.margins))
 
     def begins(self) -> bool:

@@ -181,7 +181,8 @@ class Alarms:
         if self.n_rewards >= LONG_RUN:
             pays_nothing = not has_terminated and VANISHED * course.first < score <= 0 and course.first < 0
             self.has_no_goal = self.n_stalled >= min(SEEKING_BLOCKS, self.n_blocks / 2) or pays_nothing
-            if self.is_untaught:  # A noisy reward can hide a real gain, so the doubt counts for the policy.
+            # A noisy reward can hide a real gain, so the doubt counts for the policy.
+            if self.is_untaught and level.count >= MEMORY:
                 gain = max(level.mean, best.mean - 2 * best.noise) - course.first
                 self.has_no_gain = gain + 3 * level.noise <= LEAST_GAIN * course.spread.mean * min(n_steps, 1)
                 self.is_untaught = self.has_no_gain or gain < 3 * level.noise
@@ -243,7 +244,6 @@ _COLLAPSE = (
 _WAYS_OUT = "Try TDAC or find_policy, hold the actions with action_repeat, or start from a rule with model.imitate."
 _NO_GOAL = (
     "Its episodes do not terminate, and the policy has at most learnt to avoid penalties. If the task has a goal, it "
-    f"does not reach it. {_WAYS_OUT} If only large amounts pay, policy_kwargs={{'log_std_init': 0}} explores them "
-    "from the start."
+    f"does not reach it. {_WAYS_OUT}"
 )
 _NO_GAIN = f"The policy has not improved on the untrained one: {{}}. Do not use it yet. {_WAYS_OUT}"

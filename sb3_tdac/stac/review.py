@@ -15,7 +15,7 @@ from sb3_tdac.stac import tuning
 from sb3_tdac.stac.context import Tally
 from sb3_tdac.stac.engine import StacEngine, StacReviews
 from sb3_tdac.stac.health import Alarms, Course, score_and_spread
-from sb3_tdac.stac.rewards import counts_episodes, is_plain_return
+from sb3_tdac.stac.rewards import counts_episodes
 from sb3_tdac.stac.tuning import BLOCK, Tuning
 
 
@@ -77,8 +77,6 @@ class Reviewer:
         settings["ent_coef"] = max(given.ent_coef, pace * pace * given.least_entropy)
         settings["is_validating"] = self.reviews.validation.length > 0
         gamma = settings["horizon_gamma"] = min(settings["gamma"], 1 - 1 / self._horizon())
-        if is_plain_return(context):
-            gamma = settings["gamma"]
         settings["trace_decay"] = given.trace_decay * gamma ** settings["action_repeat"]
 
     def start_from_teacher(self, lessons: Steps, advance: Callable[[float], Any]) -> bool:

@@ -67,8 +67,9 @@ def network_kind(policy_class: type, policy_kwargs: dict[str, Any]) -> str:
 
 def tuned(rule: str, network: str, has_level: bool) -> Defaults:
     if network == LINEAR:
-        # Standardising takes a constant off linear values, which only a level can put back.
-        return Defaults(Annealed(10), normalize_observations=has_level, level_pace=0.01)
+        # Standardising takes a constant off linear values, which only a level can put back. A step is a small share of
+        # a large unit, since where rewards are rare the unit is their whole size, and a larger step would overshoot.
+        return Defaults(Annealed(0.1), Annealed(0.3), normalize_observations=has_level, unit=50.0, level_pace=0.3)
     if network == SPIRAL:
         return Defaults(Annealed(0.25), Annealed(2.5))
     if rule == "GTD2" or (rule == "TDC" and network == OWN):

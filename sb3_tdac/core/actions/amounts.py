@@ -61,7 +61,9 @@ class AmountHead(ActionHead):
         mean, spread = outputs.double().chunk(2, 1)
         constants = self.centre, self.radius, self.unit, self.dead, *self.limits, self.min_std
         table = torch.as_tensor(np.stack(constants), device=outputs.device)
-        std = torch.nn.functional.softplus(spread + self.std_offset, threshold=40) + table[-1]
+        spread = spread + self.std_offset
+        capped = spread.clamp(max=40)
+        std = capped.exp().log1p() + (spread - capped) + table[-1]  # ONNX has no softplus in float64.
         return AmountActions(Normal(mean, std, validate_args=False), table[:-1], self, outputs.dtype)
 
 
