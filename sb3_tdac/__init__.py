@@ -1,4 +1,4 @@
-"""Off-policy evaluation and a single-timescale actor-critic for Stable-Baselines3. Importing registers ``tdac/*``."""
+"""Off-policy evaluation and fast actor-critics for Stable-Baselines3. Importing registers ``tdac/*``."""
 
 import tdac_envs  # noqa: F401
 from sb3_tdac import presets

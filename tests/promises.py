@@ -23,7 +23,7 @@ from stable_baselines3.common.utils import LinearSchedule
 import sb3_tdac
 from sb3_tdac import cli, presets
 
-MODULES = ("sb3_tdac", "sb3_tdac.stac", "sb3_tdac.tdc", "sb3_tdac.callbacks", "sb3_tdac.presets", "tdac_envs")
+MODULES = ("sb3_tdac", *(f"sb3_tdac.{one}" for one in ("stac", "tdac", "tdc", "callbacks", "presets")), "tdac_envs")
 UNIFORM, TARGET = np.full((5, 2), 0.5), np.eye(2)[[0, 1, 1, 0, 1]] * 0.6 + 0.2
 NETWORK = {"net_arch": [6, 5], "dtype": torch.float64}
 # The defaults of 0.1.0. A later release may tune its defaults, but not what these values mean.
@@ -92,7 +92,7 @@ def interface():
             found |= {name: constructor(thing)} | {f"{name}.{key}": value for key, value in members(thing).items()}
         else:
             found[name] = arguments(thing) if callable(thing) else None
-    for name in ("STAC", "TDC", "TDRC"):
+    for name in ("STAC", "TDAC", "TDC", "TDRC"):
         model = getattr(sb3_tdac, name)("MlpPolicy", "tdac/Garnet-v0")
         found |= {f"{name}().{key}": None for key in dir(model) if key[0] != "_" and hasattr(model, key)}
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):

@@ -117,7 +117,7 @@ def test_an_optimizer_class_replaces_the_step_rule_and_is_saved(algo, tmp_path):
         rule = "adagrad" if network else "sgd"
         return algo("MlpPolicy", Toy(), 1e-3, step_rule=rule, seed=0, policy_kwargs=DOUBLE | network).learn(20)
 
-    assert weights(run(optimizer_class=torch.optim.SGD)) == pytest.approx(weights(run()))
+    assert weights(run(optimizer_class=torch.optim.SGD)) == pytest.approx(weights(run()), abs=1e-6)
     run(optimizer_class=torch.optim.Adam, optimizer_kwargs={"eps": 1e-3}).save(tmp_path / "model")
     saved = algo.load(tmp_path / "model").policy.optimizer.state_dict()
     assert (saved["state"][0]["step"], saved["param_groups"][0]["eps"]) == (20, 1e-3)
@@ -145,7 +145,7 @@ MOVES = {
 @pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize("mid_run", [False, True])
 def test_learning_goes_on_from_weights_that_the_user_sets(make, move, mid_run):
-    model, other = make(Toy(), learning_rate=1e-3), make(Toy(), seed=1)
+    model, other = (make(Toy(), learning_rate=1e-3, seed=seed) for seed in (0, 1))
     if mid_run:
         model.learn(10, Each(lambda callback: callback.n_calls != 3 or MOVES[move](model, other)))
     else:

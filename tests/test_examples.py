@@ -26,10 +26,11 @@ def script(module, *arguments, cwd):
 
 def test_the_quickstart_writes_event_files(tmp_path):
     printed = python(ROOT / "scripts" / "quickstart.py", "--steps", "2000", cwd=tmp_path)
-    assert "Evaluation return" in printed
+    assert all(f"\n{name} " in printed for name in ("STAC", "PPO", "A2C", "TDAC"))
     assert "tensorboard --logdir runs" in printed
-    for run, key in ("STAC_1", "rollout/ep_rew_mean"), ("TDC_1", "exact/grad_norm_sq"):
-        assert EventAccumulator(str(tmp_path / "runs" / run)).Reload().Scalars(key)[-1].step == 2000
+    curves = dict.fromkeys(("STAC", "PPO", "A2C"), "rollout/ep_rew_mean") | {"TDC": "exact/tracking_error_sq"}
+    for name, key in curves.items():
+        assert EventAccumulator(str(tmp_path / "runs" / f"{name}_1")).Reload().Scalars(key)[-1].step >= 2000
 
 
 @pytest.mark.slow

@@ -16,8 +16,8 @@ from helpers import ROOT
 
 TRAIN = """
 import sb3_tdac, tdac_envs
-for algo, env in (sb3_tdac.STAC, "Pendulum-v1"), (sb3_tdac.TDC, "tdac/Garnet-v0"):
-    print(algo("MlpPolicy", env).learn(50).active_backend)
+for algo, env in (sb3_tdac.STAC, "Pendulum-v1"), (sb3_tdac.TDAC, "Pendulum-v1"), (sb3_tdac.TDC, "tdac/Garnet-v0"):
+    print(algo("MlpPolicy", env).learn(250).active_backend)
 print(sb3_tdac.__file__, tdac_envs.__file__, sep="\\n")
 """
 
@@ -52,7 +52,7 @@ def install(requirement, folder):
 
 def check_it_trains(python, packages, **variables):
     *backends, ours, envs = run(python, "-B", "-c", TRAIN, cwd=python.parent, **variables)
-    assert backends == ["compiled", "compiled"]
+    assert backends == ["compiled"] * 3
     assert Path(ours).parents[1] == Path(envs).parents[1] == packages
 
 

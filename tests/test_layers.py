@@ -1,6 +1,7 @@
 """The shape of the source: which folder may import which, and how often one object reads another's private names."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -53,6 +54,17 @@ def test_imports_run_down_the_layers():
         if package == "sb3_tdac" and other != own and RANK[other] >= RANK[own]:
             upward.append(f"{path} imports {name}")
     assert upward == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {}
+    for path, name in (*imports("sb3_tdac"), *imports("envs/tdac_envs")):
+        own = ".".join(path.with_suffix("").parts).removeprefix("envs.").removesuffix(".__init__")
+        graph.setdefault(own, set()).add(name)
+    for own, names in graph.items():  # A name is a module, or a thing in one.
+        graph[own] = {name if name in graph else name.rpartition(".")[0] for name in names} & graph.keys() - {own}
+        graph[own] -= {one for one in graph[own] if own.startswith(f"{one}.")}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 100
 
 
 def test_the_environments_need_neither_torch_nor_sb3():

@@ -13,7 +13,8 @@ def test_it_prints_tables_and_resumes(tmp_path):
 
     first = run("compiled_step", "own_loop")
     assert sum("times as fast |" in line for line in first) == 2
-    more = run("compiled_step", "own_loop", "python_step", "predict", "widths", "tdc_update", "large_log", "long_run")
+    others = "python_step", "predict", "widths", "tdac_step", "products", "tdc_update", "large_log", "long_run"
+    more = run("compiled_step", "own_loop", *others)
     assert set(first) < set(more), "stored rows keep their figures"
     assert {line.count("|") for line in more} == {0, 5}
 

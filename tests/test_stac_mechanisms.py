@@ -25,13 +25,13 @@ BOUNDS = {
     "The rewards' unit": (20, 1),
     "Cutting outliers": (1.7, 5),
     "Following a jump": (2.5, 3),
-    "Following a persistent error": (1.9, 5),
-    "Capping the loss of unlikely actions": (-18.5, 2),
+    "Capping the loss of unlikely actions": (-30, 2),
     "The growing horizon": (200, 3),
-    "The bound on the actor's step": (250, 5),
-    "The floor on exploring": (250, 5),
+    "The bound on the actor's step": (170, 8),
+    "The floor on exploring": (170, 5),
     "Restarting on a change": (2.5, 3),
     "The logarithmic scale": (20, 1),
+    "Widening": (-200, 1),
 }
 
 

@@ -201,7 +201,8 @@ def test_the_actors_step_is_its_bound_over_the_norm_of_its_score_where_that_is_l
         model = STAC("MlpPolicy", env, rate, normalize_observations=False, ent_coef=0, **options)
         before, policy = split(model)[0], copy.deepcopy(model.policy)
         moved = np.abs(split(model.learn(1))[0] - before).max()
-        _, log_prob, entropy = policy.evaluate_actions(torch.tensor(env.seen[0][None]), torch.tensor(np.array(env.actions)))
+        seen, taken = torch.tensor(env.seen[0][None]), torch.tensor(np.array(env.actions))
+        _, log_prob, entropy = policy.evaluate_actions(seen, taken)
         gradient = torch.autograd.grad(log_prob + 0.12 * entropy, list(policy.actor.parameters()))
         return moved, torch.cat([part.ravel() for part in gradient]).norm().item()
 

@@ -8,7 +8,7 @@ import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_tdac import STAC
+from sb3_tdac import STAC, TDAC
 from sb3_tdac.stac.tuning import AutomaticRate
 from test_compare import OneDoor
 
@@ -17,8 +17,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def zoo(tmp_path):
-    def call(command, *options, env="Pendulum-v1"):
-        arguments = [command, "--algo", "stac", "--env", env, "-f", "logs", *options]
+    def call(command, *options, env="Pendulum-v1", algo="stac"):
+        arguments = [command, "--algo", algo, "--env", env, "-f", "logs", *options]
         done = subprocess.run(
             [sys.executable, "-m", "sb3_tdac.zoo", *arguments], cwd=tmp_path, capture_output=True, text=True
         )
@@ -35,6 +35,14 @@ def test_it_trains_resumes_and_replays(zoo, tmp_path):
     zoo("train", "-n", "200", "-i", str(first))
     assert STAC.load(second)._n_updates == 500
     assert "Episode Reward" in zoo("enjoy", "--no-render", "-n", "200")
+
+
+def test_tdac_trains_and_goes_on_with_its_buffer(zoo, tmp_path):
+    first, second = (tmp_path / f"logs/tdac/Pendulum-v1_{n}/Pendulum-v1.zip" for n in (1, 2))
+    zoo("train", "-n", "300", "--save-replay-buffer", algo="tdac")
+    zoo("train", "-n", "200", "-i", str(first), algo="tdac")
+    assert TDAC.load(second)._n_updates == TDAC.load(first)._n_updates + 200
+    assert "Episode Reward" in zoo("enjoy", "--no-render", "-n", "200", algo="tdac")
 
 
 def test_it_trains_and_shows_one_of_our_environments(zoo, tmp_path):

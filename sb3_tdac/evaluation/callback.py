@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
 from sb3_tdac.core.errors import check_count
-from sb3_tdac.core.goal import EPISODE, STEP, Goal, Idling
+from sb3_tdac.core.goal import EPISODE, STEP, Idling
 from sb3_tdac.evaluation.comparing import LONG_EPISODE, N_LONG_RUNS, find_horizon
 from sb3_tdac.evaluation.runners import Budget, Runner, runner_for
 from sb3_tdac.evaluation.scores import Score

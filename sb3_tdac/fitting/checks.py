@@ -145,9 +145,9 @@ def _correlation(
 
 def _unexplained(dynamics: Dynamics, clone: Equation) -> tuple[np.ndarray, np.ndarray]:
     """
-    For each of a few labels, or for the amount, the residual at each row; and two rows, of the share of it that the others
-    of its stretch have lost, and of its place among them. A controller's sum may stop while its action is at a bound,
-    so each stretch between two such rows gets its own level.
+    For each of a few labels, or for the amount, the residual at each row. Then two rows: the share of that which the
+    others of its stretch have lost, and its place among them. A controller's sum may stop while its action is at a
+    bound, so each stretch between two such rows gets its own level.
     """
     values = clone.values
     is_inside = np.ones(len(values), bool)

@@ -26,7 +26,7 @@ N_STARTS, MOST_ROWS = 40, 4000  # of long runs; short ones have more starts, and
 N_UNITS, UNITS_LAG = 5, 3  # The units see the present, and the readings so many steps ago.
 DECAY, DAMPING = 0.1, 1e-7
 N_AVERAGED = 3
-CLEARLY = 0.7  # of the other fit's error
+CLEARLY = 0.5  # of the other fit's error
 SECONDS_FOR_UNITS = 6  # about what trying them takes
 
 

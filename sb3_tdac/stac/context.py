@@ -38,7 +38,6 @@ class Settings:
     forgetting: float
     outlier: float
     follows_jumps: bool
-    persistence: float
     unlikely_log_odds: float
     unlikely_loss: float
     actor_pace: float
@@ -51,8 +50,6 @@ class Estimates:
     eta: float  # the reward per step, or per unit of the duration, in the environment's units
     memory: float  # the updates that eta looks back on
     duration: float  # the running mean of an update's
-    drift: float  # the recent mean of the TD error
-    drift_square: float  # and of its square
     last_outlier: float  # the last centred reward, if that had to be cut; else 0
     score_square: float  # the recent mean of the squared norm of the actor's gradient
     n_events: float  # of the search on flat rewards

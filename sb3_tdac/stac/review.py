@@ -142,7 +142,7 @@ class Reviewer:
             self.averager.steer(block.span, block.n_rewards, spread, course.pace(self.tuning))
             return
         if course.has_changed(score, spread) and self.tuning.restarts and self.schedules.paces_actor:
-            self._restart()
+            self.restart()
         has_terminated = self.engine.context.estimates.n_terminations > 0
         alarms.review_level(course, score, block.n_rewards / block.elapsed, has_terminated)
 
@@ -154,9 +154,9 @@ class Reviewer:
         for rows in amounts["at"], amounts["spread_at"], amounts["gate_at"][amounts["gate_at"] > 0]:
             last.weight.data[rows.tolist()] = last.bias.data[rows.tolist()] = 0
         last.bias.data[amounts["spread_at"].tolist()] = math.log(math.expm1(PRIOR_STD)) - amounts["std_offset"][0]
-        self._restart()
+        self.restart()
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
         """The task has changed, so take large steps again, and forget what its rewards used to be."""
         estimates, counts = self.engine.context.estimates, self.engine.parts.normalizer.counts
         self.reviews.course.age = self.reviews.n_averaged = 0.0

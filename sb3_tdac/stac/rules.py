@@ -17,7 +17,7 @@ from sb3_tdac.core.normalization import SCALE, sample_weight
 from sb3_tdac.core.record import CONTINUED, TERMINATED, leads_to_restart
 from sb3_tdac.stac.context import ACTOR_RATE, AVERAGE_REWARD_RATE, Context, Estimates, Stream
 from sb3_tdac.stac.rewards import counts_episodes, enter_reward, is_plain_return
-from sb3_tdac.stac.tuning import BLOCK, ETA_RATE, EVENTS_NEEDED, N_HOLDS, RECENT, SPELL
+from sb3_tdac.stac.tuning import BLOCK, ETA_RATE, EVENTS_NEEDED, N_HOLDS, SPELL
 from tdac_envs.compiler.jit import helper
 
 
@@ -105,7 +105,7 @@ def finish_step(context: Context, stream: Stream, share: float, critic_norm: flo
         context.sums[index] += value
     rate = context.exchange.rates[AVERAGE_REWARD_RATE]
     if context.settings.eta_is_automatic:
-        rate *= _automatic_rate(context, stream, delta) / ETA_RATE
+        rate *= _automatic_rate(context, stream) / ETA_RATE
     if stream.elapsed > 0:
         rate = min(rate, 1 / stream.elapsed)  # Any more would overshoot.
     from_reward = context.settings.eta_from_reward or is_plain_return(context)
@@ -127,20 +127,12 @@ def copy(source: ndarray, out: ndarray) -> None:
 
 
 @helper
-def _automatic_rate(context: Context, stream: Stream, delta: float) -> float:
-    """
-    That of a running mean, since a quick eta would follow a long queue up and down and hide its cost. But where the
-    recent TD errors are nearly all one constant, the rewards have a new level, and eta must get there before the critic
-    does. In an episode that is going well they are constant too, and that is no such change.
-    """
+def _automatic_rate(context: Context, stream: Stream) -> float:
+    """That of a running mean, since a quick eta would follow a long queue up and down and hide its cost."""
     settings, estimates = context.settings, context.estimates
     estimates.memory += 1
     weight = sample_weight(estimates.memory, settings.forgetting)
     estimates.duration += weight * (stream.elapsed - estimates.duration)
-    estimates.drift += (delta - estimates.drift) / RECENT
-    estimates.drift_square += (delta * delta - estimates.drift_square) / RECENT
-    if estimates.drift_square > 0 and not counts_episodes(context):
-        weight += settings.persistence * (estimates.drift**2 / estimates.drift_square) ** 4
     return weight / estimates.duration if estimates.duration > 0 else 0.0
 
 

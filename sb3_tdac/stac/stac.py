@@ -346,11 +346,14 @@ class STAC(ActorCritic):
             self._bind()
 
     def _configure(self, engine: StacEngine) -> None:
+        bounds = self._state.reviews.validation.bounds.tolist()
         super()._configure(engine)
+        if bounds != list(self._goal.limits.values()) and self._n_updates:
+            self._reviewer.restart()
         settings, tuning, is_guarded = engine.context.settings, self._tuning, self._is_guarded
         for name in ("gamma", "action_repeat", "search_flat_rewards"):
             setattr(settings, name, getattr(self, name))
-        for name in ("forgetting", "outlier", "follows_jumps", "persistence", "unlikely_loss"):
+        for name in ("forgetting", "outlier", "follows_jumps", "unlikely_loss"):
             setattr(settings, name, getattr(tuning, name))
         settings.rule, settings.radius = checked_step(self.step_rule, self.projection_radius)
         settings.is_guarded = is_guarded
@@ -359,7 +362,7 @@ class STAC(ActorCritic):
         settings.has_durations = self._goal.duration is not None
         settings.eta_from_reward = is_guarded or self.average_reward_from == "reward"
         settings.eta_is_automatic = isinstance(self.average_reward_learning_rate, AutomaticRate)
-        settings.reset_delay, settings.idle_reward = self.idling()[:2]
+        settings.reset_delay, settings.idle_reward = self.idling()
         settings.unlikely_log_odds = math.log(tuning.unlikely / len(engine.components))
         bound = math.inf
         if is_guarded or self._is_automatic:

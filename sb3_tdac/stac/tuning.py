@@ -34,7 +34,6 @@ FIRST_RATES = {"learning_rate": 3e-4, "critic_learning_rate": 8e-4, "average_rew
 PLAIN_RATES = {"learning_rate": 2e-5, "critic_learning_rate": 2.5e-4, "average_reward_learning_rate": 1e-3}
 SLOWEST = 0.05  # the least pace
 LEAST_AVERAGING = 4.0  # so the average never spans more than a quarter of the run
-RECENT = 100  # updates, over which an error counts as persistent
 
 # The horizon, in decisions. Under a time limit, reward per step is counted over half of that, or over `LEAST_CAP`.
 SHORTEST_HORIZON, LEAST_CAP, LONGEST_HORIZON = 20, 100, 10_000
@@ -68,7 +67,6 @@ class Tuning:
     :param reward_unit: One unit of the critic's output, in root mean squares of the centred reward.
     :param outlier: A centred reward is cut to this many times the largest that is remembered.
     :param follows_jumps: Whether two outliers in a row, on one side, move eta to the second.
-    :param persistence: Eta's rate when the recent TD errors are all one constant.
     :param unlikely: A discrete value is unlikely below this share of the likeliest one's probability.
     :param unlikely_loss: The most that an unlikely value is taken to lose, in the same root mean squares.
     :param horizon_growth: The updates in which the horizon grows by one decision.
@@ -85,7 +83,6 @@ class Tuning:
     reward_unit: float = 15.0
     outlier: float = 4.0
     follows_jumps: bool = True
-    persistence: float = 0.1
     unlikely: float = 0.1
     unlikely_loss: float = 5.0
     horizon_growth: float = 300.0

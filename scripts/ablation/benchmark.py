@@ -35,7 +35,6 @@ OFF: dict[str, tuple[str, dict[str, Any]]] = {
     "The search on flat rewards": ("mountain car", {"search_flat_rewards": False}),
     "Cutting outliers": ("a wild later reward", {"outlier": inf}),
     "Following a jump": ("a new charge of 10,000", {"follows_jumps": False}),
-    "Following a persistent error": ("a new charge of 1", {"persistence": 0.0}),
     "Capping the loss of unlikely actions": ("a large fine", {"unlikely_loss": inf}),
     "Falling rates": ("lost sales, for longer", {"youth": inf}),
     "Averaging": ("lost sales, for longer", {"averaging": inf}),

@@ -103,7 +103,6 @@ CASES: dict[str, Callable[[Build], float]] = {
     "lost sales, for longer": partial(gap, "lost-sales", 2_000_000),
     "mountain car": partial(episodic, "car", 100_000),
     "300 items": partial(gap, "300-items", 400_000),
-    "a new charge of 1": partial(changed, 1, 1, 100_000, 10_000, 0),
     "a new charge of 10,000": partial(changed, 1, 1e4, 40_000, 20_000, 0),
     "a wild later reward": partial(changed, 2, 1e9, 40_000, 1, 20_000),
     "a flipped actuator": partial(changed, 0, -1, 300_000, 60_000, 0),

@@ -91,11 +91,13 @@ def _budget(result: Result) -> str:
 
 
 def rows_table(results: list[Result]) -> str:
+    has_labels = len({result.label for result in results}) > 1
+
     def cells(result: Result) -> list[object]:
         task, values, scores = TASKS[result.row.task], result.values(), result.scores()
         levels = map(number, (anchors()[task.name]["reference"], np.median(values), values.min()))
         summary = f"{np.median(scores):.2f}", f"{(scores < BAD).mean():.0%}", f"{np.median(result.each('seconds')):.3g}"
-        learner = f"{result.row.variant} ({result.label})"
+        learner = f"{result.row.variant} ({result.label})" if has_labels else result.row.variant
         return [_name(task), learner, _budget(result), len(values), *levels, *summary, "; ".join(_remarks(result))]
 
     headings = (

@@ -17,12 +17,13 @@ os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL
 os.environ.update(JAX_PLATFORMS="cpu", RL_TOOLS_DISABLE_MKL="1")  # RLtools cannot have MKL beside torch.
 
 from sb3_tdac.core.files import atomic_write
-from scripts.speed import checkouts, evaluation, long_runs, races, steps
+from scripts.speed import checkouts, evaluation, long_runs, minibatch, races, steps
 from scripts.speed.timing import HEADINGS, Options
 
 TABLES = {
     "STAC": (steps.compiled_step, steps.python_step, steps.predict, steps.widths),
-    "Time to a good policy": (races.compiled_race, races.python_race),
+    "TDAC": (minibatch.tdac_step, minibatch.products),
+    "Time to a good policy": (races.compiled_race, races.python_race, races.replay_race),
     "The TDC family": (evaluation.tdc_update, evaluation.large_log),
     "Compilation": (checkouts.compilation,),
     "Long runs": (long_runs.own_loop, long_runs.long_run),
