@@ -85,7 +85,7 @@ def _evaluate(model: Any, env: Any, **options: Any) -> Any:
 
 
 def _enjoy(enjoy: Any) -> None:
-    """The zoo's loop passes no masks either, so our learners read them from the environment that the zoo has just made."""
+    """The zoo's loop passes no masks either, so they are read from the environment that it has just made."""
     create, made = enjoy.create_test_env, SimpleNamespace()
 
     def create_and_keep(*args: Any, **kwargs: Any) -> Any:
@@ -113,8 +113,8 @@ def main() -> None:
     except ImportError as error:
         sys.exit(f"RL Zoo cannot be imported ({error}). Install sb3-tdac's extra 'zoo'.")
     rl_zoo3.ALGOS.update(LEARNERS)
-    hyperparams_opt.HYPERPARAMS_SAMPLER.update(stac=_sample, tdac=_sample_tdac)  # type: ignore[call-overload]
-    hyperparams_opt.HYPERPARAMS_CONVERTER.update(stac=_as_settings, tdac=dict)  # type: ignore[call-overload]
+    hyperparams_opt.HYPERPARAMS_SAMPLER.update(stac=_sample, tdac=_sample_tdac)  # type: ignore[arg-type]
+    hyperparams_opt.HYPERPARAMS_CONVERTER.update(stac=_as_settings, tdac=dict)  # type: ignore[arg-type]
     train.ExperimentManager = _manager(train.ExperimentManager)  # type: ignore[misc,assignment]
     callbacks.evaluate_policy = _evaluate  # type: ignore[assignment]
     command = sys.argv.pop(1)

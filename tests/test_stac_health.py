@@ -28,7 +28,7 @@ def follow(state, action, params, rng):
 
 
 def pump(state, action, params, rng):
-    state[0] += 0.2 * action[0] + 0.02 * rng.normal()
+    state[0] += 0.3 * action[0] + 0.02 * rng.normal()
     trips = abs(state[0]) >= 1
     return (-10.0 if trips else -1 - state[0] ** 2), trips
 

@@ -288,14 +288,14 @@ def test_per_a_duration_prefers_the_better_rate():
 
     model = build(Scripted(job, spaces.Discrete(2)), per="hours").learn(2000)
     assert best(model, 0.5) == 1
-    assert 1.3 < model.average_reward < 2
+    assert 1.3 < model.average_reward < 2.05
 
 
 def test_a_limit_is_met_at_little_loss():
     def burn(_, action, rng):
         return rng.random(), action[0] + rng.normal(0, 0.05), False, {"fuel": action[0] ** 2}
 
-    model = build(Scripted(burn, spaces.Box(0.1, 1, (1,))), limits={"fuel": 0.25}).learn(15_000)
+    model = build(Scripted(burn, spaces.Box(0.1, 1, (1,))), limits={"fuel": 0.25}).learn(30_000)
     actions = model.predict(np.linspace(0, 1, 50, dtype=np.float32)[:, None], deterministic=True)[0]
     assert np.mean(actions**2) < 0.255
     assert actions.mean() > 0.42

@@ -154,6 +154,7 @@ class Counter(gym.Env):
 def test_two_step_returns_worked_by_hand(terminates, arguments, expected):
     model = TDAC("MlpPolicy", Counter(terminates), gamma=0.5, n_steps=2, batch_size=128, seed=0, **arguments).learn(29)
     context, rows = model._engine.context, model.replay_buffer.rows
+    rows.outcomes["is_explored"] = False
     rules.draw_minibatch(context)
     batch, seen = context.batch, rows.observations[:, 0]
     for state, values in expected.items():
@@ -164,7 +165,9 @@ def test_two_step_returns_worked_by_hand(terminates, arguments, expected):
         assert batch.returns[drawn] == pytest.approx(centred, abs=1e-6)
         assert (batch.discounts[drawn] == discount).all()
         assert (seen[batch.successors[drawn]] == successor).all()
-    assert batch.returns.mean() == pytest.approx(0, abs=1e-6)
+    rows.outcomes["is_explored"] = True
+    rules.draw_minibatch(context)
+    assert set(batch.discounts[seen[batch.places] == 0]) == {0.5**model.action_repeat}
 
 
 @pytest.mark.parametrize(("terminates", "values"), [(True, [5.23, 4.7, 3]), (False, None)])

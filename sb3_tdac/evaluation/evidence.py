@@ -168,7 +168,7 @@ class Outcomes:
         if labels.max() + 1 > MOST_DISTINCT * len(labels):
             return None
         sums = np.zeros((len(totals), labels.max() + 1, totals.shape[2]))
-        np.add.at(sums, (slice(None), labels), totals)
+        np.add.at(sums.swapaxes(0, 1), labels, totals.swapaxes(0, 1))
         info_names = blocks[0].scores[self.baseline].names
         return {name: Score(own, info_names, self.goal) for name, own in zip(self.names, sums, strict=True)}
 

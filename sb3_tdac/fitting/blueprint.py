@@ -120,7 +120,7 @@ def _record(dynamics: Dynamics, equation: Equation, add: Callable[[ArrayLike], i
     if lag in (-1, 0):  # a reading or an action
         seen = np.append(seen, data.now[dynamics.ranging_rows, data.place_of(equation.slot)])
     span = np.ptp(seen) or abs(seen[0]) or 1
-    evidence = len(equation.rows)
+    evidence: float = len(equation.rows)
     if equation.kind != fitted.CHANCE:
         evidence = equation.residuals @ equation.residuals + 1e-6 * span**2
     if equation.is_tied:  # The region of the logged actions holds a policy to the tie.

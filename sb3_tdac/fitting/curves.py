@@ -128,7 +128,8 @@ class Samples(NamedTuple):
     is_chance: bool
 
     def first(self, n_rows: int, places: list[int]) -> Self:
-        return self._make([self.x[:n_rows, places], *(column[:n_rows] for column in self[1:4]), self.is_chance])
+        rows = slice(n_rows)
+        return self._replace(x=self.x[rows, places], y=self.y[rows], weights=self.weights[rows], sides=self.sides[rows])
 
     def errors(self, f: np.ndarray) -> np.ndarray:
         return (self.y - f) * (self.sides * (self.y - f) >= 0)

@@ -243,10 +243,10 @@ class Dynamics:
                 yield from (one._replace(slot=one.slot + lag * data.width) for one in frame)
         for place, lag in long_dead_times(data, self.rows, depth):  # That depth is the actions'.
             for slot in data.slot(place, lag) + data.width * np.arange(max(-AROUND, depth + 1 - lag), AROUND + 1):
-                yield from self.regressors([slot], few=True)[:FEW_LABELS]
+                yield from self.regressors([int(slot)], few=True)[:FEW_LABELS]
         for index, rate in enumerate(fitted.RATES):
             if np.median(ages) * rate > 1:
-                yield from map(Regressor, data.means_at + index * data.width + places)
+                yield from map(Regressor, (data.means_at + index * data.width + places).tolist())
 
 
 def _is_inexact(equation: Equation) -> bool:

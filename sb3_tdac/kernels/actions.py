@@ -33,7 +33,7 @@ def choose(head: ndarray, outputs: ndarray, mask: ndarray, uniform: ndarray, act
         elif part.n_values:
             action[i] = part.low + _category(outputs[part.at : part.at + part.n_values], mask[part.mask_at :], share)
         else:
-            value = _amount(part, outputs, share) if part.unit else _truncated(part, outputs, share)
+            value: Any = _amount(part, outputs, share) if part.unit else _truncated(part, outputs, share)
             value = np.rint(value) if part.is_whole else np.float32(value) if part.is_single else value
             action[i] = part.low if value < part.low else part.high if value > part.high else value
         if not math.isfinite(action[i]):

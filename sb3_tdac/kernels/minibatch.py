@@ -7,8 +7,22 @@ import numpy as np
 import torch
 from numpy import ndarray
 
+from sb3_tdac.core.normalization import BINARY, FLOOR, MEAN, MODE, OBSERVATION_CLIP, UNTOUCHED, VARIANCE
 from sb3_tdac.kernels.layout import IDENTITY, LEAKY_RELU, TANH, Unsupported
-from sb3_tdac.kernels.tiles import TILE, add_product, exp, full, get, if_greater, interleave, put, sqrt, total
+from sb3_tdac.kernels.tiles import (
+    TILE,
+    absolute,
+    add_product,
+    clip,
+    exp,
+    full,
+    get,
+    if_greater,
+    interleave,
+    put,
+    sqrt,
+    total,
+)
 from tdac_envs.compiler.jit import helper, inlined
 
 # The tiles that a layer keeps: its sums after LayerNorm, its outputs, the derivatives by its outputs and then by its
@@ -51,6 +65,27 @@ class TileNetwork(NamedTuple):
 @inlined
 def tanh(x: Any) -> Any:
     return 2 / (1 + exp(-2 * x)) - 1
+
+
+@helper
+def gather(table: ndarray, places: ndarray, tile: ndarray) -> None:
+    """Make a tile of a table's rows."""
+    for j in range(table.shape[1]):
+        for sample in range(TILE):
+            tile[j, sample] = table[np.uint64(places[sample]), j]  # Unsigned, it needs no check of its sign.
+
+
+@helper
+def standardize(stats: ndarray, tile: ndarray) -> None:
+    """``core.normalization.normalize``, in place, once the statistics have begun."""
+    for j in range(stats.shape[1]):
+        x, variance, mode = get(tile, j), stats[VARIANCE, j], np.rint(stats[MODE, j])
+        factor = 1 / math.sqrt(max(variance, FLOOR)) if variance > 0 else 0.0
+        standard = clip((x - stats[MEAN, j]) * factor, -OBSERVATION_CLIP, OBSERVATION_CLIP)
+        if mode == BINARY:
+            standard = if_greater(absolute(x * (x - 1)), 0.0, standard, x)
+        if mode != UNTOUCHED:
+            put(tile, j, standard)
 
 
 @helper

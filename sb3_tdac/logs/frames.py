@@ -356,7 +356,8 @@ def _describe_column(column: Column) -> dict[str, Any]:
 
 def rebuild_layout(description: dict[str, Any]) -> Layout:
     columns = [Column(**_map_cells(_rebuild_cell, column)) for column in description["observations"]]
-    return Layout(**description | {"observations": columns})
+    fields: dict[str, Any] = description | {"observations": columns}
+    return Layout(**fields)
 
 
 def _rebuild_cell(cell: Any) -> Any:

@@ -72,7 +72,7 @@ class LogSummary(NamedTuple):
     policy: TablePolicy | None
     visits: picture.Visits
     names: list[str]
-    choices: Sequence[str] | None
+    choices: Sequence[Any] | None
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -61,7 +61,7 @@ def draw(
     result = report[FOUND]
     if both[0].rewards is not None:
         _draw_scenario(grid[1, :2], both, seen, labels[seen])
-        _draw_numbers(grid[1, 2], *map(report.numbers, (BASELINE, FOUND)), unit_of_limits(task.goal))
+        _draw_numbers(grid[1, 2], report.numbers(BASELINE), report.numbers(FOUND), unit_of_limits(task.goal))
     if np.isnan(result.gain):
         grid[0, 2].remove()
         figure.suptitle("The policy found has no verdict")
@@ -88,7 +88,8 @@ def _visits(policy: Any, task: SearchTask) -> Visits:
         runner = EnvRunner(env, task.goal)
         player = runner.player(policy)
         player.chooser = None  # Machine code leaves no trace.
-        runner.trace = trace = []
+        trace: list[tuple] = []
+        runner.trace = trace
         with suppress(OutOfBudget), runner.within(Budget(MOST_SECONDS, failures=[])):
             runner.run(player, Scenarios(1, 1, MOST_STEPS, True))
     seen, actions, rewards, episodes = zip(*trace, strict=True)

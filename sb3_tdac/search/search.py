@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -145,7 +145,7 @@ class _Search:
                 "each call, as in lambda: MyEnv()."
             )
         self.budget.spend(2)
-        with env, quiet():
+        with closing(env), quiet():
             return recipe.build(env).learn(2, reset_num_timesteps=False)
 
     def _measured(self, runner: EnvRunner, player: Player) -> tuple[float, float]:

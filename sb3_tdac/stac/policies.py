@@ -78,7 +78,7 @@ class MlpPolicy(ActingPolicy):
         std = math.exp(check_range("log_std_init", log_std_init, -20, 5))
         heads = [
             AmountHead(part, FIRST_SPREAD, is_gated=True)
-            if _log_scale and is_wide(part)
+            if _log_scale and isinstance(part, spaces.Box) and is_wide(part)
             else ActionHead(part, std, learn_std, _first_radius)
             for part in parts_of(action_space)
         ]
@@ -101,7 +101,7 @@ class MlpPolicy(ActingPolicy):
         self.actor = build("pi", self._head.n_outputs, 0.01, ACTOR)
         self.critic = build("vf", 1, 1.0, CRITIC)
         if _log_scale:
-            self._start_small(self.actor.layers[-1].bias.data)
+            self._start_small(self.actor.layers[-1].get_parameter("bias").data)
         self.to(self._arguments["dtype"])
 
     def _start_small(self, biases: Tensor) -> None:
@@ -119,7 +119,7 @@ class MlpPolicy(ActingPolicy):
 
     @property
     def vf_features_extractor(self) -> nn.Module:
-        return self.critic.features_extractor
+        return self.critic.get_submodule("features_extractor")
 
     def predict_values(self, obs: PyTorchObs) -> Tensor:
         """The critic's values, of shape ``(n, 1)``. With ``gamma=1`` only their differences mean anything."""

@@ -92,7 +92,7 @@ class Reviewer:
         n_rows = len(lessons.rewards)
         n_updates = min(max(tuning.CRITIC_UPDATES, n_rows), tuning.MOST_PASSES * n_rows)
         per_episode = context.settings.per_episode or (context.settings.per_auto and lessons.terminations.any())
-        if not rehearse(self.engine, lessons, n_updates, per_episode, advance):
+        if not rehearse(self.engine, lessons, n_updates, bool(per_episode), advance):
             return False
         self._clear()
         context.estimates.n_events = tuning.EVENTS_NEEDED
@@ -113,7 +113,7 @@ class Reviewer:
         context = self.engine.context
         if not context.settings.is_guarded or not self.tuning.horizon_growth:
             return math.inf
-        longest, repeat = tuning.LONGEST_HORIZON, context.settings.action_repeat
+        longest, repeat = float(tuning.LONGEST_HORIZON), context.settings.action_repeat
         if context.estimates.time_limit and not counts_episodes(context):
             longest = min(longest, max(context.estimates.time_limit / 2 / repeat, tuning.LEAST_CAP))
         return repeat * min(max(self.reviews.course.age / self.tuning.horizon_growth, tuning.SHORTEST_HORIZON), longest)
@@ -150,7 +150,7 @@ class Reviewer:
         """Small amounts have only cost, as losing bids do. So start again, with amounts of every size."""
         if not len(amounts) or not self.tuning.widens:
             return
-        last: Any = self.engine.parts.actor.layers[-1]
+        last: Any = self.engine.parts.actor.layers[-1]  # type: ignore[index]
         for rows in amounts["at"], amounts["spread_at"], amounts["gate_at"][amounts["gate_at"] > 0]:
             last.weight.data[rows.tolist()] = last.bias.data[rows.tolist()] = 0
         last.bias.data[amounts["spread_at"].tolist()] = math.log(math.expm1(PRIOR_STD)) - amounts["std_offset"][0]

@@ -20,7 +20,11 @@ class Tuning:
     largest_batch: float = 128
     window: float = 0.5  # The latest share of the run is replayed,
     least_window: float = 1000  # and at least this many rows.
+    forgetting: float = 6  # The observations' statistics span the last sixth of the run, and at least as many rows.
+    cuts_returns: bool = True  # at a choice that was only explored
     policy_delay: float = 2
+    amounts_pace: float = 0.4  # The gradient of amounts is noisy, so an actor that has any gets this share of the rate.
+    proposal_weight: float = 1.0
     averaging: float = 10  # The user's actor is an average over about the last tenth of the run.
     reward_unit: float = 5  # One unit of a critic's output, in root mean squares of the centred reward.
     first_temperature: float = 0.05  # in that unit
@@ -28,9 +32,12 @@ class Tuning:
     entropy_age: float = 2000  # The amounts' spread falls with the root of the age, counted from minus this.
     least_entropy: float = -0.8  # where it stops
     choice_entropy: float = 0.3  # as a share of the most that a choice can have
-    search_share: float = 0.5  # of the draws, while searching
+    search_entropy: float = 0.9  # the same, when the search begins
+    search_share: float = 0.5  # of the draws then
     longest_hold: float = 100  # decisions
     n_clues: float = 10  # that end the search
+    ending_clue: float = 0.1  # what a termination counts for,
+    clue_steps: float = 300  # and at most 1 for this many steps, since short episodes show little
     taught_log_temperature: float = -4  # A clone's temperature starts at this, relative to the first.
     weaning: float = 8000  # The updates over which a clone comes to trust the critics,
     warm_up: float = 30_000  # and those over which its rate climbs from 0.
@@ -55,7 +62,8 @@ ESTIMATES = _record(
     *("taught_age", "taught_entropy"),  # When a teacher was imitated, or 0, and the entropy of the clone's amounts.
 )
 # A stream's present decision. `is_wild` is whether it is drawn from the untrained policy, for `n_held` more decisions.
-STREAM = _record("reward", "duration", "n_steps", "n_held", "is_wild", "last_reward", "is_repeated")
+# It `is_explored` if it is wild, or any of its choices is not the likeliest.
+STREAM = _record("reward", "duration", "n_steps", "n_held", "is_wild", "is_explored", "last_reward", "is_repeated")
 
 
 class Tally(NamedTuple):
@@ -99,7 +107,8 @@ class Context(NamedTuple):
     """
     :param rows: Those of the replay buffer.
     :param observations: With ``masks``, ``actions``, ``costs`` and ``uniform``, for each stream's present decision.
-    :param uniform: The draws that its action stands for.
+    :param uniform: The draws that its action stands for, and ``likeliest`` the action with no draws.
+    :param choices: The indices of the discrete components.
     :param multipliers: With ``usual_costs`` and ``totals``, those of ``ActorState``.
     :param measures: An update fills in the mean squared TD error, and the mean excess of each kind of entropy.
     """
@@ -116,6 +125,8 @@ class Context(NamedTuple):
     actions: ndarray
     costs: ndarray
     uniform: ndarray
+    likeliest: ndarray
+    choices: ndarray
     multipliers: ndarray
     usual_costs: ndarray
     totals: ndarray

@@ -17,6 +17,7 @@ from sb3_tdac.tdac.context import ESTIMATES, SETTINGS, STREAM, TALLY, Context, M
 from sb3_tdac.tdac.replay import NOWHERE, Rows
 
 BLOCK, BLOCK_UNDER_LIMITS = 64, 256  # transitions between reviews of the run
+MOST_PAIRS = 4
 
 
 @dataclass(kw_only=True)
@@ -59,7 +60,7 @@ class TdacEngine(Engine):
             )
         self.amounts = np.flatnonzero(self.components["n_values"] == 0).copy()
         self.choices = np.flatnonzero(self.components["n_values"]).copy()
-        self.n_pairs = min(2 * len(self.amounts), 4)
+        self.n_pairs = min(2 * len(self.amounts), MOST_PAIRS)
         reviews, head = resources.state.reviews, parts.head
         n_limits = len(reviews.validation.bounds)
         largest = np.nanmax([settings["batch_size"], settings["largest_batch"]])
@@ -78,6 +79,8 @@ class TdacEngine(Engine):
             actions=self.per_stream("actions", head.n_components),
             costs=self.per_stream("costs", n_limits),
             uniform=self.per_stream("uniform", head.n_components),
+            likeliest=self.per_stream("likeliest", head.n_components),
+            choices=self.choices,
             measures=np.zeros(3),
             clock=resources.clock,
             sums=resources.sums,

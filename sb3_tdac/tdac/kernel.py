@@ -8,10 +8,22 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from sb3_tdac.core.normalization import normalize, observe
+from sb3_tdac.core.actions.amounts import PRIOR_STD
+from sb3_tdac.core.normalization import OBSERVATIONS, normalize, observe
 from sb3_tdac.kernels.actions import choose
 from sb3_tdac.kernels.layout import Unsupported, describe
-from sb3_tdac.kernels.minibatch import TileNetwork, adam, backward, clear, follow, forward, tanh, tiles
+from sb3_tdac.kernels.minibatch import (
+    TileNetwork,
+    adam,
+    backward,
+    clear,
+    follow,
+    forward,
+    gather,
+    standardize,
+    tanh,
+    tiles,
+)
 from sb3_tdac.kernels.tiles import TILE, absolute, clip, exp, full, get, if_greater, log, put, rint, sqrt, total
 from sb3_tdac.tdac import rules
 from sb3_tdac.tdac.context import AMOUNTS, CHOICES
@@ -58,6 +70,7 @@ class Group(NamedTuple):
     values: ndarray
     gains: ndarray
     noise: ndarray
+    proposal: ndarray
     stds: ndarray
     outputs: ndarray
 
@@ -86,7 +99,7 @@ class TdacKernels(TdacEngine):
         context, parts, tensors, n_amounts = self.context, self.parts, self.tensors, len(self.amounts)
         pinned = {name: pin(getattr(context, name)) for name in ("exchange", "rows", "batch")}
         stats, _, counts = parts.normalizer.arrays()
-        critics = self.critic_weights.vector.numpy().reshape(len(parts.critic), -1)
+        critics = self.critic_weights.vector.numpy().reshape(tensors["critic_targets"].shape)
         n_values = max(parts.head.n_flags, 1)
         group = Group(
             context=pin(context._replace(**pinned)),
@@ -111,6 +124,7 @@ class TdacKernels(TdacEngine):
             values=tiles(n_values),
             gains=tiles(max(2 * self.n_pairs, 1)),
             noise=tiles(max(self.n_pairs, 1), max(n_amounts, 1)),
+            proposal=tiles(max(n_amounts, 1)),
             stds=tiles(max(n_amounts, 1)),
             outputs=np.zeros(parts.head.n_outputs, np.float32),
         )
@@ -136,6 +150,9 @@ def _choose(group: Group) -> bool:
                     group.head, group.outputs, context.masks[index], context.uniform[index, :n_draws], action
                 ):
                     return False
+                if len(group.choices):
+                    no_draws = context.uniform[index, :0]
+                    choose(group.head, group.outputs, context.masks[index], no_draws, context.likeliest[index])
             for i in range(len(action)):
                 context.exchange.actions[index, i] = action[i]
     return True
@@ -146,7 +163,8 @@ def _learn(group: Group) -> bool:
     context = group.context
     for index in range(len(context.streams)):
         if rules.enter_step(context, index) and not context.settings.is_validating:
-            observe(group.observation_stats, group.counts, context.observations[index])
+            forgetting = rules.forgetting(context, group.counts[OBSERVATIONS])
+            observe(group.observation_stats, group.counts, context.observations[index], forgetting)
     for _ in range(rules.updates_due(context)):  # noqa: SIM110
         if not _update(group):
             return False
@@ -183,21 +201,23 @@ def _update(group: Group) -> bool:
     return True
 
 
-@inlined
+@helper
 def _targets(group: Group, tile: int) -> Any:
     batch = group.context.batch
     _gather(group, batch.successors[tile * TILE :])
     _run_actor(group, GREEDY)
     _draw_noise(group, group.noise[0])
-    _draw_amounts(group, group.noise[0], 1.0)
+    surprise = _draw_amounts(group, group.noise[0], 1.0)
     least = full(math.inf)
     for k in range(len(group.critic_targets)):
         value = _value(group, group.critic_targets[k])
         least = if_greater(value, least, least, value)
+    excess = surprise - len(group.amounts) * rules.amount_entropy(group.context)
+    least += rules.temperatures(group.context)[0] * excess
     return get(batch.returns, tile) + get(batch.discounts, tile) * least
 
 
-@inlined
+@helper
 def _fit_critics(group: Group, tile: int, targets: Any, shares: Any) -> None:
     context, picks = group.context, group.picks
     places, actions = context.batch.places[tile * TILE :], context.rows.actions
@@ -222,7 +242,7 @@ def _fit_critics(group: Group, tile: int, targets: Any, shares: Any) -> None:
         backward(group.critic, group.critic_weights[k], group.inputs, group.critic_gradients[k])
 
 
-@inlined
+@helper
 def _improve_actor(group: Group, shares: Any) -> None:
     """The tile's observations are still in ``inputs``."""
     context, gains, values = group.context, group.gains, group.values
@@ -242,15 +262,28 @@ def _improve_actor(group: Group, shares: Any) -> None:
             put(values, j, get(values, j) + get(group.critic.outputs, j) / len(gains))
     if len(group.amounts):
         context.measures[AMOUNTS] += total(shares * (entropy / len(group.amounts) - rules.amount_entropy(context)))
-    for i in range(len(group.amounts)):
-        _score_amount(group, i, baseline, shares)
+        lead = _lead_of_proposal(group, critic, baseline - amount_temperature * entropy)
+        for i in range(len(group.amounts)):
+            _score_amount(group, i, baseline, lead, shares)
     for component in group.choices:
         _fit_choice(group, group.head[component], 1 / choice_temperature, shares)
     backward(group.actor, group.actor_weights, group.inputs, group.actor_gradient)
 
 
-@inlined
-def _score_amount(group: Group, i: int, baseline: Any, shares: Any) -> None:
+@helper
+def _lead_of_proposal(group: Group, critic: ndarray, usual: Any) -> Any:
+    """By how much amounts from the whole range beat the policy's own. ``proposal`` gets their distance in spreads."""
+    proposal = group.proposal
+    _draw_noise(group, proposal)
+    for i in range(len(group.amounts)):
+        mean = get(group.actor.outputs, group.head[group.amounts[i]].at)
+        put(proposal, i, (PRIOR_STD * get(proposal, i) - mean) / get(group.stds, i))
+    _draw_amounts(group, proposal, 1.0)
+    return rules.proposal_weight(group.context) * clip(_value(group, critic) - usual, 0.0, math.inf)
+
+
+@helper
+def _score_amount(group: Group, i: int, baseline: Any, lead: Any, shares: Any) -> None:
     """A Gaussian's scores are ``noise / std`` and ``(noise^2 - 1) / std``. The baseline cancels the 1."""
     part, gains = group.head[group.amounts[i]], group.gains
     by_mean, by_std = full(0.0), full(0.0)
@@ -258,6 +291,7 @@ def _score_amount(group: Group, i: int, baseline: Any, shares: Any) -> None:
         noise, up, down = get(group.noise[pair], i), get(gains, 2 * pair), get(gains, 2 * pair + 1)
         by_mean += (up - down) * noise
         by_std += (up + down - 2 * baseline) * noise * noise
+    by_mean += lead * clip(get(group.proposal, i), -FURTHEST, FURTHEST)
     trust = rules.trust(group.context)
     offset = (get(group.taken, part.at) - get(group.actor.outputs, part.at)) / get(group.stds, i)
     by_mean = trust * by_mean + (1 - trust) * absolute(by_mean) * clip(offset, -FURTHEST, FURTHEST)
@@ -267,7 +301,7 @@ def _score_amount(group: Group, i: int, baseline: Any, shares: Any) -> None:
     put(group.actor.adjoint, part.spread_at, factor * by_std * sigmoid)
 
 
-@inlined
+@helper
 def _fit_choice(group: Group, part: Any, sharpness: float, shares: Any) -> None:
     settings, trust = group.context.settings, rules.trust(group.context)
     _softmax(group, part, group.values[part.mask_at :], sharpness, group.values)
@@ -278,7 +312,7 @@ def _fit_choice(group: Group, part: Any, sharpness: float, shares: Any) -> None:
         put(group.actor.adjoint, part.at + j, shares * (get(group.picks, part.mask_at + j) - mixed))
         entropy -= wanted * log(wanted + 1e-30)
         n_allowed += get(group.allowed, part.mask_at + j)
-    excess = entropy - settings.choice_entropy * log(n_allowed)
+    excess = entropy - rules.choice_entropy(group.context) * log(n_allowed)
     if len(group.amounts) == 0 and not math.isnan(settings.target_entropy):
         excess = entropy - settings.target_entropy
     group.context.measures[CHOICES] += total(shares * excess) / len(group.choices)
@@ -287,10 +321,9 @@ def _fit_choice(group: Group, part: Any, sharpness: float, shares: Any) -> None:
 @helper
 def _gather(group: Group, places: ndarray) -> None:
     rows = group.context.rows
-    for sample in range(TILE):
-        normalize(group.observation_stats, group.counts, rows.observations[places[sample]], group.inputs[:, sample])
-        for j in range(rows.masks.shape[1]):
-            group.allowed[j, sample] = rows.masks[places[sample], j]
+    gather(rows.observations, places, group.inputs)
+    gather(rows.masks, places, group.allowed)
+    standardize(group.observation_stats, group.inputs)
 
 
 @helper

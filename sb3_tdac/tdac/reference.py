@@ -3,12 +3,15 @@ TDAC's update in torch. It runs any network on any device, and the kernels are h
 
 For a minibatch of states ``s``, actions ``a``, centred n-step returns ``R``, discounts ``d`` and later states ``s'``::
 
-    y      = R + d min_k Q'_k(s', a')        a' has the actor's likeliest choices, and a draw of its amounts
+    y      = R + d [min_k Q'_k(s', a') - alpha (log pi(a' | s') + H)]
+                                             a' has the actor's likeliest choices, and a draw of its amounts;
+                                             log pi is that of the amounts, and H their entropy's target
     Q_k    descends (Q_k(s, a) - y)^2 / 2    and the target Q'_k follows Q_k, by tau
     pi     ascends  E[Q(s, a) - alpha log pi(a | s)]          in the amounts, by the score of a few draws
+    pi     moves towards one amount from the whole range, by as much as that beats its own
     pi     descends the cross-entropy from softmax(Q / alpha)   in each choice
 
-The critics are those of TD3 (Fujimoto et al., 2018), and the actor's objective is SAC's (Haarnoja et al., 2018).
+The two critics are TD3's (Fujimoto et al., 2018), and the objective is SAC's (Haarnoja et al., 2018).
 """
 
 import math
@@ -20,7 +23,9 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn.functional import one_hot, softplus
 
+from sb3_tdac.core.actions.amounts import PRIOR_STD
 from sb3_tdac.core.actions.heads import FORBIDDEN, by_part
+from sb3_tdac.core.normalization import OBSERVATIONS
 from sb3_tdac.core.spaces import Batch
 from sb3_tdac.core.weights import FlatWeights
 from sb3_tdac.kernels.minibatch import BETAS, EPSILON
@@ -39,8 +44,8 @@ class TdacReference(TdacEngine):
         context, tensors = self.context, self.tensors
         n_tiles = rules.draw_minibatch(context)
         improves = rules.improves_actor(context)
-        size = np.count_nonzero(context.batch.shares[: n_tiles * TILE])
-        noise = self._draw_noise(n_tiles, 1 + (self.n_pairs if improves else 0))[:, :size]
+        size = int(np.count_nonzero(context.batch.shares[: n_tiles * TILE]))
+        noise = self._draw_noise(n_tiles, 2 + self.n_pairs if improves else 1)[:, :size]
         places = context.batch.places[:size]
         context.measures[:] = 0
         with torch.no_grad():
@@ -50,7 +55,7 @@ class TdacReference(TdacEngine):
             critic_gradient = self.critic_weights.gradient(self._critic_loss(states, places, targets))
             if improves:
                 outputs = self.parts.actor(states)
-                loss = self._actor_loss(outputs, states, masks, noise[1:])
+                loss = self._actor_loss(outputs, states, masks, noise[1:-1], noise[-1])
                 if rules.trust(context) < 1:
                     loss = self._tethered(loss, outputs, masks, places)
                 actor_gradient = self.actor_weights.gradient(loss)
@@ -69,7 +74,7 @@ class TdacReference(TdacEngine):
     def _targets(self, size: int, noise: Tensor) -> Tensor:
         batch = self.context.batch
         states, masks = self._states(batch.successors[:size])
-        actions, _, _ = self._draw(self.parts.actor(states), masks, noise)
+        actions, _, surprise = self._draw(self.parts.actor(states), masks, noise)
         amounts, picks = critic_inputs(self.components, actions, self.actor_vector)
         values = []
         for critic, vector in zip(self.parts.critic, self.tensors["critic_targets"], strict=True):  # type: ignore[call-overload]
@@ -77,7 +82,9 @@ class TdacReference(TdacEngine):
             pieces = vector.split([math.prod(shape) for shape in shapes.values()])
             target = {name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
             values.append((functional_call(critic, target, (states, amounts)) * picks).sum(1))
-        return self.tensor(batch.returns[:size]) + self.tensor(batch.discounts[:size]) * torch.stack(values).amin(0)
+        excess = surprise - len(self.amounts) * rules.amount_entropy(self.context)
+        soft_value = torch.stack(values).amin(0) + rules.temperatures(self.context)[0] * excess
+        return self.tensor(batch.returns[:size]) + self.tensor(batch.discounts[:size]) * soft_value
 
     def _critic_loss(self, states: Batch, places: np.ndarray, targets: Tensor) -> Tensor:
         amounts, picks = critic_inputs(self.components, self.context.rows.actions[places], self.actor_vector)
@@ -86,7 +93,7 @@ class TdacReference(TdacEngine):
         self.context.measures[TD_ERROR] = squares.mean().item()
         return squares.mean(1).sum() / 2
 
-    def _actor_loss(self, outputs: Tensor, states: Batch, masks: Tensor, noise: Tensor) -> Tensor:
+    def _actor_loss(self, outputs: Tensor, states: Batch, masks: Tensor, noise: Tensor, proposal: Tensor) -> Tensor:
         """The critics take turns to judge."""
         context, critics = self.context, self.parts.critic
         critic = critics[int(context.estimates["n_actor_updates"]) % len(critics)]  # type: ignore[index,arg-type]
@@ -102,7 +109,20 @@ class TdacReference(TdacEngine):
             context.measures[AMOUNTS] = surprise.mean().item() / len(self.amounts) - rules.amount_entropy(context)
             gains = (values * chances).sum(2) + amount_temperature * surprise
             loss = loss - ((gains - gains.mean(0)) * torch.stack(log_densities)).mean()
+
+            means, stds = outputs[:, self.components["at"][self.amounts]], self._stds(outputs)
+            with torch.no_grad():
+                distances = (PRIOR_STD * proposal - means) / stds
+                amounts = critic_inputs(self.components, self._draw(outputs, masks, distances)[0], outputs)[0]
+                lead = ((critic(states, amounts) - values.mean(0)) * chances).sum(1).clamp(min=0)
+                pull = rules.proposal_weight(context) * lead[:, None] * distances.clamp(-FURTHEST, FURTHEST) / stds
+            loss = loss - (pull * means).sum(1).mean() / len(noise)
         return loss
+
+    def _stds(self, outputs: Tensor) -> Tensor:
+        parts = self.components[self.amounts]
+        spreads = outputs.detach()[:, parts["spread_at"]] + self.tensor(parts["std_offset"].copy())
+        return softplus(spreads) + self.tensor(parts["min_std"].copy())
 
     def _choice_loss(self, outputs: Tensor, masks: Tensor, energies: Tensor) -> tuple[Any, Any]:
         """Also the weight of each of a critic's outputs under the actor's choices."""
@@ -113,7 +133,7 @@ class TdacReference(TdacEngine):
             wanted = energies[:, flags].where(masks[:, flags], FORBIDDEN).softmax(1)
             losses.append(-(wanted * logs).sum(1).mean())
             chances.append(logs.detach().exp() / len(self.choices))
-            target = settings["choice_entropy"] * masks[:, flags].sum(1).log()
+            target = rules.choice_entropy(self.context) * masks[:, flags].sum(1).log()
             if len(self.amounts) == 0 and not math.isnan(settings["target_entropy"]):
                 target = settings["target_entropy"]
             excess = torch.special.entr(wanted).sum(1) - target
@@ -128,8 +148,7 @@ class TdacReference(TdacEngine):
         trust, actions = rules.trust(self.context), self.context.rows.actions[places]
         slopes = torch.autograd.grad(loss, outputs)[0]
         squashed = critic_inputs(self.components, actions, outputs)[0]
-        for part, taken in zip(self.components[self.amounts], squashed.T, strict=True):
-            std = softplus(outputs[:, part["spread_at"]] + part["std_offset"]) + part["min_std"]
+        for part, taken, std in zip(self.components[self.amounts], squashed.T, self._stds(outputs).T, strict=True):
             offset = ((outputs[:, part["at"]] - taken.atanh()) / std).clamp(-FURTHEST, FURTHEST)
             slope = slopes[:, part["at"]].clone()
             slopes[:, part["at"]] = trust * slope + (1 - trust) * slope.abs() * offset.detach()
@@ -186,6 +205,7 @@ class TdacReference(TdacEngine):
                 actions = distribution.mode()
             else:
                 actions = distribution.quantile(self.tensor(context.uniform[due]))
+            context.likeliest[due] = distribution.mode().reshape(len(due), -1).cpu().numpy()
             chosen = actions.reshape(len(due), -1).cpu().numpy()
             context.actions[due] = np.where(self.components["is_single"], chosen.astype(np.float32), chosen)
         context.exchange.actions[:] = context.actions
@@ -194,8 +214,10 @@ class TdacReference(TdacEngine):
     def _learn(self) -> bool:
         context = self.context
         stored = [index for index in range(len(context.streams)) if rules.enter_step(context, index)]
-        if not context.settings["is_validating"]:
-            self.parts.normalizer.observe(self.tensor(context.observations[stored]))
+        normalizer = self.parts.normalizer
+        for index in () if context.settings["is_validating"] else stored:
+            forgetting = rules.forgetting(context, normalizer.counts[OBSERVATIONS].item())
+            normalizer.observe(self.tensor(context.observations[[index]]), forgetting)
         return all(self.update_once() for _ in range(rules.updates_due(context)))
 
 

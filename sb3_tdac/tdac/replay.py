@@ -23,7 +23,16 @@ FORMAT_VERSION = 1
 NOWHERE = 0  # Rows are numbered from 1, in the order in which they were begun.
 
 # What came of a decision. `duration` is in the goal's unit, or in steps if that is the episode.
-OUTCOME = np.dtype([("reward", "f8"), ("duration", "f8"), ("successor", "i8"), ("n_steps", "i4"), ("ending", "i4")])
+OUTCOME = np.dtype(
+    [
+        ("reward", "f8"),
+        ("duration", "f8"),
+        ("successor", "i8"),
+        ("n_steps", "i4"),
+        ("ending", "i2"),
+        ("is_explored", "i2"),
+    ]
+)
 # Entries of `Rows.counts`: the rows that were ever begun, and the environment's steps that went into them.
 BEGUN, STEPS = range(2)
 

@@ -13,7 +13,7 @@ from tdac_envs.compiler.jit import helper
 
 TD_ERROR = 2  # in `Context.measures`, after the two entropies
 LARGEST_MEASURE = 1e20  # Beyond it, an update has diverged.
-FURTHEST = 5.0  # spreads, beyond which an amount that was taken pulls a clone no harder
+FURTHEST = 5.0  # spreads, beyond which an amount pulls the actor no harder
 ROUNDING = 1e-6  # of a reward, which SB3 keeps in float32
 LOG_TEMPERATURES = (-14.0, 3.0)  # Their range, which matters only where an entropy cannot be reached.
 
@@ -25,7 +25,7 @@ def begin_decision(context: Context, index: int) -> bool:
     """
     Note a stream's state and draw its noise, unless it is holding an action.
 
-    Until the task has given clues, half the draws are held for a time with a heavy tail, and stand for actions of the
+    Until the task has given clues, some draws are held for a time with a heavy tail, and stand for actions of the
     untrained policy. This is the temporally extended exploration of Dabney et al. (2021).
     """
     settings, stream, rng = context.settings, context.streams[index], context.rng
@@ -33,11 +33,11 @@ def begin_decision(context: Context, index: int) -> bool:
         return False
     _copy(context.exchange.observations[index], context.observations[index])
     _copy(context.exchange.masks[index], context.masks[index])
-    is_searching = context.estimates["n_clues"] < settings["n_clues"] and not settings["is_validating"]
+    is_searching = _search_left(context) > 0 and not settings["is_validating"]
     if is_searching and stream["n_held"] >= 1:
         stream["n_held"] -= 1
         return True
-    stream["is_wild"] = is_searching and rng.random() < settings["search_share"]
+    stream["is_wild"] = is_searching and rng.random() < settings["search_share"] * _search_left(context)
     stream["n_held"] = 0
     if stream["is_wild"]:
         stream["n_held"] = min(1 / (1 - rng.random()), settings["longest_hold"]) - 1
@@ -47,12 +47,22 @@ def begin_decision(context: Context, index: int) -> bool:
 
 
 @helper
+def _search_left(context: Context) -> float:
+    """It falls from 1 to 0 as the clues come."""
+    return max(1 - context.estimates["n_clues"] / context.settings["n_clues"], 0.0)
+
+
+@helper
 def enter_step(context: Context, index: int) -> bool:
     """Add a stream's last step to its decision. If that is over, store it and return True."""
     exchange, stream = context.exchange, context.streams[index]
     if stream["n_steps"] == 0:
         _look_for_clues(context, index)
         _copy(exchange.actions[index], context.actions[index])  # Something else may have been done than was chosen.
+        stream["is_explored"] = stream["is_wild"]
+        for i in context.choices:
+            if context.actions[index, i] != context.likeliest[index, i]:
+                stream["is_explored"] = True
     _count_step(context, index)
     if stream["n_steps"] < context.settings["action_repeat"] and exchange.endings[index] == CONTINUED:
         return False
@@ -65,11 +75,18 @@ def enter_step(context: Context, index: int) -> bool:
 
 @helper
 def _look_for_clues(context: Context, index: int) -> None:
-    """A clue shows that the state matters: a repeated action pays something else, or an episode terminates."""
+    """
+    A clue shows the way: a repeated action pays more than it did, or an episode terminates. An action is held only
+    while the reward is flat and the state moves.
+    """
     rows, stream = context.rows, context.streams[index]
     reward = context.exchange.rewards[index] + context.exchange.infos[index].sum()  # A cost is a clue too.
-    if stream["is_repeated"] and rows.present[index] != NOWHERE and reward != stream["last_reward"]:
-        context.estimates["n_clues"] += 1
+    if stream["is_repeated"] and rows.present[index] != NOWHERE:
+        if reward > stream["last_reward"]:
+            context.estimates["n_clues"] += 1
+        has_moved = _differ(context.observations[index], context.exchange.next_observations[index])
+        if reward != stream["last_reward"] or not has_moved:
+            stream["n_held"] = 0
     stream["last_reward"] = reward
     stream["is_repeated"] = stream["n_held"] >= 1
 
@@ -88,7 +105,8 @@ def _count_step(context: Context, index: int) -> None:
     estimates["n_steps"] += 1
     if ending == TERMINATED:
         estimates["n_terminations"] += 1
-        estimates["n_clues"] += 1
+        episode_length = estimates["n_steps"] / estimates["n_terminations"]
+        estimates["n_clues"] += min(settings["ending_clue"], episode_length / settings["clue_steps"])
         tally["elapsed"] += settings["reset_delay"]
     if ending != CONTINUED and settings["counts_episodes"]:
         estimates["n_ticks"] += 1
@@ -125,6 +143,7 @@ def _store(context: Context, index: int) -> None:
     outcome["reward"] = stream["reward"]
     outcome["duration"] = stream["duration"]
     outcome["n_steps"] = stream["n_steps"]
+    outcome["is_explored"] = stream["is_explored"]
     outcome["ending"] = ending = exchange.endings[index]
     restarts = leads_to_restart(ending, context.settings["per_episode"] > 0)
     following = exchange.observations[index] if restarts else exchange.next_observations[index]
@@ -167,6 +186,7 @@ def draw_minibatch(context: Context) -> int:
             batch.places[i] = (last - int(context.rng.random() * window)) % capacity
             if rows.outcomes[batch.places[i]]["successor"] != NOWHERE:
                 break
+    for i in range(int(size)):  # In a loop of their own, the draws wait for memory together.
         _follow(context, i)
         batch.shares[i] = 1 / size
     for i in range(int(size), n_tiles * TILE):
@@ -178,12 +198,14 @@ def draw_minibatch(context: Context) -> int:
 
 @helper
 def _follow(context: Context, i: int) -> None:
-    """The ``n_steps`` decisions from a drawn row, or as many as there are."""
+    """The ``n_steps`` decisions from a drawn row. As in Watkins's Q(lambda), one that was explored ends them."""
     settings, rows, batch = context.settings, context.rows, context.batch
     at, gamma = batch.places[i], settings["gamma"]
     total, time, discount = 0.0, 0.0, 1.0
-    for _ in range(int(settings["n_steps"])):
+    for step in range(int(settings["n_steps"])):
         outcome = rows.outcomes[at]
+        if step > 0 and outcome["is_explored"] and settings["cuts_returns"]:
+            break
         reward, span = outcome["reward"], _span(context, outcome["duration"], outcome["ending"])
         for k in range(len(context.multipliers)):
             reward -= context.multipliers[k] * (rows.costs[at, k] - context.usual_costs[k] * span)
@@ -244,6 +266,12 @@ def trust(context: Context) -> float:
 
 
 @helper
+def proposal_weight(context: Context) -> float:
+    """A clone's critics know nothing of amounts far from its teacher's."""
+    return 0.0 if context.estimates["taught_age"] > 0 else context.settings["proposal_weight"]
+
+
+@helper
 def temperatures(context: Context) -> tuple[float, float]:
     """For amounts and for choices, in the critic's unit."""
     settings, estimates = context.settings, context.estimates
@@ -272,6 +300,20 @@ def amount_entropy(context: Context) -> float:
 
 
 @helper
+def choice_entropy(context: Context) -> float:
+    """The target, as a share of the most. While it is high, choices that are fined in most states are still tried."""
+    settings = context.settings
+    return settings["choice_entropy"] + (settings["search_entropy"] - settings["choice_entropy"]) * _search_left(
+        context
+    )
+
+
+@helper
+def forgetting(context: Context, n_observations: float) -> float:
+    return min(max(n_observations / context.settings["least_window"], 1.0), context.settings["forgetting"])
+
+
+@helper
 def step_sizes(context: Context) -> tuple[float, float]:
     """
     The actor's and the critics'. Both wait for an emptied buffer to refill, since a few rows would be overfitted. A
@@ -280,9 +322,12 @@ def step_sizes(context: Context) -> tuple[float, float]:
     settings, estimates, rows, age = context.settings, context.estimates, context.rows, context.clock[0] + 1
     rate = context.exchange.rates[0] * pace(context)
     rate *= min(rows.counts[STEPS] / min(max(estimates["n_steps"], 1) / 2, len(rows.outcomes)), 1.0)
-    if estimates["taught_age"] == 0:
-        return rate, rate
-    return rate * min(max((age - estimates["taught_age"]) / settings["warm_up"], 0.0), 1.0), rate
+    actor_rate = rate
+    if settings["is_rate_automatic"] and len(context.choices) < context.actions.shape[1]:
+        actor_rate *= settings["amounts_pace"]
+    if estimates["taught_age"] > 0:
+        actor_rate *= min(max((age - estimates["taught_age"]) / settings["warm_up"], 0.0), 1.0)
+    return actor_rate, rate
 
 
 @helper
@@ -316,6 +361,14 @@ def finish_update(context: Context) -> None:
 def _adapted(context: Context, log_temperature: float, kind: int) -> float:
     log_temperature -= context.settings["temperature_rate"] * min(max(context.measures[kind], -1.0), 1.0)
     return min(max(log_temperature, LOG_TEMPERATURES[0]), LOG_TEMPERATURES[1])
+
+
+@helper
+def _differ(one: ndarray, other: ndarray) -> bool:
+    for i in range(len(one)):  # noqa: SIM110
+        if one[i] != other[i]:
+            return True
+    return False
 
 
 @helper

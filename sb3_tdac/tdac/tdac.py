@@ -55,10 +55,10 @@ class TDAC(ActorCritic):
         ``"auto"`` is per step until an episode terminates, and per episode from then on.
     :param limits: For names in ``info``, the most that each may average, per the same unit; under ``"auto"``, per step.
         The policy that you get has met them with its deterministic actions, or there is a warning.
-    :param n_steps: The rewards that a target sums before it takes the critics' word.
+    :param n_steps: The most rewards that a target sums before it takes the critics' word.
     :param ent_coef: The weight of the entropy in the actor's objective, in units of reward. ``"auto"`` adapts it.
     :param target_entropy: What it adapts to: the entropy of the squashed amounts, or if there are none, of the choices.
-        ``"auto"`` falls as the run goes on for amounts, and is 30% of the most for a choice.
+        ``"auto"`` falls as the run goes on for amounts, and comes to 30% of the most for a choice.
     :param reset_delay: Idle steps that are charged for a termination, if ``per`` is ``"step"``.
     :param action_repeat: Steps for which each action is held. They make one transition.
     :param history: The number of earlier steps whose observations and actions the policy sees too.
@@ -87,7 +87,6 @@ class TDAC(ActorCritic):
         *("buffer_size", "learning_starts", "batch_size", "tau", "train_freq", "gradient_steps", "n_steps"),
         *("ent_coef", "target_entropy", "reset_delay"),
     )
-    _takes_auto = True
     _tuning = Tuning()
     _automatic_rate: float | None = None  # what "auto" became
     policy: MlpPolicy
@@ -108,7 +107,7 @@ class TDAC(ActorCritic):
         *,
         per: str = AUTO,
         limits: dict[str, float] | None = None,
-        n_steps: int = 2,
+        n_steps: int = 3,
         ent_coef: float | Literal["auto"] = "auto",
         target_entropy: float | Literal["auto"] = "auto",
         reset_delay: float = 0,

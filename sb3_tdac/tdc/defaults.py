@@ -72,10 +72,13 @@ def tuned(rule: str, network: str, has_level: bool) -> Defaults:
         return Defaults(Annealed(0.1), Annealed(0.3), normalize_observations=has_level, unit=50.0, level_pace=0.3)
     if network == SPIRAL:
         return Defaults(Annealed(0.25), Annealed(2.5))
-    if rule == "GTD2" or (rule == "TDC" and network == OWN):
-        # These learn through omega, so they need room there, and no LayerNorm, whose curvature is high. Their weights
-        # never see the mean TD error, so their level must be quick.
-        return Defaults(Annealed(0.07), None, 3.0, normalize_observations=network == MLP, level_pace=4.0)
+    if rule == "GTD2" and network == MLP:
+        # It learns only through omega, so it needs room there. Its weights never see the mean TD error, so its level
+        # must be quick.
+        for_mlp = {"normalize_observations": True, "policy_kwargs": _NORMALIZED_MLP}
+        return Defaults(Annealed(0.1), Annealed(0.02), 1.0, unit=3.0, level_pace=3.0, **for_mlp)  # type: ignore[arg-type]
+    if rule in ("GTD2", "TDC") and network == OWN:  # It may have no LayerNorm, and then needs the whole correction.
+        return Defaults(Annealed(0.07), None, 3.0, level_pace=4.0)
     # A full correction squares the rate at which errors fade, so on a slowly mixing task it all but stops learning.
     # LayerNorm keeps TD stable with far less of one.
     wide = Defaults(Annealed(0.25), Annealed(0.025))

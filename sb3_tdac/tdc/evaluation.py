@@ -742,7 +742,7 @@ class PolicyEvaluation(Learner):
         rates = aux_rates = self._rates("learning_rate", due.clock)
         if self.aux_learning_rate is not None:
             aux_rates = self._rates("aux_learning_rate", due.clock)
-        rule, radius = checked_step(self.step_rule, self.projection_radius)
+        rule, radius = checked_step(self.step_rule, self.projection_radius)  # type: ignore[arg-type]
         kappa = float(getattr(self, "aux_regularization", 0))
         settings = Settings(
             due.first, rates, aux_rates, rule, radius, kappa, self._has_level, self._level_pace, self._n_updates

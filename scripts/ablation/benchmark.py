@@ -1,7 +1,7 @@
 """
-What each of STAC's mechanisms buys: the defaults with one switched off at a time. It prints a Markdown table.
+What each of STAC's and TDAC's mechanisms buys: the defaults with one switched off at a time.
 
-Each runs on the case that it was made for. Finished runs are kept, so it resumes.
+It prints a Markdown table. Each runs on the case that it was made for. Finished runs are kept, so it resumes.
 """
 
 import argparse
@@ -17,9 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from sb3_tdac import STAC
+from sb3_tdac import STAC, TDAC
 from sb3_tdac.comparison.runner import Job, run_jobs
-from sb3_tdac.stac.tuning import Tuning
 from scripts.ablation.cases import CASES
 
 # For each mechanism: its own case, and the fields of `Tuning` or the arguments that switch it off.
@@ -43,11 +42,27 @@ OFF: dict[str, tuple[str, dict[str, Any]]] = {
     "Widening": ("an auction", {"widens": False}),
     "The gate": ("a fixed charge", {"policy_kwargs": {"gate": False}}),
 }
+OFF_IN_TDAC: dict[str, tuple[str, dict[str, Any]]] = {
+    "Two critics": ("TDAC on the lander", {"policy_kwargs": {"n_critics": 1}}),
+    "LayerNorm": ("TDAC on Pendulum", {"policy_kwargs": {"layer_norm": False}}),
+    "Target networks": ("TDAC on CartPole", {"tau": 1.0}),
+    "Three-step returns": ("TDAC on CartPole", {"n_steps": 1}),
+    "Cutting returns": ("TDAC on the cliff", {"cuts_returns": False}),
+    "Temporally extended exploration": ("TDAC on mountain car", {"search_share": 0.0}),
+    "A high first entropy": ("TDAC on Taxi", {"search_entropy": 0.3}),
+    "Proposals from the whole range": ("TDAC on a fixed charge", {"proposal_weight": 0.0}),
+    "Replaying the recent half": ("TDAC on lost sales", {"window": 1.0, "forgetting": 1.0}),
+    "A falling rate and a growing batch": ("TDAC on lost sales", {"rate_age": inf, "largest_batch": 32}),
+    "Averaging the actor": ("TDAC on lost sales", {"averaging": 1e9}),
+    "Weaning from a teacher": ("TDAC after a good PID", {"weaning": 1.0, "warm_up": 1.0}),
+}
+OFF |= OFF_IN_TDAC
 
 
-def build(changes: dict[str, Any], seed: int, env: Any, **arguments: Any) -> STAC:
-    fields = {field.name for field in dataclasses.fields(Tuning)}
-    kind: Any = type("STAC", (STAC,), {"_tuning": Tuning(**{key: changes[key] for key in changes.keys() & fields})})
+def build(changes: dict[str, Any], seed: int, env: Any, learner: Any = STAC, **arguments: Any) -> STAC | TDAC:
+    fields = vars(learner._tuning).keys()
+    tuning = dataclasses.replace(learner._tuning, **{key: changes[key] for key in changes.keys() & fields})
+    kind = type(learner.__name__, (learner,), {"_tuning": tuning})
     arguments |= {key: changes[key] for key in changes.keys() - fields}
     return kind("MlpPolicy", env, seed=seed, backend="compiled", **arguments)
 

@@ -1,4 +1,4 @@
-"""Short runs that each give a cost. Among them is the case that each of STAC's mechanisms was made for."""
+"""Short runs that each give a cost. Among them is the case that each mechanism was made for."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numpy import ndarray
 from numpy.random import Generator
 
-from sb3_tdac import evaluate_average_reward
+from sb3_tdac import TDAC, evaluate_average_reward
 from scripts.tasks.catalog import TASKS
 from scripts.tasks.plants import empty
 from scripts.tasks.scoring import play
@@ -73,10 +73,10 @@ def episodic(task: str, n_steps: int, build: Build, **arguments: Any) -> float:
     return -play(model, [make() for _ in range(20)], episodes=1, per="episode", seed=999_000).value
 
 
-def gap(task: str, n_steps: int, build: Build) -> float:
+def gap(task: str, n_steps: int, build: Build, **arguments: Any) -> float:
     """The percentage above the least cost, on a task of the scoreboard that has a solver."""
     solver = TASKS[task].solver()
-    model = build(TASKS[task].make()).learn(n_steps, log_interval=None)
+    model = build(TASKS[task].make(), **arguments).learn(n_steps, log_interval=None)
     return 100 * (solver.evaluate(model).value / solver.optimum() - 1)
 
 
@@ -95,6 +95,13 @@ def changed(place: int, value: float, before: int, lasts: int, after: int, build
     return 100 * simulated_cost(model, servo(gain), 4000)
 
 
+def pupil(build: Build) -> float:
+    """The cost while it learns from a good controller's level, in hundredths."""
+    task = TASKS["oven-after-good-pid"]
+    model = build(task.make(), learner=TDAC).imitate(task.rules[0], task.lesson)
+    return -100 * np.mean([model.learn(500, reset_num_timesteps=False).average_reward for _ in range(10)])
+
+
 CASES: dict[str, Callable[[Build], float]] = {
     "Pendulum": partial(episodic, "pendulum", 100_000),
     "Pendulum, with PPO's arguments": partial(episodic, "pendulum", 100_000, **PPO),
@@ -110,4 +117,15 @@ CASES: dict[str, Callable[[Build], float]] = {
     "orders up to 5,000": partial(gap, "orders-to-5000", 200_000),
     "an auction": partial(continuing, auction, 100_000),
     "a fixed charge": partial(gap, "fixed-charge", 100_000),
+    "TDAC on Pendulum": partial(episodic, "pendulum", 2000, learner=TDAC),
+    "TDAC on CartPole": partial(episodic, "cartpole", 20_000, learner=TDAC),
+    "TDAC on the cliff": partial(episodic, "cliff", 10_000, learner=TDAC),
+    "TDAC on mountain car": partial(episodic, "car", 40_000, learner=TDAC),
+    "TDAC on the lander": partial(episodic, "lander-continuous", 20_000, learner=TDAC),
+    "TDAC on Taxi": partial(
+        episodic, "taxi", 40_000, learner=TDAC, batch_size=32, policy_kwargs={"net_arch": [64, 64]}
+    ),
+    "TDAC on a fixed charge": partial(gap, "fixed-charge-floats", 20_000, learner=TDAC),
+    "TDAC on lost sales": partial(gap, "lost-sales-p9-l3", 30_000, learner=TDAC),
+    "TDAC after a good PID": pupil,
 }

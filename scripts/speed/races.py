@@ -1,4 +1,4 @@
-"""Seconds of training until the deterministic policy scores -250 on Pendulum, for our learners and the fastest peers."""
+"""Seconds of training until the deterministic policy scores -250 on Pendulum, beside the fastest peers."""
 
 import ctypes.util
 import math

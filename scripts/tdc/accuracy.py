@@ -1,6 +1,6 @@
 """
 How accurate the TDC family is at its defaults, against exact or Monte Carlo values. Each figure is the worst seed's,
-with the median in brackets. It prints the tables of docs/tdc.md.
+with the median in brackets. It prints the tables of docs/benchmarks-evaluation.md.
 
     python -m scripts.tdc.accuracy --parts garnet per_step
 """
@@ -163,17 +163,18 @@ def chain(n_states: int, forward: float, left_reward: float, start: int) -> Fini
 
 
 def traces(seeds: range) -> Iterator[list]:
-    """The root mean square error with `trace_decay=0.9`, over that without traces. The network is linear."""
+    """The median relative error of a linear network, without traces and with `trace_decay=0.9`."""
     yield ["Task", "Steps", *(rule.__name__ for rule in RULES)]
-    tasks = {"Random walk, 49 states": chain(49, 0.5, -1, 25), "Reward after 100 steps": chain(100, 1, 0, 1)}
-    for (name, mdp), steps in zip(tasks.items(), (10_000, 3000), strict=True):
+    tasks = ("Random walk, 19 states", chain(19, 0.5, -1, 10), 1), ("Reward after 50 steps", chain(50, 1, 0, 1), 0.98)
+    for (name, mdp, gamma), steps in itertools.product(tasks, (3000, 30_000)):
         only = np.ones((mdp.n_states, 1))
-        live, truth = ~mdp.terminal, mdp.values(only, 1)
+        live, truth = ~mdp.terminal, mdp.values(only, gamma)
         errors = np.zeros((len(RULES), len(seeds), 2))
         for (index, rule), seed, traced in itertools.product(enumerate(RULES), seeds, (0, 1)):
-            model = learnt(rule, "LinearPolicy", mdp, only, steps, seed, gamma=1, trace_decay=0.9 * traced)
+            model = learnt(rule, "LinearPolicy", mdp, only, steps, seed, gamma=gamma, trace_decay=0.9 * traced)
             errors[index, seed, traced] = np.linalg.norm((model.predict_values(mdp.features) - truth)[live])
-        yield [name, f"{steps:,}", *(cell(row[:, 1] / row[:, 0], ".2f") for row in errors)]
+        medians = np.median(errors, axis=1) / np.linalg.norm(truth)
+        yield [name, f"{steps:,}", *(f"{plain:.1%} → {traced:.1%}" for plain, traced in medians)]
 
 
 def frozen_lake() -> tuple[FiniteMDP, np.ndarray]:
