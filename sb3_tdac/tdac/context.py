@@ -30,16 +30,19 @@ class Tuning:
     first_temperature: float = 0.05  # in that unit
     temperature_rate: float = 0.01
     entropy_age: float = 2000  # The amounts' spread falls with the root of the age, counted from minus this.
-    least_entropy: float = -0.8  # where it stops
+    least_entropy: float = -0.8  # Where it stops,
+    stretch_share: float = 0.25  # less this share of the logarithm of a wide range's stretch.
     choice_entropy: float = 0.3  # as a share of the most that a choice can have
     search_entropy: float = 0.9  # the same, when the search begins
     search_share: float = 0.5  # of the draws then
     longest_hold: float = 100  # decisions
+    patience: float = 30  # After so many decisions to do nothing, one is drawn from the untrained policy.
     n_clues: float = 10  # that end the search
     ending_clue: float = 0.1  # what a termination counts for,
     clue_steps: float = 300  # and at most 1 for this many steps, since short episodes show little
     taught_log_temperature: float = -4  # A clone's temperature starts at this, relative to the first.
     weaning: float = 8000  # The updates over which a clone comes to trust the critics,
+    most_trust: float = 0.8  # as far as this,
     warm_up: float = 30_000  # and those over which its rate climbs from 0.
 
 
@@ -63,7 +66,10 @@ ESTIMATES = _record(
 )
 # A stream's present decision. `is_wild` is whether it is drawn from the untrained policy, for `n_held` more decisions.
 # It `is_explored` if it is wild, or any of its choices is not the likeliest.
-STREAM = _record("reward", "duration", "n_steps", "n_held", "is_wild", "is_explored", "last_reward", "is_repeated")
+STREAM = _record(
+    *("reward", "duration", "n_steps"),
+    *("n_held", "n_idle", "is_wild", "is_explored", "last_reward", "is_repeated"),
+)
 
 
 class Tally(NamedTuple):
@@ -108,7 +114,7 @@ class Context(NamedTuple):
     :param rows: Those of the replay buffer.
     :param observations: With ``masks``, ``actions``, ``costs`` and ``uniform``, for each stream's present decision.
     :param uniform: The draws that its action stands for, and ``likeliest`` the action with no draws.
-    :param choices: The indices of the discrete components.
+    :param amounts: With ``choices``, the indices of the components of each kind.
     :param multipliers: With ``usual_costs`` and ``totals``, those of ``ActorState``.
     :param measures: An update fills in the mean squared TD error, and the mean excess of each kind of entropy.
     """
@@ -126,6 +132,7 @@ class Context(NamedTuple):
     costs: ndarray
     uniform: ndarray
     likeliest: ndarray
+    amounts: ndarray
     choices: ndarray
     multipliers: ndarray
     usual_costs: ndarray

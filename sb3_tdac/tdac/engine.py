@@ -80,6 +80,7 @@ class TdacEngine(Engine):
             costs=self.per_stream("costs", n_limits),
             uniform=self.per_stream("uniform", head.n_components),
             likeliest=self.per_stream("likeliest", head.n_components),
+            amounts=self.amounts,
             choices=self.choices,
             measures=np.zeros(3),
             clock=resources.clock,

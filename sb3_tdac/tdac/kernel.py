@@ -150,9 +150,8 @@ def _choose(group: Group) -> bool:
                     group.head, group.outputs, context.masks[index], context.uniform[index, :n_draws], action
                 ):
                     return False
-                if len(group.choices):
-                    no_draws = context.uniform[index, :0]
-                    choose(group.head, group.outputs, context.masks[index], no_draws, context.likeliest[index])
+                no_draws = context.uniform[index, :0]
+                choose(group.head, group.outputs, context.masks[index], no_draws, context.likeliest[index])
             for i in range(len(action)):
                 context.exchange.actions[index, i] = action[i]
     return True

@@ -41,6 +41,8 @@ def begin_decision(context: Context, index: int) -> bool:
     stream["n_held"] = 0
     if stream["is_wild"]:
         stream["n_held"] = min(1 / (1 - rng.random()), settings["longest_hold"]) - 1
+    elif stream["n_idle"] >= settings["patience"] and not settings["is_validating"]:
+        stream["is_wild"] = context.estimates["taught_age"] == 0
     for i in range(context.uniform.shape[1]):
         context.uniform[index, i] = rng.random()
     return True
@@ -59,10 +61,7 @@ def enter_step(context: Context, index: int) -> bool:
     if stream["n_steps"] == 0:
         _look_for_clues(context, index)
         _copy(exchange.actions[index], context.actions[index])  # Something else may have been done than was chosen.
-        stream["is_explored"] = stream["is_wild"]
-        for i in context.choices:
-            if context.actions[index, i] != context.likeliest[index, i]:
-                stream["is_explored"] = True
+        _compare_with_likeliest(context, index)
     _count_step(context, index)
     if stream["n_steps"] < context.settings["action_repeat"] and exchange.endings[index] == CONTINUED:
         return False
@@ -71,6 +70,21 @@ def enter_step(context: Context, index: int) -> bool:
     for k in range(len(context.totals)):
         context.costs[index, k] = 0
     return True
+
+
+@helper
+def _compare_with_likeliest(context: Context, index: int) -> None:
+    """A policy that only does nothing would never learn that a large amount pays, so count how long it has."""
+    stream, likeliest = context.streams[index], context.likeliest[index]
+    stream["is_explored"] = stream["is_wild"]
+    for i in context.choices:
+        if context.actions[index, i] != likeliest[i]:
+            stream["is_explored"] = True
+    is_idle = len(context.amounts) > 0 and not stream["is_wild"]
+    for i in context.amounts:
+        if likeliest[i] != 0:
+            is_idle = False
+    stream["n_idle"] = stream["n_idle"] + 1 if is_idle else 0
 
 
 @helper
@@ -202,7 +216,7 @@ def _follow(context: Context, i: int) -> None:
     settings, rows, batch = context.settings, context.rows, context.batch
     at, gamma = batch.places[i], settings["gamma"]
     total, time, discount = 0.0, 0.0, 1.0
-    for step in range(int(settings["n_steps"])):
+    for step in range(n_rewards(context)):
         outcome = rows.outcomes[at]
         if step > 0 and outcome["is_explored"] and settings["cuts_returns"]:
             break
@@ -226,6 +240,12 @@ def _follow(context: Context, i: int) -> None:
 
 
 @helper
+def n_rewards(context: Context) -> int:
+    """The most in a return. A pupil takes one, since what followed it in the buffer is often its teacher's doing."""
+    return 1 if context.estimates["taught_age"] > 0 else int(context.settings["n_steps"])
+
+
+@helper
 def _centre(context: Context, size: int) -> None:
     """Reward centring (Naik et al., 2024): take eta off for each unit of time. Then go over to the critic's unit."""
     settings, estimates, batch = context.settings, context.estimates, context.batch
@@ -236,7 +256,7 @@ def _centre(context: Context, size: int) -> None:
     rate, square = eta(context), 0.0
     for i in range(size):
         totals[i] -= rate * times[i]
-        square += totals[i] * totals[i] / (size * settings["n_steps"])
+        square += totals[i] * totals[i] / (size * n_rewards(context))
     estimates["mean_square"] += sample_weight(context.clock[0] + 1, FORGETTING) * (square - estimates["mean_square"])
     estimates["scale"] = settings["reward_unit"] * math.sqrt(estimates["mean_square"]) + ROUNDING * abs(rate) + FLOOR
     for i in range(size):
@@ -258,11 +278,12 @@ def improves_actor(context: Context) -> bool:
 def trust(context: Context) -> float:
     """
     How far the actor follows the critics, and not the actions that were taken. A teacher's steps do not show what
-    other actions do, so after them it climbs from 0.
+    other actions do, so after them it climbs from 0. At 1 nothing would keep the actor where the critics have data.
     """
     if context.estimates["taught_age"] == 0:
         return 1.0
-    return min(max((context.clock[0] - context.estimates["taught_age"]) / context.settings["weaning"], 0.0), 1.0)
+    weaned = (context.clock[0] - context.estimates["taught_age"]) / context.settings["weaning"]
+    return min(max(weaned, 0.0), context.settings["most_trust"])
 
 
 @helper
@@ -292,7 +313,8 @@ def amount_entropy(context: Context) -> float:
     settings, estimates, age = context.settings, context.estimates, context.clock[0]
     if not math.isnan(settings["target_entropy"]):
         return settings["target_entropy"]
-    target = max(-math.log1p(age / settings["entropy_age"]) / 2, settings["least_entropy"] - settings["log_stretch"])
+    least = settings["least_entropy"] - settings["stretch_share"] * settings["log_stretch"]
+    target = max(-math.log1p(age / settings["entropy_age"]) / 2, least)
     if estimates["taught_age"] == 0:
         return target
     rise = math.log1p(max(age - estimates["taught_age"], 0) / settings["entropy_age"]) / 2
@@ -303,9 +325,8 @@ def amount_entropy(context: Context) -> float:
 def choice_entropy(context: Context) -> float:
     """The target, as a share of the most. While it is high, choices that are fined in most states are still tried."""
     settings = context.settings
-    return settings["choice_entropy"] + (settings["search_entropy"] - settings["choice_entropy"]) * _search_left(
-        context
-    )
+    extra = settings["search_entropy"] - settings["choice_entropy"]
+    return settings["choice_entropy"] + extra * _search_left(context)
 
 
 @helper
@@ -323,7 +344,7 @@ def step_sizes(context: Context) -> tuple[float, float]:
     rate = context.exchange.rates[0] * pace(context)
     rate *= min(rows.counts[STEPS] / min(max(estimates["n_steps"], 1) / 2, len(rows.outcomes)), 1.0)
     actor_rate = rate
-    if settings["is_rate_automatic"] and len(context.choices) < context.actions.shape[1]:
+    if settings["is_rate_automatic"] and len(context.amounts) > 0:
         actor_rate *= settings["amounts_pace"]
     if estimates["taught_age"] > 0:
         actor_rate *= min(max((age - estimates["taught_age"]) / settings["warm_up"], 0.0), 1.0)

@@ -1,4 +1,4 @@
-"""The README's first example: it prints the verdict, and draws the picture."""
+"""The picture of a search on lost sales."""
 
 import argparse
 from pathlib import Path

@@ -52,6 +52,16 @@ def store_every_option(path: Path) -> list:
     return actions
 
 
+def store_tdac(out: Path, log: Transitions) -> dict[str, list]:
+    """With its replay buffer."""
+    model = sb3_tdac.TDAC("MlpPolicy", garnet(), buffer_size=300, seed=0, policy_kwargs={"net_arch": [4]}).learn(500)
+    model.save(out / "models" / "TDAC.zip")
+    model.save_replay_buffer(out / "replay_buffer.pkl")
+    later = sb3_tdac.TDAC.load(out / "models" / "TDAC.zip", garnet(), seed=1).learn(50)
+    actions = model.predict(log.observations, deterministic=True)[0].tolist()
+    return {"actions": actions, "weights_after_50_more": later.policy.parameters_to_vector().tolist()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="a new folder, such as tests/fixtures/0.3.0")
@@ -65,13 +75,14 @@ def main() -> None:
         algo, path = getattr(sb3_tdac, name), out / "models" / f"{name}.zip"
         own = {} if name == "STAC" else {"gamma": 0.5, "target_policy": target, "behavior_policy": uniform}
         model = algo("MlpPolicy", garnet(), seed=0, policy_kwargs={"net_arch": [4]}, **own).learn(500)
-        model.save(path)
+        model.save(path, include=["rows"])
         expected[name] = {"actions": model.predict(log.observations, deterministic=True)[0].tolist()}
         if name != "STAC":
             estimate = model.estimate(log.observations)
             expected[name]["estimate"] = [estimate.value, *estimate.interval]
         later = algo.load(path, garnet(), seed=1).learn(50)
         expected[name]["weights_after_50_more"] = later.policy.parameters_to_vector().tolist()
+    expected["TDAC"] = store_tdac(out, log)
     expected["every_option"] = store_every_option(out / "every_option.zip")
     with tempfile.TemporaryDirectory() as folder:
         settings = {"stac": {"policy_kwargs": {"net_arch": [4]}}}
