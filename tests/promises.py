@@ -144,6 +144,14 @@ def write(path, entries):
         file.write(f"{{\n{lines}\n}}\n")
 
 
+def documented():
+    """The part of the interface whose names the manual shows as code."""
+    root = Path(__file__).parents[1]
+    text = "".join(page.read_text() for page in [root / "README.md", *root.glob("docs/*.md")])
+    shown = set(re.findall(r"[\w-]+", " ".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL))))
+    return {name: value for name, value in interface().items() if re.split(r"[./ ]", name)[-1] in shown}
+
+
 if __name__ == "__main__":
-    write(Path(sys.argv[1], "interface.json"), interface())
+    write(Path(sys.argv[1], "interface.json"), documented())
     write(Path(sys.argv[1], "weights.json"), {run: [round(weight, 9) for weight in weights(run)] for run in RUNS})

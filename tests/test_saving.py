@@ -184,10 +184,19 @@ def test_models_of_every_released_format_load_and_go_on(path):
     model = getattr(sb3_tdac, path.stem).load(path, garnet(), seed=1)
     assert model.predict(log.observations, deterministic=True)[0].tolist() == expected["actions"]
     before, theirs = weights(model), np.array(expected["weights_after_50_more"])
-    if path.stem == "STAC":  # Its rules of thumb may improve, so it need only move about as far as it did.
+    if path.stem in ("STAC", "TDAC"):  # Their defaults may improve, so they need only move about as far as they did.
         assert 0.2 < np.linalg.norm(weights(model.learn(50)) - before) / np.linalg.norm(theirs - before) < 5
     else:
         assert weights(model.learn(50)) == pytest.approx(theirs, abs=1e-4)
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/replay_buffer.pkl")), ids=lambda path: path.parent.name)
+def test_a_released_replay_buffer_opens_whole(path):
+    model = sb3_tdac.TDAC.load(path.parent / "models" / "TDAC.zip", garnet())
+    model.load_replay_buffer(path)
+    before = weights(model)
+    assert model.replay_buffer.size() >= 299
+    assert not np.array_equal(weights(model.learn(10, reset_num_timesteps=False)), before)
 
 
 @pytest.mark.parametrize("folder", sorted(FIXTURES.iterdir()), ids=lambda folder: folder.name)

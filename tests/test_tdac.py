@@ -337,6 +337,18 @@ def test_under_a_fixed_charge_it_does_exactly_nothing_until_acting_pays(space):
     assert 28 < best(model, 30)[0] < 80
 
 
+def test_a_policy_that_does_nothing_still_tries_an_amount_now_and_then():
+    amounts = []
+
+    def charge(state, action, rng):
+        amounts.append(action[0])
+        return rng.random(), -10.0 * (action[0] != 0), False, {}
+
+    model = build(Scripted(charge, spaces.Box(0, 100, (1,))), gamma=0.5, ent_coef=0).learn(4000)
+    assert best(model, 0.5)[0] == 0
+    assert 15 < np.count_nonzero(amounts[-1500:]) < 75
+
+
 def test_a_history_shows_what_the_reading_does_not():
     class Echo(Toy):
         def step(self, action):
