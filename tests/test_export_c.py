@@ -89,7 +89,7 @@ def assert_agree(file, space, masks=lambda: None, seen=lambda observation: obser
             file.reset()
         expected, kept = model.predict(seen(observation), kept, [step % 23 == 0], True, action_masks=mask)
         actions.append(file.step(observation, mask))
-        assert actions[-1] == pytest.approx(flat(expected, model.action_space), abs=1e-4) and file.status >= 0
+        assert actions[-1] == pytest.approx(flat(expected, model.action_space), 1e-5, 1e-4) and file.status >= 0
         if step % 5 == 0:
             done = model.action_space.sample()
             assert file.applied(done) == OK

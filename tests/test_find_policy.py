@@ -261,7 +261,7 @@ def test_no_more_workers_start_than_memory_holds():
         ({"n_steps": 0}, ValueError, "n_steps is 0"),
         ({"workers": 0}, ValueError, "workers is 0"),
         ({"per": "hours"}, ValueError, "without 'hours'"),
-        ({"per": "episode"}, ValueError, "no episode ended"),
+        ({"per": "episode", "seconds": None, "n_steps": 10**8}, ValueError, "no episode ended"),
         ({"baseline": "today"}, TypeError, "chooses no actions"),
         ({"baseline": lambda seen: seen["stock"]}, KeyError, "policy 'baseline'"),
         ({"make_env": gym.make("CartPole-v1")}, TypeError, "an environment of its own"),

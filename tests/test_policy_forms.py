@@ -121,7 +121,7 @@ def test_every_form_acts_rightly_wherever_an_environment_is_stepped(form, call):
 
 @pytest.mark.parametrize("form", ["env", "copied", "table"])
 def test_a_search_takes_any_form_for_its_baseline(form):
-    found = find_policy(Clock, baseline=(MEMORYLESS | STEPPING)[form](), seconds=0.5, workers=1)
+    found = find_policy(Clock, baseline=(MEMORYLESS | STEPPING)[form](), n_steps=3000, workers=1)
     assert found.report["baseline"].value == 1
     assert found.plot().axes
 

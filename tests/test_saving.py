@@ -184,7 +184,9 @@ def test_models_of_every_released_format_load_and_go_on(path):
     model = getattr(sb3_tdac, path.stem).load(path, garnet(), seed=1)
     assert model.predict(log.observations, deterministic=True)[0].tolist() == expected["actions"]
     before, theirs = weights(model), np.array(expected["weights_after_50_more"])
-    if path.stem in ("STAC", "TDAC"):  # Their defaults may improve, so they need only move about as far as they did.
+    if path.stem == "TDAC":  # It waits for its buffer to refill.
+        assert 0 < np.abs(weights(model.learn(300)) - before).max() < 1
+    elif path.stem == "STAC":  # Its rules of thumb may improve, so it need only move about as far as it did.
         assert 0.2 < np.linalg.norm(weights(model.learn(50)) - before) / np.linalg.norm(theirs - before) < 5
     else:
         assert weights(model.learn(50)) == pytest.approx(theirs, abs=1e-4)

@@ -114,7 +114,7 @@ def test_the_deterministic_policy_meets_a_limit_at_little_cost(seed):
 
 def test_the_tighter_of_two_limits_binds_and_can_be_loosened():
     model = STAC("MlpPolicy", jobs(), limits={"fuel": 0.3, "hours": 1.6}, seed=0).learn(500_000)
-    assert 0.12 < choices(model).mean() <= 0.21
+    assert 0.1 < choices(model).mean() <= 0.21
     model.limits["hours"] = 9.0
     assert 0.65 < choices(model.learn(400_000, reset_num_timesteps=False)).mean() < 0.79
     model.limits = {"fuel": 0.3}

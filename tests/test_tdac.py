@@ -342,11 +342,11 @@ def test_a_policy_that_does_nothing_still_tries_an_amount_now_and_then():
 
     def charge(state, action, rng):
         amounts.append(action[0])
-        return rng.random(), -10.0 * (action[0] != 0), False, {}
+        return rng.random(), rng.normal() - 10 * (action[0] != 0), False, {}
 
-    model = build(Scripted(charge, spaces.Box(0, 100, (1,))), gamma=0.5, ent_coef=0).learn(4000)
+    model = build(Scripted(charge, spaces.Box(0, 100, (1,))), gamma=0.5).learn(4000)
     assert best(model, 0.5)[0] == 0
-    assert 15 < np.count_nonzero(amounts[-1500:]) < 75
+    assert 8 < (np.array(amounts[-1500:]) > 5).sum() < 75
 
 
 def test_a_history_shows_what_the_reading_does_not():

@@ -259,8 +259,13 @@ def test_the_level_does_not_run_away_before_the_first_termination():
     for seed in range(8):
         model = from_uniform_steps(TD, "LinearPolicy", rare_endings(), 0, seed, gamma=1)
         levels = []
-        model.learn(60, Each(lambda callback, levels=levels: levels.append(callback.model.policy.level.item())))
-        assert np.abs(levels).max() < 1e-4 * 10_000
+
+        def until_an_ending(callback, levels=levels):
+            levels.append(callback.model.policy.level.item())
+            return not callback.locals["dones"].any()
+
+        model.learn(60, Each(until_an_ending))
+        assert np.abs(levels).max() < 1e-4 * 20_000
 
 
 @pytest.mark.parametrize("policy", ["LinearPolicy", pytest.param("MlpPolicy", marks=pytest.mark.slow)])

@@ -113,6 +113,7 @@ class Validation:
             self.bounds[:] = bounds
             # A limit that has long been slack may bind now, and its multiplier would take as long to come back.
             np.maximum(self.multipliers.logs, 0, out=self.multipliers.logs)
+            self.multipliers.gaps[:] = 0  # They were those of another policy.
             self.kept.has_passed = bool(self.kept.is_known and self._passes(self.kept.means + self.kept.margins))
 
     def begins(self) -> bool:

@@ -46,6 +46,7 @@ USUAL_LIMIT = 1000  # steps; a longer time limit is taken for a mere safeguard
 STINT = 0.08  # of the training, between two checkpoints
 STAC_STEPS = 200_000  # that one core must afford, for STAC to be worth a run
 LESSON, MOST_TEACHING = 4000, 0.1  # steps of the baseline, and their greatest share of the budget
+CLONING = 3.0  # seconds; fitting a clone takes about one, so a shorter search has none
 STARTING = 8.0  # seconds; another process needs some to start, so a shorter search has none
 SLOWEST_PIPE = 3e-4  # seconds; a step that takes less gains nothing in another process
 PROCESS_BYTES = 500e6  # besides the simulator's
@@ -254,7 +255,7 @@ class _Search:
         task, scores = self.task, self.first_scores
         lesson = int(min(LESSON, MOST_TEACHING * self.n_affordable))
         is_sound = len(scores) < 2 or scores[BASELINE].rank(RACE_ALPHA) > scores["untrained"].rank(RACE_ALPHA)
-        if task.baseline is None or not is_sound or lesson < FEWEST_ROWS:
+        if task.baseline is None or not is_sound or lesson < FEWEST_ROWS or self.budget.seconds < CLONING:
             lesson = 0
         if self.n_affordable < STAC_STEPS:
             return [task.recipe(TDAC, lesson)]

@@ -191,19 +191,26 @@ def as_a_guest() -> Iterator[None]:
 
 @contextmanager
 def watchdog(budget: Budget, grace: float) -> Iterator[threading.Event]:
-    """If the block is still running so long after the budget's time, it gets a Ctrl-C, and the event is set."""
+    """
+    If the block is still running so long after the budget's time, it gets a ``KeyboardInterrupt``, and the event is
+    set. A background job ignores SIGINT, so another signal carries it.
+    """
     has_fired = threading.Event()
+    if not (budget.is_timed and hasattr(signal, "SIGVTALRM") and threading.current_thread() is threading.main_thread()):
+        yield has_fired
+        return
 
-    def fire() -> None:
+    def interrupt(*_: Any) -> None:
         has_fired.set()
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        raise KeyboardInterrupt
 
-    timer = threading.Timer(budget.seconds_left + grace, fire)
+    earlier = signal.signal(signal.SIGVTALRM, interrupt)
+    timer = threading.Timer(budget.seconds_left + grace, signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM))
     timer.daemon = True
-    is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler and hasattr(signal, "pthread_kill")
-    if budget.is_timed and is_ours and threading.current_thread() is threading.main_thread():
-        timer.start()
+    timer.start()
     try:
         yield has_fired
     finally:
         timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGVTALRM, earlier)

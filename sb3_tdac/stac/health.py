@@ -9,6 +9,7 @@ import numpy as np
 from sb3_tdac.core.goal import AUTO, EPISODE
 from sb3_tdac.stac.context import Tally
 from sb3_tdac.stac.tuning import (
+    BLOCK,
     COLLAPSE_BLOCKS,
     FALL_BLOCKS,
     FALL_DEPTH,
@@ -219,9 +220,10 @@ class Alarms:
         """An ending is fined if ordinary steps are costs, and it costs over twice as much."""
         ordinary = (block.paid - block.final_rewards) / max(block.n_rewards - block.n_terminations, 1)
         count = block.n_terminations if block.final_rewards < 2 * ordinary * block.n_terminations < 0 else 0.0
+        count *= BLOCK / block.n_rewards  # A block may be longer.
         if self.n_blocks == 1:
             self.first_fines = count
-        is_many = count > 1.5 * self.first_fines + 4 * math.sqrt(self.first_fines) + 5
+        is_many = count > 1.25 * self.first_fines + 3 * math.sqrt(self.first_fines) + 5
         self.n_seeking = self.n_seeking + 1 if is_many else 0
         self.has_sought_fines |= self.n_seeking >= SEEKING_BLOCKS
 

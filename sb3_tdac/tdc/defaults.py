@@ -69,7 +69,7 @@ def tuned(rule: str, network: str, has_level: bool) -> Defaults:
     if network == LINEAR:
         # Standardising takes a constant off linear values, which only a level can put back. A step is a small share of
         # a large unit, since where rewards are rare the unit is their whole size, and a larger step would overshoot.
-        return Defaults(Annealed(0.1), Annealed(0.3), normalize_observations=has_level, unit=50.0, level_pace=0.3)
+        return Defaults(Annealed(1), Annealed(3), normalize_observations=has_level, unit=10.0, level_pace=0.03)
     if network == SPIRAL:
         return Defaults(Annealed(0.25), Annealed(2.5))
     if rule == "GTD2" and network == MLP:
