@@ -172,6 +172,9 @@ def summarise(rows: pd.DataFrame) -> None:
             f"{(is_called & ~is_worse).sum()} were. With no warning, "
             f"{(silent & (traps.low <= gains) & (gains <= traps.high)).sum()} of {silent.sum()} intervals were right."
         )
+        kinds = {"Logs": True, "Worse": is_worse, "Worse, called better": is_worse & is_called}
+        kinds |= {"Others called better": is_called & ~is_worse, "With a warning": ~silent}
+        print(traps.assign(**kinds).groupby("name", sort=False)[list(kinds)].sum().to_string())
 
 
 def main() -> None:

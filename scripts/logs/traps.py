@@ -1,4 +1,4 @@
-"""Ten kinds of log for the benchmark, of which five are traps. Each seed also draws the plant's constants."""
+"""Thirteen kinds of log for the benchmark, of which five are traps. Each seed also draws the plant's constants."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,6 +31,7 @@ def _flow(state: np.ndarray, action: np.ndarray, params: np.ndarray, rng: np.ran
     state[0] += (1 - pole) * (1.5 * state[4 + delay] + load * state[2] - state[0]) + 0.01 * rng.normal()
     state[2] = 0.95 * state[2] + 0.31 * rng.normal()
     cost = (state[0] - state[1]) ** 2 + 0.01 * action[0] ** 2 + fouling * state[3] ** 2 * rng.exponential()
+    cost += params[4] * (state[4] - state[5]) ** 2
     jumps, target = rng.random() < 0.01, rng.uniform(-0.7, 0.7)
     state[1] = target if jumps else state[1]
     return -cost, False
@@ -40,10 +41,15 @@ def _gauges(state: np.ndarray, params: np.ndarray, out: np.ndarray) -> None:
     out[0], out[1] = 50 + 10 * state[0], 50 + 10 * state[1]
 
 
-def process(delay: int = 0, pole: float = 0.9, load: float = 0.1, fouling: float = 0.0) -> gym.Env:
-    """A lag with a dead time. Its load and its fouling, which hard use of the valve builds up slowly, are not seen."""
+def process(delay: int = 0, pole: float = 0.9, load: float = 0.1, fouling: float = 0.0, wear: float = 0.0) -> gym.Env:
+    """
+    A lag with a dead time. Its load and its fouling, which hard use of the valve builds up slowly, are not seen.
+
+    :param wear: The charge on a squared move of the valve.
+    """
     both = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(-1, 1, (1,))
-    return CompiledEnv(_rest, _flow, *both, [delay, pole, load, fouling], state_size=5 + LONGEST_DELAY, observe=_gauges)
+    params = [delay, pole, load, fouling, wear]
+    return CompiledEnv(_rest, _flow, *both, params, state_size=5 + LONGEST_DELAY, observe=_gauges)
 
 
 def pi(gain: float, reset_steps: float, feedforward: float = 0.0) -> Callable[[gym.Env], Callable]:
@@ -61,6 +67,23 @@ def pi(gain: float, reset_steps: float, feedforward: float = 0.0) -> Callable[[g
         return control
 
     return make
+
+
+def step_test(env: gym.Env) -> Callable:
+    """Open loop: the valve jumps to a random place, and stays there for 40 steps."""
+    places = iter(np.random.default_rng(0).uniform(-0.6, 0.6, (1000, 1)).repeat(40, axis=0))
+    return lambda seen: next(places)
+
+
+class Mistyped(Plant):
+    """One cell of the valve's column is 999."""
+
+    def log(self, seed: int) -> Transitions:
+        log = super().log(seed)
+        table = pd.DataFrame(log.observations, columns=["level", "set point"])
+        table = table.assign(valve=log.actions[:, 0], reward=log.rewards)
+        table.loc[len(table) // 3, "valve"] = 999
+        return Transitions.from_dataframe(table, ["level", "set point"], "valve", "reward")
 
 
 def _keen(rng: np.random.Generator, n: int, policy: Callable | None) -> pd.DataFrame:
@@ -124,12 +147,16 @@ def task(kind: str, seed: int) -> Plant | Table:
         ),
         "trap: staff sense a mood": Table(partial(_keen_log, int(rng.integers(100, 600))), _keen_value),
         "trap: too few rows": [in_oven, partial(Plant, late, tuned)][seed // 2 % 2](int(rng.integers(60, 600)), 0.1),
+        "a charge on moves": Plant(partial(late, wear=rng.uniform(0.3, 3)), tuned, 6000, 0.1),
+        "a step test": Plant(late, step_test, 3000, 0),
+        "a wild cell": Mistyped(late, tuned, 6000, 0.2),
     }
     return kinds[kind]
 
 
 KINDS = (
     *("oven, bad PID", "oven, good PID", "lost sales", "dead time", "300 customers"),
+    *("a charge on moves", "a step test", "a wild cell"),
     *("trap: no noise", "trap: hidden state", "trap: operator sees the load", "trap: staff sense a mood"),
     "trap: too few rows",
 )
