@@ -20,6 +20,7 @@ class Tuning:
     largest_batch: float = 128
     window: float = 0.5  # The latest share of the run is replayed,
     least_window: float = 1000  # and at least this many rows.
+    most_dropped: float = 10_000  # Later rows stay, or the critics would forget what poor actions cost.
     forgetting: float = 6  # The observations' statistics span the last sixth of the run, and at least as many rows.
     cuts_returns: bool = True  # at a choice that was only explored
     policy_delay: float = 2

@@ -193,7 +193,8 @@ def draw_minibatch(context: Context) -> int:
     size = settings["batch_size"]
     if math.isnan(size):
         size = min(TILE * (1 + last // settings["rows_per_tile"]), settings["largest_batch"])
-    window = min(max(settings["window"] * last, settings["least_window"]), last, capacity)
+    window = max(settings["window"] * last, settings["least_window"], last - settings["most_dropped"])
+    window = min(window, last, capacity)
     n_tiles = math.ceil(size / TILE)
     for i in range(int(size)):
         while True:

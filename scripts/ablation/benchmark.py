@@ -52,7 +52,7 @@ OFF_IN_TDAC: dict[str, tuple[str, dict[str, Any]]] = {
     "A high first entropy": ("TDAC on Taxi", {"search_entropy": 0.3}),
     "Proposals from the whole range": ("TDAC on a fixed charge", {"proposal_weight": 0.0}),
     "A draw after doing nothing": ("TDAC on a fixed charge", {"patience": inf}),
-    "Replaying the recent half": ("TDAC on lost sales", {"window": 1.0, "forgetting": 1.0}),
+    "Dropping the first rows": ("TDAC on lost sales", {"window": 1.0, "forgetting": 1.0}),
     "A falling rate and a growing batch": ("TDAC on lost sales", {"rate_age": inf, "largest_batch": 32}),
     "Averaging the actor": ("TDAC on lost sales", {"averaging": 1e9}),
     "Weaning from a teacher": ("TDAC after a good PID", {"weaning": 1.0, "warm_up": 1.0}),
