@@ -19,7 +19,7 @@ from sb3_tdac.fitting.dataset import Dataset, Regressor
 from sb3_tdac.fitting.dynamics import Dynamics
 from sb3_tdac.fitting.equations import Equation, scaling_of
 from sb3_tdac.fitting.trees import Tree
-from tdac_envs.fitted import MOST_INPUTS
+from tdac_envs.fitted import MOST_INPUTS, ZERO
 
 MOST_LAGS, MOST_WEIGHTS = 16, 260  # the latter of all the readings together
 N_STARTS, MOST_ROWS = 40, 4000  # of long runs; short ones have more starts, and so many steps in all
@@ -33,7 +33,7 @@ SECONDS_FOR_UNITS = 6  # about what trying them takes
 def fit_dynamics(data: Dataset, rows: np.ndarray, n_members: int, seconds: float, *more: Any, **named: Any) -> Dynamics:
     """``Dynamics`` with these arguments. In open loop the dense model stays unless clearly worse, else the sparse."""
     sparse = Dynamics(data, rows, n_members, seconds, *more, **named)
-    readings = sparse.inexact_amounts()
+    readings = [one for one in sparse.inexact_amounts() if one.base != ZERO]  # The others are not slow.
     if not readings or data.has_many_episodes or (model := DenseModel(sparse, readings)).n_lags <= UNITS_LAG:
         return sparse
     dense = copy.copy(sparse)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from sb3_tdac.core.errors import Doubt
+from sb3_tdac.core.errors import Doubt, quiet
 from sb3_tdac.core.goal import STEP, Goal
 from sb3_tdac.core.spaces import take
 from sb3_tdac.evaluation.evaluate import evaluate_policies
@@ -108,7 +108,8 @@ def _best(
     fallback = simple.best
     left = max(seconds - (time.perf_counter() - began), SEARCHING * seconds)
     recipes = [task.recipe(STAC, **hint) for hint in ({}, *aim.hints(simulator))]
-    found = run(task._replace(baseline=fallback and fallback.model), Budget(left), recipes=recipes)
+    with quiet():  # Its verdict on the simulator is not the one that counts.
+        found = run(task._replace(baseline=fallback and fallback.model), Budget(left), recipes=recipes)
     if fallback is None or not simple.winner([fallback, Entrant(found.model)]).name:
         return found
     return found.with_model(fallback.model, f"No run beat {fallback.name}. That is the model.")
