@@ -21,7 +21,7 @@ WEAK = 0.01  # the decay of the linear part
 PATIENCE = 8  # steps before the decay is adapted
 
 
-GROWTH = 4, 6, 8, 10  # units that are added at a time
+GROWTH = 2, 4, 6, 8, 10  # units that are added at a time
 MOST_NONLINEAR, MOST_NONLINEAR_PAST = 24, 6  # inputs of the units
 MOST_CHOSEN = MOST_INPUTS - 8
 N_STEPS = 70
