@@ -116,7 +116,10 @@ class Reviewer:
         longest, repeat = float(tuning.LONGEST_HORIZON), context.settings.action_repeat
         if context.estimates.time_limit and not counts_episodes(context):
             longest = min(longest, max(context.estimates.time_limit / 2 / repeat, tuning.LEAST_CAP))
-        return repeat * min(max(self.reviews.course.age / self.tuning.horizon_growth, tuning.SHORTEST_HORIZON), longest)
+        grown = self.reviews.course.age / self.tuning.horizon_growth
+        if counts_episodes(context):
+            grown *= tuning.EPISODIC_GROWTH
+        return repeat * min(max(grown, tuning.SHORTEST_HORIZON), longest)
 
     def _clear(self) -> None:
         self.engine.tally[:] = self.engine.context.totals[:] = 0

@@ -37,6 +37,7 @@ LEAST_AVERAGING = 4.0  # so the average never spans more than a quarter of the r
 
 # The horizon, in decisions. Under a time limit, reward per step is counted over half of that, or over `LEAST_CAP`.
 SHORTEST_HORIZON, LEAST_CAP, LONGEST_HORIZON = 20, 100, 10_000
+EPISODIC_GROWTH = 10  # times as fast, since terminations pin the values' level, and a short sight would rush into one
 
 # Fresh noise at every step mostly cancels, so it seldom reaches a distant reward. Until enough events have been seen,
 # the noise behind the actions is held for 1, 2, 4, ... 64 decisions, for one spell of updates each in turn.
