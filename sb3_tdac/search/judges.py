@@ -204,11 +204,13 @@ class Judges:
                 "few_rows",
             )
         elif (share := self._share(FOUND, UNSUPPORTED)) > MOST_UNSUPPORTED:
-            yield Doubt(
+            text = (
                 f"In {share:.0%} of its steps its action or the readings lie outside what the log can speak for, so "
-                "its value there is a guess. Try it under supervision and log that, or log more varied conditions.",
-                "unsupported",
+                "its value there is a guess. Try it under supervision and log that, or log more varied conditions."
             )
+            if tied := [one.variable.name for one in self.simulator.clones if one.is_tied]:
+                text += f" In the log a weighted sum of the other actions gives {tied[0]!r}, so compute it from them."
+            yield Doubt(text, "unsupported")
         yield from broken_limits(self._number, self.aim.goal, ALPHA)
 
     def _number(self, name: str) -> Votes:
