@@ -22,7 +22,9 @@ from tdac_envs.stdlib import ignoring_warnings
 
 MOST_CODED = 64  # Discrete actions that have features of their own
 N_DRAWS = 16  # that stand for a random amount
-BANDWIDTH = 0.5  # standard deviations, within which a logged amount speaks for the policy's
+# In standard deviations: so near, a logged amount speaks for the policy's. Further off, values cease to be quadratic in
+# the amount, and the interval does not cover that bias.
+BANDWIDTH = 0.3
 ENOUGH_RATIOS = 100  # in effect, for random amounts to be weighted by their densities
 
 N_HALVINGS = 3
