@@ -151,7 +151,7 @@ def test_each_of_several_actuators_is_set_from_a_dict_of_readings(space):
 def test_a_table_of_several_amounts_gets_a_table_back():
     table = pd.DataFrame(np.random.default_rng(0).uniform(0, 10, (600, 3)), columns=["size", "heat", "time"])
     table["worth"] = table["heat"] - table["time"]
-    found = search(Transitions.from_dataframe(table, "size", ["heat", "time"], "worth", terminated=True), 1)
+    found = search(Transitions.from_dataframe(table, "size", ["heat", "time"], "worth", terminated=True), 4)
     chosen = found.policy(table.tail(3))
     assert list(chosen.index) == [597, 598, 599] and (chosen["heat"] > 8).all() and (chosen["time"] < 2).all()
 
@@ -205,3 +205,13 @@ def test_a_simulator_takes_no_gamma_and_a_table_is_no_log():
         find_policy("tdac/Pendulum-v0", gamma=0.9)
     with pytest.raises(TypeError, match="from_dataframe"):
         find_policy(visits(50, 0))
+
+
+def test_a_short_log_of_a_plant_with_a_long_dead_time_gets_a_verdict():
+    rng, level, rows = np.random.default_rng(0), 0.0, []
+    valves = rng.uniform(-1, 1, (330, 1))
+    for valve, arriving in zip(valves[30:], valves, strict=False):
+        following = 0.5 * level + arriving[0] + 0.01 * rng.normal()
+        rows.append(([level], valve, -(following**2), [following]))
+        level = following
+    assert search(log_of(rows)).result.verdict in ("better", "unclear")

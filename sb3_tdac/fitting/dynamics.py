@@ -85,7 +85,7 @@ class Dynamics:
                 self.equations.append(self._outcome(slot, Variable(name), living, present, following))
             if len(ending):
                 self.equations.append(self._fit(slot, Variable(name), ending, present, when=(fitted.ENDED, 1)))
-        self.history = max(self._lags_that_matter(), default=0)
+        self.history = int(max(self._lags_that_matter(), default=0))
 
     @property
     def depth(self) -> int:

@@ -26,5 +26,7 @@ if __name__ == "__main__":
     spiral.set(title="TDC on a spiral where TD diverges", xlabel="steps")
     pendulum.set(title="Pendulum, one seed", xlabel="steps", ylabel="mean return of the last 100 episodes")
     spiral.legend()
-    pendulum.legend()
+    pendulum.legend(loc="center right")
+    for axes in spiral, pendulum:
+        axes.locator_params("x", nbins=5)
     figure.savefig(args.out, dpi=110)
