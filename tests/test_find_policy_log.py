@@ -207,11 +207,11 @@ def test_a_simulator_takes_no_gamma_and_a_table_is_no_log():
         find_policy(visits(50, 0))
 
 
-def test_a_short_log_of_a_plant_with_a_long_dead_time_gets_a_verdict():
+def test_a_short_log_of_a_plant_with_a_long_dead_time_gets_a_policy_that_sees_it():
     rng, level, rows = np.random.default_rng(0), 0.0, []
-    valves = rng.uniform(-1, 1, (330, 1))
-    for valve, arriving in zip(valves[30:], valves, strict=False):
+    valves = rng.uniform(-1, 1, (450, 1))
+    for valve, arriving in zip(valves[12:], valves, strict=False):
         following = 0.5 * level + arriving[0] + 0.01 * rng.normal()
         rows.append(([level], valve, -(following**2), [following]))
         level = following
-    assert search(log_of(rows)).result.verdict in ("better", "unclear")
+    assert search(log_of(rows)).model.history == 12
