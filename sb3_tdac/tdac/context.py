@@ -25,7 +25,6 @@ class Tuning:
     cuts_returns: bool = True  # at a choice that was only explored
     policy_delay: float = 2
     amounts_pace: float = 0.4  # The gradient of amounts is noisy, so an actor that has any gets this share of the rate.
-    proposal_weight: float = 1.0
     averaging: float = 10  # The user's actor is an average over about the last tenth of the run.
     reward_unit: float = 5  # One unit of a critic's output, in root mean squares of the centred reward.
     first_temperature: float = 0.05  # in that unit

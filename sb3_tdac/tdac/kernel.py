@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from sb3_tdac.core.actions.amounts import PRIOR_STD
 from sb3_tdac.core.normalization import OBSERVATIONS, normalize, observe
 from sb3_tdac.kernels.actions import choose
 from sb3_tdac.kernels.layout import Unsupported, describe
@@ -70,7 +69,6 @@ class Group(NamedTuple):
     values: ndarray
     gains: ndarray
     noise: ndarray
-    proposal: ndarray
     stds: ndarray
     outputs: ndarray
 
@@ -124,7 +122,6 @@ class TdacKernels(TdacEngine):
             values=tiles(n_values),
             gains=tiles(max(2 * self.n_pairs, 1)),
             noise=tiles(max(self.n_pairs, 1), max(n_amounts, 1)),
-            proposal=tiles(max(n_amounts, 1)),
             stds=tiles(max(n_amounts, 1)),
             outputs=np.zeros(parts.head.n_outputs, np.float32),
         )
@@ -261,28 +258,15 @@ def _improve_actor(group: Group, shares: Any) -> None:
             put(values, j, get(values, j) + get(group.critic.outputs, j) / len(gains))
     if len(group.amounts):
         context.measures[AMOUNTS] += total(shares * (entropy / len(group.amounts) - rules.amount_entropy(context)))
-        lead = _lead_of_proposal(group, critic, baseline - amount_temperature * entropy)
         for i in range(len(group.amounts)):
-            _score_amount(group, i, baseline, lead, shares)
+            _score_amount(group, i, baseline, shares)
     for component in group.choices:
         _fit_choice(group, group.head[component], 1 / choice_temperature, shares)
     backward(group.actor, group.actor_weights, group.inputs, group.actor_gradient)
 
 
 @helper
-def _lead_of_proposal(group: Group, critic: ndarray, usual: Any) -> Any:
-    """By how much amounts from the whole range beat the policy's own. ``proposal`` gets their distance in spreads."""
-    proposal = group.proposal
-    _draw_noise(group, proposal)
-    for i in range(len(group.amounts)):
-        mean = get(group.actor.outputs, group.head[group.amounts[i]].at)
-        put(proposal, i, (PRIOR_STD * get(proposal, i) - mean) / get(group.stds, i))
-    _draw_amounts(group, proposal, 1.0)
-    return rules.proposal_weight(group.context) * clip(_value(group, critic) - usual, 0.0, math.inf)
-
-
-@helper
-def _score_amount(group: Group, i: int, baseline: Any, lead: Any, shares: Any) -> None:
+def _score_amount(group: Group, i: int, baseline: Any, shares: Any) -> None:
     """A Gaussian's scores are ``noise / std`` and ``(noise^2 - 1) / std``. The baseline cancels the 1."""
     part, gains = group.head[group.amounts[i]], group.gains
     by_mean, by_std = full(0.0), full(0.0)
@@ -290,7 +274,6 @@ def _score_amount(group: Group, i: int, baseline: Any, lead: Any, shares: Any) -
         noise, up, down = get(group.noise[pair], i), get(gains, 2 * pair), get(gains, 2 * pair + 1)
         by_mean += (up - down) * noise
         by_std += (up + down - 2 * baseline) * noise * noise
-    by_mean += lead * clip(get(group.proposal, i), -FURTHEST, FURTHEST)
     trust = rules.trust(group.context)
     offset = (get(group.taken, part.at) - get(group.actor.outputs, part.at)) / get(group.stds, i)
     by_mean = trust * by_mean + (1 - trust) * absolute(by_mean) * clip(offset, -FURTHEST, FURTHEST)

@@ -8,7 +8,6 @@ For a minibatch of states ``s``, actions ``a``, centred n-step returns ``R``, di
                                              log pi is that of the amounts, and H their entropy's target
     Q_k    descends (Q_k(s, a) - y)^2 / 2    and the target Q'_k follows Q_k, by tau
     pi     ascends  E[Q(s, a) - alpha log pi(a | s)]          in the amounts, by the score of a few draws
-    pi     moves towards one amount from the whole range, by as much as that beats its own
     pi     descends the cross-entropy from softmax(Q / alpha)   in each choice
 
 The two critics are TD3's (Fujimoto et al., 2018), and the objective is SAC's (Haarnoja et al., 2018).
@@ -23,7 +22,6 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn.functional import one_hot, softplus
 
-from sb3_tdac.core.actions.amounts import PRIOR_STD
 from sb3_tdac.core.actions.heads import FORBIDDEN, by_part
 from sb3_tdac.core.normalization import OBSERVATIONS
 from sb3_tdac.core.spaces import Batch
@@ -45,7 +43,7 @@ class TdacReference(TdacEngine):
         n_tiles = rules.draw_minibatch(context)
         improves = rules.improves_actor(context)
         size = int(np.count_nonzero(context.batch.shares[: n_tiles * TILE]))
-        noise = self._draw_noise(n_tiles, 2 + self.n_pairs if improves else 1)[:, :size]
+        noise = self._draw_noise(n_tiles, 1 + self.n_pairs if improves else 1)[:, :size]
         places = context.batch.places[:size]
         context.measures[:] = 0
         with torch.no_grad():
@@ -55,7 +53,7 @@ class TdacReference(TdacEngine):
             critic_gradient = self.critic_weights.gradient(self._critic_loss(states, places, targets))
             if improves:
                 outputs = self.parts.actor(states)
-                loss = self._actor_loss(outputs, states, masks, noise[1:-1], noise[-1])
+                loss = self._actor_loss(outputs, states, masks, noise[1:])
                 if rules.trust(context) < 1:
                     loss = self._tethered(loss, outputs, masks, places)
                 actor_gradient = self.actor_weights.gradient(loss)
@@ -93,7 +91,7 @@ class TdacReference(TdacEngine):
         self.context.measures[TD_ERROR] = squares.mean().item()
         return squares.mean(1).sum() / 2
 
-    def _actor_loss(self, outputs: Tensor, states: Batch, masks: Tensor, noise: Tensor, proposal: Tensor) -> Tensor:
+    def _actor_loss(self, outputs: Tensor, states: Batch, masks: Tensor, noise: Tensor) -> Tensor:
         """The critics take turns to judge."""
         context, critics = self.context, self.parts.critic
         critic = critics[int(context.estimates["n_actor_updates"]) % len(critics)]  # type: ignore[index,arg-type]
@@ -109,14 +107,6 @@ class TdacReference(TdacEngine):
             context.measures[AMOUNTS] = surprise.mean().item() / len(self.amounts) - rules.amount_entropy(context)
             gains = (values * chances).sum(2) + amount_temperature * surprise
             loss = loss - ((gains - gains.mean(0)) * torch.stack(log_densities)).mean()
-
-            means, stds = outputs[:, self.components["at"][self.amounts]], self._stds(outputs)
-            with torch.no_grad():
-                distances = (PRIOR_STD * proposal - means) / stds
-                amounts = critic_inputs(self.components, self._draw(outputs, masks, distances)[0], outputs)[0]
-                lead = ((critic(states, amounts) - values.mean(0)) * chances).sum(1).clamp(min=0)
-                pull = rules.proposal_weight(context) * lead[:, None] * distances.clamp(-FURTHEST, FURTHEST) / stds
-            loss = loss - (pull * means).sum(1).mean() / len(noise)
         return loss
 
     def _stds(self, outputs: Tensor) -> Tensor:

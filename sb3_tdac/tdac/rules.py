@@ -288,12 +288,6 @@ def trust(context: Context) -> float:
 
 
 @helper
-def proposal_weight(context: Context) -> float:
-    """A clone's critics know nothing of amounts far from its teacher's."""
-    return 0.0 if context.estimates["taught_age"] > 0 else context.settings["proposal_weight"]
-
-
-@helper
 def temperatures(context: Context) -> tuple[float, float]:
     """For amounts and for choices, in the critic's unit."""
     settings, estimates = context.settings, context.estimates

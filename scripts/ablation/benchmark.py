@@ -50,7 +50,6 @@ OFF_IN_TDAC: dict[str, tuple[str, dict[str, Any]]] = {
     "Cutting returns": ("TDAC on the cliff", {"cuts_returns": False}),
     "Temporally extended exploration": ("TDAC on mountain car", {"search_share": 0.0}),
     "A high first entropy": ("TDAC on Taxi", {"search_entropy": 0.3}),
-    "Proposals from the whole range": ("TDAC on a fixed charge", {"proposal_weight": 0.0}),
     "A draw after doing nothing": ("TDAC on a fixed charge", {"patience": inf}),
     "Dropping the first rows": ("TDAC on lost sales", {"window": 1.0, "forgetting": 1.0}),
     "A falling rate and a growing batch": ("TDAC on lost sales", {"rate_age": inf, "largest_batch": 32}),
