@@ -295,10 +295,13 @@ def test_a_limit_is_met_at_little_loss():
     def burn(_, action, rng):
         return rng.random(), action[0] + rng.normal(0, 0.05), False, {"fuel": action[0] ** 2}
 
-    model = build(Scripted(burn, spaces.Box(0.1, 1, (1,))), limits={"fuel": 0.25}).learn(30_000)
-    actions = model.predict(np.linspace(0, 1, 50, dtype=np.float32)[:, None], deterministic=True)[0]
-    assert np.mean(actions**2) < 0.255
-    assert actions.mean() > 0.42
+    means = []
+    for seed in range(3):
+        model = build(Scripted(burn, spaces.Box(0.1, 1, (1,))), limits={"fuel": 0.25}, seed=seed).learn(30_000)
+        actions = model.predict(np.linspace(0, 1, 50, dtype=np.float32)[:, None], deterministic=True)[0]
+        assert np.mean(actions**2) < 0.255
+        means.append(actions.mean())
+    assert np.median(means) > 0.42
 
 
 # What it learns
