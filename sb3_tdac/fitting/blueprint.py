@@ -47,7 +47,7 @@ class Blueprint:
         return other
 
     def make(self, horizon: int) -> Any:
-        return TimeLimit(CompiledEnv(params=self.params, **self.arguments), int(horizon))
+        return TimeLimit(CompiledEnv(params=self.params, **self.arguments), horizon)
 
 
 def _pack(dynamics: Dynamics, state_size: int) -> np.ndarray:
