@@ -1,8 +1,11 @@
 """A controller as an ONNX model."""
 
+import gc
 import io
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -76,7 +79,8 @@ def _trace(graph: Graph, examples: list[np.ndarray], n_outputs: int, opset: int)
     options: dict[str, Any] = {"input_names": inputs, "output_names": outputs, "opset_version": opset}
     # It would list torchvision's operators as missing, and no policy has those.
     logging.getLogger("torch.onnx._internal.exporter._registration").addFilter(_is_not_about_torchvision)
-    with ignoring_warnings(), torch.no_grad():  # They are about the exporter's insides. The file itself is checked.
+    # The warnings are about the exporter's insides. The file itself is checked.
+    with ignoring_warnings(), torch.no_grad(), _without_collecting():
         if opset >= USUAL_OPSET:
             shapes = ([{0: "batch"} for _ in examples],)
             program = torch.onnx.export(*arguments, dynamic_shapes=shapes, dynamo=True, verbose=False, **options)
@@ -96,6 +100,18 @@ def _trace(graph: Graph, examples: list[np.ndarray], n_outputs: int, opset: int)
     for index, node in enumerate(last_nodes):
         node.name = REFUSAL + " " * index
     return model
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Torch 2.8's exporter fails if the garbage collector takes one of the constants that it has traced."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _named(model: Any, inputs: list[str], outputs: list[str]) -> Any:

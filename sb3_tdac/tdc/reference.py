@@ -310,7 +310,8 @@ class TorchEngine(Engine):
                 return i
             if step.trace_decay:
                 for name in vars(step).keys() & TRACES:  # those that the rule has read
-                    self.traces[name][step.stream] = torch.as_tensor(getattr(step, name), dtype=torch.float64).cpu()
+                    trace = torch.as_tensor(getattr(step, name), dtype=torch.float64)
+                    self.traces[name][step.stream] = trace.numpy(force=True)
             td_error = scale * step.td_error
             if settings.has_level:
                 signals = step.rho * td_error, scale * guess_trace, block.spans[row], step.rho

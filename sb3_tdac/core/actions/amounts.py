@@ -17,7 +17,7 @@ from torch.distributions import Normal
 from torch.special import log_ndtr, ndtri
 
 from sb3_tdac.core.actions.distributions import ActionDistribution
-from sb3_tdac.core.actions.heads import ActionHead, MixedHead
+from sb3_tdac.core.actions.heads import MIN_STD, ActionHead, MixedHead
 from sb3_tdac.core.spaces import COMPOSITE
 from tdac_envs.vectors import parts_of
 
@@ -59,12 +59,12 @@ class AmountHead(ActionHead):
 
     def __call__(self, outputs: Tensor, masks: Tensor | None = None) -> "AmountActions":
         mean, spread = outputs.double().chunk(2, 1)
-        constants = self.centre, self.radius, self.unit, self.dead, *self.limits, self.min_std
+        constants = self.centre, self.radius, self.unit, self.dead, *self.limits
         table = torch.as_tensor(np.stack(constants), device=outputs.device)
         spread = spread + self.std_offset
         capped = spread.clamp(max=40)
-        std = capped.exp().log1p() + (spread - capped) + table[-1]  # ONNX has no softplus in float64.
-        return AmountActions(Normal(mean, std, validate_args=False), table[:-1], self, outputs.dtype)
+        std = capped.exp().log1p() + (spread - capped) + MIN_STD  # ONNX has no softplus in float64.
+        return AmountActions(Normal(mean, std, validate_args=False), table, self, outputs.dtype)
 
 
 class AmountActions(ActionDistribution):
