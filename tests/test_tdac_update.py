@@ -82,7 +82,8 @@ def test_they_follow_it_under_masks_in_more_environments_than_a_tile_holds():
 
 def test_they_follow_it_while_a_clone_is_tethered():
     def pretend_taught(model):
-        model._estimates["taught_age"] = -4000
+        model._estimates["taught_age"] = 2
+        model._state.actor_anchor.mul_(1.1)
 
     assert_backends_agree(lambda: Task(SPACES["mixed"]), pretend_taught)
 

@@ -37,13 +37,15 @@ class Tuning:
     search_share: float = 0.5  # of the draws then
     longest_hold: float = 100  # decisions
     patience: float = 30  # After so many decisions to do nothing, one is drawn from the untrained policy.
+    self_imitation: float = 0.06  # The weight of a replayed amount that beats the actor's own draws.
     n_clues: float = 10  # that end the search
     ending_clue: float = 0.1  # what a termination counts for,
     clue_steps: float = 300  # and at most 1 for this many steps, since short episodes show little
     taught_log_temperature: float = -4  # A clone's temperature starts at this, relative to the first.
-    weaning: float = 8000  # The updates over which a clone comes to trust the critics,
-    most_trust: float = 0.8  # as far as this,
-    warm_up: float = 30_000  # and those over which its rate climbs from 0.
+    warm_up: float = 30_000  # The updates over which a clone's rate climbs from 0.
+    pull: float = 0.2  # The share of a clone's gradient that pulls it to its anchor,
+    anchor_rate: float = 1e-4  # which follows it by this share at each of its updates.
+    far: float = 3  # Each third of those only pulls, in states that are this many times as far from the mean.
 
 
 def _record(*names: str) -> np.dtype:

@@ -36,6 +36,7 @@ def new_state(parts: Parts, n_limits: int) -> ActorState:
         parts,
         TdacReviews(validation=Validation.zeros(n_limits)),
         {},
+        actor_anchor=actor,
         actor_moments=actor.new_zeros(2, len(actor)),
         critic_moments=critics.new_zeros(len(critics), 2, critics.shape[1]),
         critic_targets=critics,

@@ -42,7 +42,8 @@ class Group(NamedTuple):
     :param critic_weights: A row for each critic, as in the other arrays of theirs.
     :param inputs: A tile of normalised observations, followed by the amounts as the critics see them.
     :param picks: A tile of each choice's probabilities; or of one row of ones, if there are no choices.
-    :param taken: The actions that were taken, laid out as the actor's outputs: each amount's draw, and one-hot choices.
+    :param taken: The draws that stand for the replayed amounts.
+    :param anchored: The outputs of the actor's anchor, and ``anchored_picks`` its probabilities.
     :param values: The critic's outputs, averaged over the drawn amounts.
     :param gains: A row for each of those draws, and ``noise`` a tile for each pair of them.
     """
@@ -55,6 +56,7 @@ class Group(NamedTuple):
     counts: ndarray
     actor: Any
     actor_weights: ndarray
+    actor_anchor: ndarray
     actor_moments: ndarray
     actor_gradient: ndarray
     critic: Any
@@ -66,6 +68,8 @@ class Group(NamedTuple):
     allowed: ndarray
     picks: ndarray
     taken: ndarray
+    anchored: ndarray
+    anchored_picks: ndarray
     values: ndarray
     gains: ndarray
     noise: ndarray
@@ -108,6 +112,7 @@ class TdacKernels(TdacEngine):
             counts=counts,
             actor=pin(self._networks[0]),
             actor_weights=self.actor_vector.numpy(),
+            actor_anchor=tensors["actor_anchor"].numpy(),
             actor_moments=tensors["actor_moments"].numpy(),
             actor_gradient=np.zeros(len(self.actor_vector) + TILE, np.float32),
             critic=pin(self._networks[1]),
@@ -118,7 +123,9 @@ class TdacKernels(TdacEngine):
             inputs=tiles(parts.encoder.size + n_amounts),
             allowed=tiles(n_values),
             picks=tiles(n_values) + np.float32(1),
-            taken=tiles(parts.head.n_outputs),
+            taken=tiles(max(n_amounts, 1)),
+            anchored=tiles(parts.head.n_outputs),
+            anchored_picks=tiles(n_values),
             values=tiles(n_values),
             gains=tiles(max(2 * self.n_pairs, 1)),
             noise=tiles(max(self.n_pairs, 1), max(n_amounts, 1)),
@@ -180,9 +187,9 @@ def _update(group: Group) -> bool:
         context.measures[i] = 0
     for tile in range(n_tiles):
         shares = get(context.batch.shares, tile)
-        _fit_critics(group, tile, _targets(group, tile), shares)
+        replayed = _fit_critics(group, tile, _targets(group, tile), shares)
         if improves:
-            _improve_actor(group, shares)
+            _improve_actor(group, replayed, shares)
     if not abs(context.measures.sum()) < rules.LARGEST_MEASURE:
         return False
     actor_rate, critic_rate = rules.step_sizes(context)
@@ -193,6 +200,8 @@ def _update(group: Group) -> bool:
     if improves:
         count = context.estimates.n_actor_updates + 1
         adam(group.actor_weights, group.actor_moments, group.actor_gradient, actor_rate, count)
+        if rules.pull(context) > 0:
+            follow(group.actor_anchor, group.actor_weights, context.settings.anchor_rate)
     rules.finish_update(context)
     return True
 
@@ -214,7 +223,8 @@ def _targets(group: Group, tile: int) -> Any:
 
 
 @helper
-def _fit_critics(group: Group, tile: int, targets: Any, shares: Any) -> None:
+def _fit_critics(group: Group, tile: int, targets: Any, shares: Any) -> Any:
+    """Returns what the replayed actions are worth to the critic that judges the actor next."""
     context, picks = group.context, group.picks
     places, actions = context.batch.places[tile * TILE :], context.rows.actions
     _gather(group, places)
@@ -222,28 +232,32 @@ def _fit_critics(group: Group, tile: int, targets: Any, shares: Any) -> None:
         for sample in range(TILE):
             group.gains[0, sample] = actions[places[sample], group.amounts[i]]
         squashed = _show_amount(group, i, get(group.gains, 0))
-        put(group.taken, group.head[group.amounts[i]].at, log((1 + squashed) / (1 - squashed)) / 2)
+        put(group.taken, i, log((1 + squashed) / (1 - squashed)) / 2)
     for component in group.choices:
         part = group.head[component]
         clear(picks[part.mask_at :], part.n_values)
         for sample in range(TILE):
             picks[part.mask_at + int(actions[places[sample], component] - part.low), sample] = 1
-        for j in range(part.n_values):
-            put(group.taken, part.at + j, get(picks, part.mask_at + j))
+    replayed = full(0.0)
     for k in range(len(group.critic_weights)):
         errors = _value(group, group.critic_weights[k]) - targets
+        if k == rules.judge(context, len(group.critic_weights)):
+            replayed = targets + errors
         context.measures[TD_ERROR] += total(shares * errors * errors) / len(group.critic_weights)
         for j in range(len(picks)):
             put(group.critic.adjoint, j, shares * errors * get(picks, j) / max(len(group.choices), 1))
         backward(group.critic, group.critic_weights[k], group.inputs, group.critic_gradients[k])
+    return replayed
 
 
 @helper
-def _improve_actor(group: Group, shares: Any) -> None:
+def _improve_actor(group: Group, replayed: Any, shares: Any) -> None:
     """The tile's observations are still in ``inputs``."""
     context, gains, values = group.context, group.gains, group.values
-    critic = group.critic_weights[int(context.estimates.n_actor_updates) % len(group.critic_weights)]
+    critic = group.critic_weights[rules.judge(context, len(group.critic_weights))]
     amount_temperature, choice_temperature = rules.temperatures(context)
+    if rules.pull(context) > 0:
+        _run_anchor(group)
     _run_actor(group, 1.0)
     clear(values, len(values))
     entropy, baseline = full(0.0), full(0.0)
@@ -258,15 +272,16 @@ def _improve_actor(group: Group, shares: Any) -> None:
             put(values, j, get(values, j) + get(group.critic.outputs, j) / len(gains))
     if len(group.amounts):
         context.measures[AMOUNTS] += total(shares * (entropy / len(group.amounts) - rules.amount_entropy(context)))
+        advantage = clip(replayed - baseline + amount_temperature * entropy, 0.0, math.inf)
         for i in range(len(group.amounts)):
-            _score_amount(group, i, baseline, shares)
+            _score_amount(group, i, baseline, advantage, shares)
     for component in group.choices:
         _fit_choice(group, group.head[component], 1 / choice_temperature, shares)
     backward(group.actor, group.actor_weights, group.inputs, group.actor_gradient)
 
 
 @helper
-def _score_amount(group: Group, i: int, baseline: Any, shares: Any) -> None:
+def _score_amount(group: Group, i: int, baseline: Any, advantage: Any, shares: Any) -> None:
     """A Gaussian's scores are ``noise / std`` and ``(noise^2 - 1) / std``. The baseline cancels the 1."""
     part, gains = group.head[group.amounts[i]], group.gains
     by_mean, by_std = full(0.0), full(0.0)
@@ -274,9 +289,10 @@ def _score_amount(group: Group, i: int, baseline: Any, shares: Any) -> None:
         noise, up, down = get(group.noise[pair], i), get(gains, 2 * pair), get(gains, 2 * pair + 1)
         by_mean += (up - down) * noise
         by_std += (up + down - 2 * baseline) * noise * noise
-    trust = rules.trust(group.context)
-    offset = (get(group.taken, part.at) - get(group.actor.outputs, part.at)) / get(group.stds, i)
-    by_mean = trust * by_mean + (1 - trust) * absolute(by_mean) * clip(offset, -FURTHEST, FURTHEST)
+    offset = clip((get(group.taken, i) - get(group.actor.outputs, part.at)) / get(group.stds, i), -FURTHEST, FURTHEST)
+    by_mean += group.context.settings.self_imitation * len(gains) * advantage * offset
+    by_mean = _tethered(group, by_mean, part.at, get(group.stds, i))
+    by_std = _tethered(group, by_std, part.spread_at, 1.0)
     factor = shares / get(group.stds, i) / -len(gains)
     sigmoid = 1 / (1 + exp(-part.std_offset - get(group.actor.outputs, part.spread_at)))
     put(group.actor.adjoint, part.at, factor * by_mean)
@@ -284,14 +300,20 @@ def _score_amount(group: Group, i: int, baseline: Any, shares: Any) -> None:
 
 
 @helper
+def _tethered(group: Group, slope: Any, at: int, unit: Any) -> Any:
+    offset = clip((get(group.anchored, at) - get(group.actor.outputs, at)) / unit, -FURTHEST, FURTHEST)
+    return rules.trust(group.context) * slope + rules.pull(group.context) * absolute(slope) * offset
+
+
+@helper
 def _fit_choice(group: Group, part: Any, sharpness: float, shares: Any) -> None:
-    settings, trust = group.context.settings, rules.trust(group.context)
+    settings, trust, pull = group.context.settings, rules.trust(group.context), rules.pull(group.context)
     _softmax(group, part, group.values[part.mask_at :], sharpness, group.values)
     entropy, n_allowed = full(0.0), full(0.0)
     for j in range(part.n_values):
-        wanted = get(group.values, part.mask_at + j)
-        mixed = trust * wanted + (1 - trust) * get(group.taken, part.at + j)
-        put(group.actor.adjoint, part.at + j, shares * (get(group.picks, part.mask_at + j) - mixed))
+        own, wanted = get(group.picks, part.mask_at + j), get(group.values, part.mask_at + j)
+        slope = trust * (own - wanted) + pull * (own - get(group.anchored_picks, part.mask_at + j))
+        put(group.actor.adjoint, part.at + j, shares * slope)
         entropy -= wanted * log(wanted + 1e-30)
         n_allowed += get(group.allowed, part.mask_at + j)
     excess = entropy - rules.choice_entropy(group.context) * log(n_allowed)
@@ -306,6 +328,18 @@ def _gather(group: Group, places: ndarray) -> None:
     gather(rows.observations, places, group.inputs)
     gather(rows.masks, places, group.allowed)
     standardize(group.observation_stats, group.inputs)
+
+
+@helper
+def _run_anchor(group: Group) -> None:
+    if rules.looks_far(group.context):
+        for j in range(len(group.inputs)):
+            put(group.inputs, j, group.context.settings.far * get(group.inputs, j))
+    forward(group.actor, group.actor_anchor, group.inputs)
+    for j in range(len(group.anchored)):
+        put(group.anchored, j, get(group.actor.outputs, j))
+    for component in group.choices:
+        _softmax(group, group.head[component], group.anchored[group.head[component].at :], 1.0, group.anchored_picks)
 
 
 @helper

@@ -20,11 +20,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call
-from torch.nn.functional import one_hot, softplus
+from torch.nn.functional import softplus
 
 from sb3_tdac.core.actions.heads import FORBIDDEN, by_part
 from sb3_tdac.core.normalization import OBSERVATIONS
-from sb3_tdac.core.spaces import Batch
+from sb3_tdac.core.spaces import Batch, map_batch
 from sb3_tdac.core.weights import FlatWeights
 from sb3_tdac.kernels.minibatch import BETAS, EPSILON
 from sb3_tdac.kernels.tiles import TILE
@@ -50,12 +50,19 @@ class TdacReference(TdacEngine):
             targets = self._targets(size, noise[0])
         with torch.enable_grad():
             states, masks = self._states(places)
-            critic_gradient = self.critic_weights.gradient(self._critic_loss(states, places, targets))
+            amounts, picks = critic_inputs(self.components, context.rows.actions[places], self.actor_vector)
+            values = torch.stack([(critic(states, amounts) * picks).sum(1) for critic in self.parts.critic])  # type: ignore[attr-defined]
+            squares = (values - targets).square()
+            context.measures[TD_ERROR] = squares.mean().item()
+            critic_gradient = self.critic_weights.gradient(squares.mean(1).sum() / 2)
             if improves:
+                if rules.looks_far(context):
+                    states = map_batch(lambda part: context.settings["far"] * part, states)
                 outputs = self.parts.actor(states)
-                loss = self._actor_loss(outputs, states, masks, noise[1:])
-                if rules.trust(context) < 1:
-                    loss = self._tethered(loss, outputs, masks, places)
+                loss = self._actor_loss(outputs, states, masks, noise[1:], amounts, values.detach())
+                if rules.pull(context) > 0:
+                    anchored = _call(self.parts.actor, tensors["actor_anchor"], states)
+                    loss = self._tethered(loss, outputs, anchored, masks)
                 actor_gradient = self.actor_weights.gradient(loss)
         if not abs(context.measures.sum()) < rules.LARGEST_MEASURE:
             return False
@@ -66,6 +73,8 @@ class TdacReference(TdacEngine):
         if improves:
             count = context.estimates["n_actor_updates"] + 1
             _adam(self.actor_weights, tensors["actor_moments"], actor_gradient, actor_rate, count)
+            if rules.pull(context) > 0:
+                tensors["actor_anchor"].lerp_(self.actor_vector, context.settings["anchor_rate"])
         rules.finish_update(context)
         return True
 
@@ -74,27 +83,19 @@ class TdacReference(TdacEngine):
         states, masks = self._states(batch.successors[:size])
         actions, _, surprise = self._draw(self.parts.actor(states), masks, noise)
         amounts, picks = critic_inputs(self.components, actions, self.actor_vector)
-        values = []
-        for critic, vector in zip(self.parts.critic, self.tensors["critic_targets"], strict=True):  # type: ignore[call-overload]
-            shapes = {name: weights.shape for name, weights in critic.named_parameters()}
-            pieces = vector.split([math.prod(shape) for shape in shapes.values()])
-            target = {name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
-            values.append((functional_call(critic, target, (states, amounts)) * picks).sum(1))
+        targets = zip(self.parts.critic, self.tensors["critic_targets"], strict=True)  # type: ignore[call-overload]
+        values = [(_call(critic, vector, states, amounts) * picks).sum(1) for critic, vector in targets]
         excess = surprise - len(self.amounts) * rules.amount_entropy(self.context)
         soft_value = torch.stack(values).amin(0) + rules.temperatures(self.context)[0] * excess
         return self.tensor(batch.returns[:size]) + self.tensor(batch.discounts[:size]) * soft_value
 
-    def _critic_loss(self, states: Batch, places: np.ndarray, targets: Tensor) -> Tensor:
-        amounts, picks = critic_inputs(self.components, self.context.rows.actions[places], self.actor_vector)
-        outputs = torch.stack([critic(states, amounts) for critic in self.parts.critic])  # type: ignore[attr-defined]
-        squares = ((outputs * picks).sum(2) - targets).square()
-        self.context.measures[TD_ERROR] = squares.mean().item()
-        return squares.mean(1).sum() / 2
-
-    def _actor_loss(self, outputs: Tensor, states: Batch, masks: Tensor, noise: Tensor) -> Tensor:
-        """The critics take turns to judge."""
-        context, critics = self.context, self.parts.critic
-        critic = critics[int(context.estimates["n_actor_updates"]) % len(critics)]  # type: ignore[index,arg-type]
+    def _actor_loss(
+        self, outputs: Tensor, states: Batch, masks: Tensor, noise: Tensor, taken: Tensor, replayed: Tensor
+    ) -> Tensor:
+        """:param taken: The replayed amounts, and ``replayed`` each critic's values of the replayed actions."""
+        context = self.context
+        judge = rules.judge(context, len(replayed))
+        critic = self.parts.critic[judge]  # type: ignore[index]
         amount_temperature, choice_temperature = rules.temperatures(context)
         noise = torch.cat([noise, -noise]) if len(noise) else noise.new_zeros(1, len(outputs), 0)
         actions, log_densities, surprises = zip(*(self._draw(outputs, masks, draw) for draw in noise), strict=True)
@@ -105,9 +106,20 @@ class TdacReference(TdacEngine):
         if len(self.amounts):
             surprise = torch.stack(surprises)
             context.measures[AMOUNTS] = surprise.mean().item() / len(self.amounts) - rules.amount_entropy(context)
-            gains = (values * chances).sum(2) + amount_temperature * surprise
+            drawn = (values * chances).sum(2)
+            gains = drawn + amount_temperature * surprise
             loss = loss - ((gains - gains.mean(0)) * torch.stack(log_densities)).mean()
+            loss = loss - self._self_imitation(outputs, taken, (replayed[judge] - drawn.mean(0)).clamp(min=0))
         return loss
+
+    def _self_imitation(self, outputs: Tensor, taken: Tensor, advantages: Tensor) -> Tensor:
+        """
+        Draws the means to replayed amounts that beat the actor's own (Oh et al., 2018). Without it an actor whose draws
+        all do nothing would have no slope to follow, whatever the critics knew of large amounts.
+        """
+        means, stds = outputs[:, self.components["at"][self.amounts]], self._stds(outputs)
+        offsets = ((taken.atanh() - means.detach()) / stds).clamp(-FURTHEST, FURTHEST)
+        return self.context.settings["self_imitation"] * (advantages * (offsets / stds * means).sum(1)).mean()
 
     def _stds(self, outputs: Tensor) -> Tensor:
         parts = self.components[self.amounts]
@@ -130,24 +142,19 @@ class TdacReference(TdacEngine):
             self.context.measures[CHOICES] += excess.mean().item() / len(self.choices)
         return sum(losses), torch.cat(chances, 1) if chances else 1.0
 
-    def _tethered(self, loss: Tensor, outputs: Tensor, masks: Tensor, places: np.ndarray) -> Tensor:
+    def _tethered(self, loss: Tensor, outputs: Tensor, anchored: Tensor, masks: Tensor) -> Tensor:
         """
-        A loss whose slopes are this one's, mixed with a pull towards the actions that were taken, as in TD3+BC
-        (Fujimoto and Gu, 2021). An amount's mean then settles ``trust / (1 - trust)`` spreads away from them.
+        A loss whose slopes are this one's, mixed with a pull towards the anchor's outputs, as TD3+BC has towards logged
+        actions (Fujimoto and Gu, 2021). An amount's mean then stays within ``trust / pull`` spreads of the anchor's.
         """
-        trust, actions = rules.trust(self.context), self.context.rows.actions[places]
-        slopes = torch.autograd.grad(loss, outputs)[0]
-        squashed = critic_inputs(self.components, actions, outputs)[0]
-        for part, taken, std in zip(self.components[self.amounts], squashed.T, self._stds(outputs).T, strict=True):
-            offset = ((outputs[:, part["at"]] - taken.atanh()) / std).clamp(-FURTHEST, FURTHEST)
-            slope = slopes[:, part["at"]].clone()
-            slopes[:, part["at"]] = trust * slope + (1 - trust) * slope.abs() * offset.detach()
-        for part, taken in zip(self.components[self.choices], actions[:, self.choices].T, strict=True):
-            logits, flags = _slices(part)
-            chances = outputs.detach()[:, logits].where(masks[:, flags], FORBIDDEN).softmax(1)
-            pull = chances - one_hot(self.tensor(taken - part["low"]).long(), part["n_values"])
-            slopes[:, logits] = trust * slopes[:, logits] + (1 - trust) * pull / len(places)
-        return (outputs * slopes).sum()
+        slopes, own, parts = torch.autograd.grad(loss, outputs)[0], outputs.detach(), self.components[self.amounts]
+        units = torch.ones_like(own)
+        units[:, parts["at"]] = self._stds(outputs).to(own)
+        pulls = slopes.abs() * ((own - anchored) / units).clamp(-FURTHEST, FURTHEST)
+        for logits, flags in map(_slices, self.components[self.choices]):
+            chances, wanted = (x[:, logits].where(masks[:, flags], FORBIDDEN).softmax(1) for x in (own, anchored))
+            pulls[:, logits] = (chances - wanted) / len(own)
+        return (outputs * (rules.trust(self.context) * slopes + rules.pull(self.context) * pulls)).sum()
 
     def _draw(self, outputs: Tensor, masks: Tensor, noise: Tensor) -> tuple[np.ndarray, Tensor, Tensor]:
         """
@@ -209,6 +216,14 @@ class TdacReference(TdacEngine):
             forgetting = rules.forgetting(context, normalizer.counts[OBSERVATIONS].item())
             normalizer.observe(self.tensor(context.observations[[index]]), forgetting)
         return all(self.update_once() for _ in range(rules.updates_due(context)))
+
+
+def _call(network: torch.nn.Module, vector: Tensor, *inputs: Any) -> Tensor:
+    """With other weights than its own."""
+    shapes = {name: weights.shape for name, weights in network.named_parameters()}
+    pieces = vector.split([math.prod(shape) for shape in shapes.values()])
+    others = {name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
+    return functional_call(network, others, inputs)
 
 
 def _slices(part: np.void) -> tuple[slice, slice]:

@@ -13,7 +13,7 @@ from tdac_envs.compiler.jit import helper
 
 TD_ERROR = 2  # in `Context.measures`, after the two entropies
 LARGEST_MEASURE = 1e20  # Beyond it, an update has diverged.
-FURTHEST = 5.0  # spreads, beyond which an amount pulls the actor no harder
+FURTHEST = 5.0  # An anchor or an amount that is further off pulls the actor no harder.
 ROUNDING = 1e-6  # of a reward, which SB3 keeps in float32
 LOG_TEMPERATURES = (-14.0, 3.0)  # Their range, which matters only where an entropy cannot be reached.
 
@@ -276,15 +276,30 @@ def improves_actor(context: Context) -> bool:
 
 
 @helper
+def judge(context: Context, n_critics: int) -> int:
+    """The critics take turns to judge the actor."""
+    return int(context.estimates["n_actor_updates"]) % n_critics
+
+
+@helper
+def pull(context: Context) -> float:
+    """The share of the actor's gradient that pulls it to its anchor, since a teacher's steps show no other actions."""
+    return context.settings["pull"] if context.estimates["taught_age"] > 0 else 0.0
+
+
+@helper
+def looks_far(context: Context) -> bool:
+    """
+    Whether this update holds the actor to its anchor beyond the states that were seen. Nothing else would, and the
+    first large disturbance would meet wild actions.
+    """
+    return pull(context) > 0 and context.estimates["n_actor_updates"] % 3 == 2
+
+
+@helper
 def trust(context: Context) -> float:
-    """
-    How far the actor follows the critics, and not the actions that were taken. A teacher's steps do not show what
-    other actions do, so after them it climbs from 0. At 1 nothing would keep the actor where the critics have data.
-    """
-    if context.estimates["taught_age"] == 0:
-        return 1.0
-    weaned = (context.clock[0] - context.estimates["taught_age"]) / context.settings["weaning"]
-    return min(max(weaned, 0.0), context.settings["most_trust"])
+    """The share of the actor's gradient that comes from the critics."""
+    return 0.0 if looks_far(context) or context.clock[0] < context.estimates["taught_age"] else 1 - pull(context)
 
 
 @helper
@@ -362,10 +377,10 @@ def finish_update(context: Context) -> None:
     """Move each temperature towards its entropy's target (Haarnoja et al., 2018), and count the update."""
     estimates, measures, sums = context.estimates, context.measures, context.sums
     if improves_actor(context):
-        estimates["n_actor_updates"] += 1
         if trust(context) > 0:
             estimates["amount_log_temperature"] = _adapted(context, estimates["amount_log_temperature"], AMOUNTS)
             estimates["choice_log_temperature"] = _adapted(context, estimates["choice_log_temperature"], CHOICES)
+        estimates["n_actor_updates"] += 1
     context.clock[0] += 1
     sums[0] += 1
     sums[1] += measures[TD_ERROR] * estimates["scale"] * estimates["scale"]

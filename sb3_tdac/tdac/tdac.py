@@ -316,6 +316,7 @@ class TDAC(ActorCritic):
         pupil = cloning.Pupil(engine.parts, steps)
         places = cloning.mean_places(engine.parts.actor, engine.components)
         match = cloning.clone(pupil, places, self._streams["rows"], lambda share: advance(share / 2))
+        engine.tensors["actor_anchor"].copy_(engine.actor_vector)
         n_updates = int(np.clip(len(steps.rewards), *LESSON_UPDATES))
         estimates["n_clues"] = self._tuning.n_clues
         estimates["taught_age"] = self._n_updates + n_updates

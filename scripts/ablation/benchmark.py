@@ -54,7 +54,11 @@ OFF_IN_TDAC: dict[str, tuple[str, dict[str, Any]]] = {
     "Dropping the first rows": ("TDAC on lost sales", {"window": 1.0, "forgetting": 1.0}),
     "A falling rate and a growing batch": ("TDAC on lost sales", {"rate_age": inf, "largest_batch": 32}),
     "Averaging the actor": ("TDAC on lost sales", {"averaging": 1e9}),
-    "Weaning from a teacher": ("TDAC after a good PID", {"weaning": 1.0, "warm_up": 1.0}),
+    "Self-imitation": ("TDAC on a fixed charge", {"self_imitation": 0.0}),
+    "A pupil's slow start": ("TDAC after a good PID, at its worst", {"warm_up": 1.0}),
+    "A pupil's anchor": ("TDAC after a good PID, at its worst", {"pull": 0.0}),
+    "Holding it in far states": ("TDAC after a good PID, at its worst", {"far": 1.0}),
+    "Letting it follow": ("TDAC after a bad PID, at its end", {"anchor_rate": 0.0}),
 }
 OFF |= OFF_IN_TDAC
 

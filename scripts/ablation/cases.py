@@ -95,11 +95,12 @@ def changed(place: int, value: float, before: int, lasts: int, after: int, build
     return 100 * simulated_cost(model, servo(gain), 4000)
 
 
-def pupil(build: Build) -> float:
-    """The cost while it learns from a good controller's level, in hundredths."""
-    task = TASKS["oven-after-good-pid"]
+def pupil(name: str, n_steps: int, summary: Callable, build: Build) -> float:
+    """A summary of what it costs, in hundredths, at each 500 steps of learning from a controller's level."""
+    task = TASKS[name]
     model = build(task.make(), learner=TDAC).imitate(task.rules[0], task.lesson)
-    return -100 * np.mean([model.learn(500, reset_num_timesteps=False).average_reward for _ in range(10)])
+    costs = [-model.learn(500, reset_num_timesteps=False).average_reward for _ in range(n_steps // 500)]
+    return 100 * summary(costs)
 
 
 CASES: dict[str, Callable[[Build], float]] = {
@@ -125,7 +126,8 @@ CASES: dict[str, Callable[[Build], float]] = {
     "TDAC on Taxi": partial(
         episodic, "taxi", 40_000, learner=TDAC, batch_size=32, policy_kwargs={"net_arch": [64, 64]}
     ),
-    "TDAC on a fixed charge": partial(gap, "fixed-charge-floats", 20_000, learner=TDAC),
+    "TDAC on a fixed charge": partial(gap, "fixed-charge", 20_000, learner=TDAC),
     "TDAC on lost sales": partial(gap, "lost-sales-p9-l3", 30_000, learner=TDAC),
-    "TDAC after a good PID": pupil,
+    "TDAC after a good PID, at its worst": partial(pupil, "oven-after-good-pid", 10_000, max),
+    "TDAC after a bad PID, at its end": partial(pupil, "oven-after-bad-pid", 40_000, lambda all_: np.mean(all_[-20:])),
 }
