@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
 
-from sb3_tdac.core.spaces import ActionRows, Batch, bounds, choices
+from sb3_tdac.core.spaces import ActionRows, Batch, bounds, by_key, choices
 from tdac_envs.vectors import parts_of
 
 LARGEST = 1e150  # The square of anything larger would overflow, so it counts as infinite.
@@ -109,8 +109,7 @@ class GivenObservation:
 
     def __init__(self, space: spaces.Space) -> None:
         self._check = ObservationCheck(space)
-        parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
-        self._images = {key: part for key, part in parts.items() if is_image_space(part)}
+        self._images = {key: part for key, part in by_key(space).items() if is_image_space(part)}
 
     def __call__(self, value: Any) -> Batch:
         for key, space in self._images.items():

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_tdac.core.spaces import Batch, bounds, choices
+from sb3_tdac.core.spaces import Batch, bounds, by_key, choices
 
 # One record for each number of an observation, for kernels to do as `Encoder` and the boundary's checks do. A whole
 # number must lie from `low` to `high`. A category is one-hot, from the place `offset`.
@@ -24,8 +24,7 @@ class Encoder:
 
     def __init__(self, space: spaces.Space, normalize_images: bool = True) -> None:
         self.space = space
-        parts = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
-        self.parts = {key: _Part(part, normalize_images) for key, part in parts.items()}
+        self.parts = {key: _Part(part, normalize_images) for key, part in by_key(space).items()}
         self.sizes = [part.size for part in self.parts.values()]
         self.size = sum(self.sizes)
         self.is_pixel = np.repeat([part.is_image for part in self.parts.values()], self.sizes)

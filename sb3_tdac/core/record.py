@@ -17,6 +17,13 @@ def leads_to_restart(ending: int, per_episode: bool) -> bool:
     return ending == TERMINATED or (per_episode and ending == TRUNCATED)
 
 
+@helper
+def copy(source: np.ndarray, out: np.ndarray) -> None:
+    """For kernels, in which assigning a slice would allocate."""
+    for i in range(len(out)):
+        out[i] = source[i]
+
+
 class Steps(NamedTuple):
     """
     Transitions, one for each row, that have been checked against their spaces.

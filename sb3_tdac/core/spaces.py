@@ -45,6 +45,11 @@ def as_tensors(batch: Batch, device: torch.device | str = "cpu") -> Batch:
     return map_batch(lambda array: torch.as_tensor(np.array(array), device=device), batch)
 
 
+def by_key(space: spaces.Space) -> dict[Any, spaces.Space]:
+    """The parts of a Dict. Any other space has the key ``None``."""
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+
+
 def as_batch(values: Any, space: spaces.Space, name: str = "observation") -> Batch:
     """One element of ``space``, or several, as a batch. Images are transposed to the space's order of axes."""
     if isinstance(space, spaces.Dict):
@@ -86,7 +91,7 @@ def centre_and_radius(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
 
 def check_spaces(observation_space: spaces.Space, action_space: spaces.Space, composite: bool = False) -> None:
     """:param composite: Whether an action may be a Dict or a Tuple."""
-    parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+    parts = by_key(observation_space).values()
     if not all(isinstance(part, SIMPLE_SPACES) for part in parts):
         way_out = "FlattenObservation" if observation_space.is_np_flattenable else "TransformObservation, to give a Box"
         raise ValueError(

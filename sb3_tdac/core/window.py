@@ -18,7 +18,7 @@ from numpy import ndarray
 
 from sb3_tdac.core.actions.heads import make_head
 from sb3_tdac.core.encoder import Encoder
-from sb3_tdac.core.record import CONTINUED, Exchange, Steps
+from sb3_tdac.core.record import CONTINUED, Exchange, Steps, copy
 from sb3_tdac.core.spaces import ActionRows
 from tdac_envs.compiler.jit import helper
 
@@ -108,8 +108,7 @@ def action_slots(space: spaces.Space) -> ndarray:
 def begin(layout: Any, frame: ndarray, out: ndarray) -> None:
     """:meth:`Window.first` for one stream, as kernels need it. ``layout`` has the fields of a :class:`Layout`."""
     n = len(frame)
-    for i in range(n):
-        out[i] = frame[i]
+    copy(frame, out[:n])
     for at in range(n, len(out), n + len(layout.slots)):
         for i in range(n):
             out[at + i] = frame[i] - layout.amounts[i] * frame[i]

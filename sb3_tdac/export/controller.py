@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeI
 from stable_baselines3.common.vec_env import unwrap_vec_wrapper as find_wrapper
 
 from sb3_tdac.core.ranges import margins, seen_ranges
-from sb3_tdac.core.spaces import bounds
+from sb3_tdac.core.spaces import bounds, by_key
 from sb3_tdac.policies.statistics import Statistics, copy_statistics
 from sb3_tdac.sb3.boundary import has_masks
 from sb3_tdac.sb3.policy import Parts
@@ -119,10 +119,6 @@ class Controller:
                 low, high = self.as_raw(key, ranges[:, at : at + part.size])
                 margin, at = margins(high - low, n_readings), at + part.size
             yield Input(key, part.space, is_amount, key in channels_last, low, high, margin)
-
-
-def by_key(space: spaces.Space) -> dict[Any, spaces.Space]:
-    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
 
 
 def _frozen(model: Any) -> Any:

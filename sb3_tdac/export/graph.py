@@ -20,9 +20,9 @@ from sb3_tdac.core.normalization import (
     UNTOUCHED,
     VARIANCE,
 )
-from sb3_tdac.core.spaces import ActionRows, bounds
+from sb3_tdac.core.spaces import ActionRows, bounds, by_key
 from sb3_tdac.core.window import Window
-from sb3_tdac.export.controller import Controller, Input, by_key
+from sb3_tdac.export.controller import Controller, Input
 from sb3_tdac.policies.statistics import normalise
 
 N_RUNS, FEWEST_RUNS, MOST_NUMBERS = 400, 40, 10**6  # Large observations get fewer runs, of about this many numbers.

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from sb3_tdac.core.checks import LARGEST, LARGEST_SINGLE
-from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED
+from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, copy
 from tdac_envs.compiler.internals import types
 from tdac_envs.compiler.jit import Kernel, helper
 from tdac_envs.compiler.pointers import Pointer, PointerType, call, code, like
@@ -87,7 +87,7 @@ def run(loop: Loop, rates: ndarray) -> int:
                 position[TAKEN] += 1
                 return fault
         position[TAKEN] += 1
-        _copy(rates[step], exchange.rates)
+        copy(rates[step], exchange.rates)
         if not call(loop.update, loop.engine):
             return DIVERGED
         position[COMPLETE] += 1
@@ -97,7 +97,7 @@ def run(loop: Loop, rates: ndarray) -> int:
 @helper
 def _take_step(loop: Loop, step: int, stream: int) -> int:
     exchange, simulator, clock = loop.exchange, like(loop.template, loop.simulators[stream]), loop.clocks[stream]
-    _copy(exchange.actions[stream], simulator.action)
+    copy(exchange.actions[stream], simulator.action)
     reward, terminated = advance(simulator)
     loop.rewards[step, stream] = reward
     if not abs(reward) <= LARGEST_SINGLE:
@@ -115,7 +115,7 @@ def _take_step(loop: Loop, step: int, stream: int) -> int:
     if not _encode(loop.columns, simulator.observation, exchange.next_observations[stream]):
         return BAD_OBSERVATION
     if ending == CONTINUED:
-        _copy(exchange.next_observations[stream], exchange.observations[stream])
+        copy(exchange.next_observations[stream], exchange.observations[stream])
         return FINISHED
     restart(simulator)
     clock[0] = clock[1]
@@ -155,9 +155,3 @@ def _read_mask(simulator: Any, sizes: ndarray, out: ndarray) -> bool:
             return False
         start += size
     return True
-
-
-@helper
-def _copy(source: ndarray, out: ndarray) -> None:
-    for i in range(len(out)):
-        out[i] = source[i]

@@ -91,9 +91,12 @@ class ActorCritic(Learner):
         """
 
     @property
-    @abstractmethod
     def _averages(self) -> bool:
-        """Whether the user is to get the average of the actor's recent weights."""
+        """
+        Whether the user is to get the average of the actor's recent weights. With a rate of 0, or frozen weights,
+        learning goes on from the very policy that the user saw.
+        """
+        return self.learning_rate != 0 and all(weights.requires_grad for weights in self.policy.actor.parameters())
 
     @property
     @abstractmethod
@@ -347,6 +350,10 @@ class ActorCritic(Learner):
     def _n_updates(self, count: int) -> None:
         self._clock[0] = count
 
+    @property
+    def _estimates(self) -> Any:
+        return self._state.reviews.estimates[0]
+
     def _take_spaces(self, observation_space: spaces.Space | None, action_space: spaces.Space | None) -> None:
         if [observation_space is None, action_space is None] != [self.env is not None] * 2:
             raise ValueError(
@@ -411,7 +418,7 @@ class ActorCritic(Learner):
         return {**super()._data_to_save(), "_n_updates": self._n_updates, "_turn": turn}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_clock"]
+        return [*super()._excluded_save_params(), "_clock", "_tuning"]
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
         self._n_updates = data.pop("_n_updates", 0)

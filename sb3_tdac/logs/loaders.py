@@ -15,7 +15,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_tdac.core.errors import check_flag, warn
 from sb3_tdac.core.files import atomic_write, check_format
-from sb3_tdac.core.spaces import SIMPLE_SPACES, Batch, bounds, concatenate, map_batch, take
+from sb3_tdac.core.spaces import SIMPLE_SPACES, Batch, bounds, by_key, concatenate, map_batch, take
 from sb3_tdac.logs.columns import as_column, flag_column
 from sb3_tdac.logs.episodes import fingerprints
 
@@ -42,8 +42,7 @@ def from_minari(dataset: Any) -> dict[str, Any]:
     space = dataset.observation_space
     if not isinstance(dataset.action_space, SIMPLE_SPACES):
         raise _unreadable("actions", dataset.action_space)
-    parts = space.values() if isinstance(space, spaces.Dict) else [space]
-    nested = not all(isinstance(part, SIMPLE_SPACES) for part in parts)
+    nested = not all(isinstance(part, SIMPLE_SPACES) for part in by_key(space).values())
     episodes = [
         _episode_columns(episode, _flattened(episode.observations, space) if nested else episode.observations)
         for episode in dataset.iterate_episodes()

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from sb3_tdac.core.errors import check_count
 from sb3_tdac.core.record import Steps
-from sb3_tdac.core.spaces import check_spaces
+from sb3_tdac.core.spaces import by_key, check_spaces
 from sb3_tdac.core.state import torch_seed
 from sb3_tdac.policies.frozen_model import memory_of
 from sb3_tdac.policies.players import FixedPlayer, ModelPlayer, Player, as_player
@@ -167,7 +167,7 @@ def _drawing_from(generator: np.random.Generator, player: Player) -> Iterator[No
 
 
 def _check_size(n: int, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-    parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+    parts = by_key(observation_space).values()
     sizes = [math.prod(part.shape or ()) * np.dtype(part.dtype).itemsize for part in (*parts, *parts, action_space)]
     if (size := n * (sum(sizes) + 26)) > MOST_BYTES:  # The other columns take 26 bytes.
         raise ValueError(

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
@@ -130,7 +129,7 @@ def loop_obstacle(env: VecEnv, info_names: tuple[str, ...] = ()) -> str | None:
         return "the environments' spaces differ"
     if len({hasattr(wrapping.core, "action_masks") for wrapping in wrappings}) > 1:
         return "only some of the environments have masks"
-    parts = [*(own[0].values() if isinstance(own[0], spaces.Dict) else own[:1]), *parts_of(own[1])]
+    parts = [*parts_of(own[0]), *parts_of(own[1])]
     return "a space is of type float16" if any(part.dtype == np.float16 for part in parts) else None
 
 

@@ -21,7 +21,7 @@ from sb3_tdac.core.errors import DivergenceError, warn
 from sb3_tdac.core.files import atomic_write
 from sb3_tdac.core.networks import Network
 from sb3_tdac.core.normalization import MODE, OBSERVATIONS, UNTOUCHED, Normalizer
-from sb3_tdac.core.spaces import ActionRows, Batch, as_batch, batch_size, map_batch
+from sb3_tdac.core.spaces import ActionRows, Batch, as_batch, batch_size, by_key, map_batch
 from sb3_tdac.core.weights import has_hooks
 from sb3_tdac.core.window import Window
 from sb3_tdac.kernels.predictor import Predictor
@@ -56,7 +56,7 @@ class EncodingPolicy(BasePolicy):
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         if dtype not in (torch.float32, torch.float64):
             raise ValueError(f"dtype is {dtype!r}, which is not supported. Use torch.float32 or torch.float64.")
-        parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+        parts = by_key(observation_space).values()
         if any(isinstance(part, spaces.MultiDiscrete) and part.nvec.ndim > 1 for part in parts):
             raise ValueError(
                 f"{observation_space} has a MultiDiscrete with more than one axis, which SB3's networks cannot read. "

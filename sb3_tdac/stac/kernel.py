@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 from sb3_tdac.core.normalization import normalize, observe
-from sb3_tdac.core.record import CONTINUED
+from sb3_tdac.core.record import CONTINUED, copy
 from sb3_tdac.core.step_rules import is_safe
 from sb3_tdac.kernels.actions import choose, log_odds, score
 from sb3_tdac.kernels.lanes import WIDTH
@@ -22,7 +22,6 @@ from sb3_tdac.stac.rules import (
     actor_rate,
     batch_size,
     begin_action,
-    copy,
     count_update,
     enter_step,
     finish_step,

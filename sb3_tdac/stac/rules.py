@@ -11,10 +11,8 @@ An action that is held for several steps makes one update, with the discounted s
 
 import math
 
-from numpy import ndarray
-
 from sb3_tdac.core.normalization import SCALE, sample_weight
-from sb3_tdac.core.record import CONTINUED, TERMINATED, leads_to_restart
+from sb3_tdac.core.record import CONTINUED, TERMINATED, copy, leads_to_restart
 from sb3_tdac.stac.context import ACTOR_RATE, AVERAGE_REWARD_RATE, Context, Estimates, Stream
 from sb3_tdac.stac.rewards import counts_episodes, enter_reward, is_plain_return
 from sb3_tdac.stac.tuning import BLOCK, ETA_RATE, EVENTS_NEEDED, N_HOLDS, SPELL
@@ -118,12 +116,6 @@ def finish_step(context: Context, stream: Stream, share: float, critic_norm: flo
 def count_update(context: Context) -> None:
     context.clock[0] += 1
     context.tally.n_updates += 1
-
-
-@helper
-def copy(source: ndarray, out: ndarray) -> None:
-    for i in range(len(source)):
-        out[i] = source[i]
 
 
 @helper

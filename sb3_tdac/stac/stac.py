@@ -22,7 +22,7 @@ from sb3_tdac.learning.cloning import Match, Pupil, clone, mean_places
 from sb3_tdac.learning.engine import Resources
 from sb3_tdac.sb3 import migrations
 from sb3_tdac.sb3.policy import Parts
-from sb3_tdac.stac.context import STREAM, Estimates
+from sb3_tdac.stac.context import STREAM
 from sb3_tdac.stac.engine import StacEngine, new_state
 from sb3_tdac.stac.kernel import StacKernels
 from sb3_tdac.stac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
@@ -32,7 +32,6 @@ from sb3_tdac.stac.review import Reviewer, Schedules
 from sb3_tdac.stac.rewards import counts_episodes
 from sb3_tdac.stac.tuning import (
     LONG_RUN,
-    NARROW,
     AutomaticRate,
     Tuning,
     automatic_rate,
@@ -234,10 +233,6 @@ class STAC(ActorCritic):
     # Setting up
 
     @property
-    def _estimates(self) -> Estimates:
-        return self._state.reviews.estimates[0]
-
-    @property
     def _has_terminated(self) -> bool:
         return self.reset_delay is None and self._estimates.n_terminations > 0
 
@@ -253,9 +248,7 @@ class STAC(ActorCritic):
 
     @property
     def _averages(self) -> bool:
-        """With a rate of 0, or frozen weights, learning goes on from the very policy that the user saw."""
-        is_free = all(weights.requires_grad for weights in self.policy.actor.parameters())
-        return (self._is_guarded or self._is_automatic) and self.learning_rate != 0 and is_free
+        return (self._is_guarded or self._is_automatic) and super()._averages
 
     def _default_width(self) -> int:
         if length := check_count("history", self.history, low=0):
@@ -366,7 +359,7 @@ class STAC(ActorCritic):
         settings.unlikely_log_odds = math.log(tuning.unlikely / len(engine.components))
         bound = math.inf
         if is_guarded or self._is_automatic:
-            bound = tuning.step_bound * math.sqrt(min(NARROW / self._widest("pi"), 1))
+            bound = tuning.step_bound * math.sqrt(len(engine.components))
         self._reviewer.schedules = Schedules(
             self.trace_decay,
             self.ent_coef,
@@ -384,9 +377,6 @@ class STAC(ActorCritic):
             if isinstance(data[name], AutomaticRate):
                 data[name] = {"automatic": float(data[name])}
         return data
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_tuning"]
 
     def _restore(self, data: dict[str, Any], parameters: dict[str, Any]) -> None:
         for name in self._rate_names:

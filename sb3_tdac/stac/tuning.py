@@ -71,7 +71,8 @@ class Tuning:
     :param unlikely: A discrete value is unlikely below this share of the likeliest one's probability.
     :param unlikely_loss: The most that an unlikely value is taken to lose, in the same root mean squares.
     :param horizon_growth: The updates in which the horizon grows by one decision.
-    :param step_bound: The most that the actor's rate may be, times the recent norm of its score.
+    :param step_bound: The most that the actor's rate may be, times the recent norm of its score for each component
+        of the action, as a root mean square.
     :param entropy_floor: The share of the default weight of the entropy that a young run has at least.
     :param youth: The pace is 1 for this many updates, and then falls as the square root of the age.
     :param averaging: The user's actor is the mean of about the last ``1 / (averaging * pace)`` of the run.

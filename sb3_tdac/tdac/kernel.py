@@ -9,6 +9,7 @@ import torch
 from numpy import ndarray
 
 from sb3_tdac.core.normalization import OBSERVATIONS, normalize, observe
+from sb3_tdac.core.record import copy
 from sb3_tdac.kernels.actions import choose
 from sb3_tdac.kernels.layout import Unsupported, describe
 from sb3_tdac.kernels.minibatch import (
@@ -156,8 +157,7 @@ def _choose(group: Group) -> bool:
                     return False
                 no_draws = context.uniform[index, :0]
                 choose(group.head, group.outputs, context.masks[index], no_draws, context.likeliest[index])
-            for i in range(len(action)):
-                context.exchange.actions[index, i] = action[i]
+            copy(action, context.exchange.actions[index])
     return True
 
 

@@ -5,7 +5,7 @@ import math
 from numpy import ndarray
 
 from sb3_tdac.core.normalization import FLOOR, FORGETTING, sample_weight
-from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, leads_to_restart
+from sb3_tdac.core.record import CONTINUED, TERMINATED, TRUNCATED, copy, leads_to_restart
 from sb3_tdac.kernels.tiles import TILE
 from sb3_tdac.tdac.context import AMOUNTS, CHOICES, Context
 from sb3_tdac.tdac.replay import BEGUN, NOWHERE, STEPS, write_state
@@ -31,8 +31,8 @@ def begin_decision(context: Context, index: int) -> bool:
     settings, stream, rng = context.settings, context.streams[index], context.rng
     if stream["n_steps"] > 0:
         return False
-    _copy(context.exchange.observations[index], context.observations[index])
-    _copy(context.exchange.masks[index], context.masks[index])
+    copy(context.exchange.observations[index], context.observations[index])
+    copy(context.exchange.masks[index], context.masks[index])
     is_searching = _search_left(context) > 0 and not settings["is_validating"]
     if is_searching and stream["n_held"] >= 1:
         stream["n_held"] -= 1
@@ -60,7 +60,7 @@ def enter_step(context: Context, index: int) -> bool:
     exchange, stream = context.exchange, context.streams[index]
     if stream["n_steps"] == 0:
         _look_for_clues(context, index)
-        _copy(exchange.actions[index], context.actions[index])  # Something else may have been done than was chosen.
+        copy(exchange.actions[index], context.actions[index])  # Something else may have been done than was chosen.
         _compare_with_likeliest(context, index)
     _count_step(context, index)
     if stream["n_steps"] < context.settings["action_repeat"] and exchange.endings[index] == CONTINUED:
@@ -151,8 +151,8 @@ def _store(context: Context, index: int) -> None:
     """
     exchange, rows, stream, mask = context.exchange, context.rows, context.streams[index], context.masks[index]
     at = write_state(rows, rows.present[index], context.observations[index], mask) % len(rows.outcomes)
-    _copy(context.actions[index], rows.actions[at])
-    _copy(context.costs[index], rows.costs[at])
+    copy(context.actions[index], rows.actions[at])
+    copy(context.costs[index], rows.costs[at])
     outcome = rows.outcomes[at]
     outcome["reward"] = stream["reward"]
     outcome["duration"] = stream["duration"]
@@ -400,9 +400,3 @@ def _differ(one: ndarray, other: ndarray) -> bool:
         if one[i] != other[i]:
             return True
     return False
-
-
-@helper
-def _copy(source: ndarray, out: ndarray) -> None:
-    for i in range(len(out)):
-        out[i] = source[i]

@@ -199,16 +199,8 @@ class TDAC(ActorCritic):
     # Setting up
 
     @property
-    def _estimates(self) -> Any:
-        return self._state.reviews.estimates[0]
-
-    @property
     def _has_terminated(self) -> bool:
         return self._estimates["n_terminations"] > 0
-
-    @property
-    def _averages(self) -> bool:
-        return self.learning_rate != 0 and all(weights.requires_grad for weights in self.policy.actor.parameters())
 
     def _setup_model(self) -> None:
         self._check_arguments()
@@ -271,9 +263,6 @@ class TDAC(ActorCritic):
             "has_durations": self._goal.duration is not None,
             "is_validating": self._state.reviews.validation.length > 0,
         }
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_tuning"]
 
     # Learning
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from numpy import ndarray
 
 from sb3_tdac.core.encoder import Encoder
-from sb3_tdac.core.record import CONTINUED, Exchange, Steps
+from sb3_tdac.core.record import CONTINUED, Exchange, Steps, copy
 from sb3_tdac.kernels.loop import Agent
 from sb3_tdac.policies.policy import BoundPolicy
 from sb3_tdac.policies.state_table import StateTable
@@ -130,10 +130,8 @@ def _act(table: Table) -> bool:
         if action < 0:
             return False
         exchange.actions[stream, 0] = table.actions[step, stream] = table.first_action + action
-        for i in range(len(observation)):
-            table.observations[step, stream, i] = observation[i]
-        for i in range(len(mask)):
-            table.masks[step, stream, i] = mask[i]
+        copy(observation, table.observations[step, stream])
+        copy(mask, table.masks[step, stream])
     return True
 
 
@@ -141,8 +139,7 @@ def _act(table: Table) -> bool:
 def _record(table: Table) -> bool:
     following, step = table.exchange.next_observations, table.n_steps[0]
     for stream in range(len(following)):
-        for i in range(following.shape[1]):
-            table.next_observations[step, stream, i] = following[stream, i]
+        copy(following[stream], table.next_observations[step, stream])
     table.n_steps[0] += 1
     return True
 
