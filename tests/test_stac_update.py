@@ -192,23 +192,24 @@ def test_by_default_each_environments_transition_is_an_update_of_its_own(backend
     assert model._n_updates == 12
 
 
-def test_the_actors_step_is_its_bound_over_the_norm_of_its_score_where_that_is_less_than_its_rate(backend):
+@pytest.mark.parametrize("size", [1, 4])
+def test_the_actors_step_is_its_bound_over_the_norm_of_its_score_where_that_is_less_than_its_rate(backend, size):
     """The first normalised step moves every weight by the rate."""
 
     def first_step(rate):
         options = {"seed": 0, "backend": backend, "normalize_rewards": False, "policy_kwargs": DOUBLE}
-        env = Toy(reward=lambda *_: 1.0)
-        model = STAC("MlpPolicy", env, rate, normalize_observations=False, ent_coef=0, **options)
+        env = Toy(action_space=spaces.Box(-1, 1, (size,)), reward=lambda *_: 1.0)
+        model = STAC("MlpPolicy", env, rate, normalize_observations=False, ent_coef=0.2, **options)
         before, policy = split(model)[0], copy.deepcopy(model.policy)
         moved = np.abs(split(model.learn(1))[0] - before).max()
         seen, taken = torch.tensor(env.seen[0][None]), torch.tensor(np.array(env.actions))
         _, log_prob, entropy = policy.evaluate_actions(seen, taken)
-        gradient = torch.autograd.grad(log_prob + 0.12 * entropy, list(policy.actor.parameters()))
+        gradient = torch.autograd.grad(log_prob + 0.2 * entropy, list(policy.actor.parameters()))
         return moved, torch.cat([part.ravel() for part in gradient]).norm().item()
 
     assert first_step(1e-5)[0] == pytest.approx(1e-5)
     moved, norm = first_step(1.0)
-    assert moved == pytest.approx(3e-3 / norm, rel=0.01)
+    assert moved == pytest.approx(3e-3 * size**0.5 / norm, rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["use_sde", "n_steps", "gae_lambda", "clip_range", "max_grad_norm"])

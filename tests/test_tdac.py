@@ -385,3 +385,9 @@ def test_after_imitate_it_keeps_its_teachers_level(name, teacher):
     assert model.replay_buffer.size() == 3000
     for _ in range(3):
         assert score(model.learn(600)) > level - 0.1 * abs(level)
+
+
+def test_a_pupil_of_a_constant_teacher_finds_a_better_amount():
+    env = Toy(ONE, spaces.Box(0, 100, (1,)), lambda _, action: -abs(action[0] - 45) / 10)
+    model = build(env).imitate(lambda _: np.float32([30]), 500).learn(10_000)
+    assert best(model, 0)[0] == pytest.approx(45, abs=5)

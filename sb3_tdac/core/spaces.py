@@ -91,8 +91,7 @@ def centre_and_radius(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
 
 def check_spaces(observation_space: spaces.Space, action_space: spaces.Space, composite: bool = False) -> None:
     """:param composite: Whether an action may be a Dict or a Tuple."""
-    parts = by_key(observation_space).values()
-    if not all(isinstance(part, SIMPLE_SPACES) for part in parts):
+    if not all(isinstance(part, SIMPLE_SPACES) for part in by_key(observation_space).values()):
         way_out = "FlattenObservation" if observation_space.is_np_flattenable else "TransformObservation, to give a Box"
         raise ValueError(
             f"Observations in {observation_space} are not supported. "

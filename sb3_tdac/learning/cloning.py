@@ -32,6 +32,7 @@ FIT_STEPS, BATCH, FIT_RATE = 2000, 256, 1e-2
 HELD_OUT, MOST_HELD_OUT = 0.1, 5000  # the share of the rows on which the match is measured, and their number
 
 SPREAD = 0.125  # of the teacher's own standard deviation, for continuous actions
+STEADY_SPREAD = 0.05  # of half a range, where the teacher never varies, and so gives no scale
 WHOLE_SPREAD = 0.3  # the least for whole numbers, so that the neighbours are still tried
 DOUBT = 0.01  # the probability that is left for other discrete actions than the teacher's
 NARROW = 0.05  # of half a range; a teacher with a smaller standard deviation is fitted in smaller steps
@@ -161,6 +162,8 @@ class Pupil:
             plain = np.maximum(self.actions.std(0), 2 * least / SPREAD * np.hypot(self.actions.mean(0), table["unit"]))
             self.size[is_amount] = plain[is_amount]
             spread[is_amount] = np.maximum(SPREAD * size, spread / np.hypot(self.actions.mean(0), 1))[is_amount]
+        spread = np.maximum(spread, np.where(np.ptp(self.actions, axis=0) > 0, 0, STEADY_SPREAD))
+        if is_amount.any():
             slopes = -2 * np.log(np.cosh(units[:, is_amount]))
             self.entropy = float(np.mean(slopes + np.log(spread[is_amount] * math.sqrt(2 * math.pi * math.e))))
         self.spread_outputs = np.log(np.expm1(spread - least)) - table["std_offset"]
