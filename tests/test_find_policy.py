@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+from functools import partial
 from unittest import mock
 
 import gymnasium as gym
@@ -14,7 +15,7 @@ from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.env_util import make_vec_env
 
 from helpers import weights
-from sb3_tdac import STAC, TDAC, RunWarning, find_policy
+from sb3_tdac import STAC, TDAC, RunWarning, evaluate_average_reward, find_policy
 from sb3_tdac.core.goal import Goal
 from sb3_tdac.evaluation.runners import Budget, EnvRunner
 from sb3_tdac.kernels.scenarios import Scenarios
@@ -79,6 +80,14 @@ def test_dear_steps_go_to_tdac_and_a_seed_repeats_the_search():
     assert isinstance(found.model, TDAC) and found.result.verdict == "better"
     again = search()
     assert (weights(again.model) == weights(found.model)).all() and again.result == found.result
+
+
+def test_with_dear_steps_a_poor_baseline_does_not_hold_the_search_back():
+    """A pupil of this rule is still at -5.3 after these steps, and the optimum is -4.4."""
+    make_env = partial(gym.make, "tdac/LostSales-v0", max_episode_steps=400)
+    found = find_policy(make_env, baseline=lambda _: 4, n_steps=30_000, workers=1)
+    assert "2 runs" in str(found) and "imitate" not in found.code
+    assert evaluate_average_reward(found.model, make_env(), 20_000, seed=0).mean > -4.9
 
 
 def test_it_goes_on_from_an_earlier_result_and_leaves_that_as_it_was(tmp_path):

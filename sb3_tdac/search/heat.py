@@ -38,6 +38,7 @@ class Rules(NamedTuple):
     :param stint: The share of the training between two checkpoints of the last run.
     :param choosing: The share of a heat's budget for its last choice.
     :param final_steps: Of each finalist in that choice.
+    :param last_look: Where there are no ``scenarios``, those on which a heat's last model is scored, if it is.
     """
 
     horizon: Horizon
@@ -45,6 +46,7 @@ class Rules(NamedTuple):
     stint: float
     choosing: float
     final_steps: int
+    last_look: Scenarios | None = None
 
 
 @dataclass(eq=False)
@@ -241,9 +243,11 @@ class Heat:
 
     def _choose(self, budget: Budget) -> None:
         """The best of many noisy scores is partly luck, so the finalists are scored again, on longer scenarios."""
-        if not self._leaders:
-            return
         rules = self.rules
+        if not self._leaders:
+            if rules.last_look and self.standing.best:
+                self._score_finally(self.standing.best, rules.last_look, budget)
+            return
         assert rules.scenarios is not None
         finalists = list(dict.fromkeys(filter(None, [self._last, self._early, *self._leaders])))[:N_FINALISTS]
         length = max(one.score.episode_length for one in finalists if one.score)
@@ -251,12 +255,15 @@ class Heat:
         if not rules.horizon.is_endless:
             scenarios = scenarios._replace(length=rules.scenarios.length)
         for one in sorted(finalists, key=lambda one: one is not self._leaders[0]):
-            # One that breaks the simulator, or for which no time is left, is not to be chosen.
-            with suppress(Exception), self.runner.within(budget):
-                one.final_score = self.runner.run(self.runner.player(one.saved.load()), scenarios)
+            self._score_finally(one, scenarios, budget)
         self.standing.best = max(finalists, key=Checkpoint.rank)
         self.standing.early = self._early.final_score if self._early else None
         self.tell(self.standing)
+
+    def _score_finally(self, finalist: Checkpoint, scenarios: Scenarios, budget: Budget) -> None:
+        """One that breaks the simulator, or for which no time is left, gets no score, and is not to be chosen."""
+        with suppress(Exception), self.runner.within(budget):
+            finalist.final_score = self.runner.run(self.runner.player(finalist.saved.load()), scenarios)
 
 
 def close(env: Any) -> None:

@@ -42,6 +42,8 @@ from sb3_tdac.tdac import TDAC
 SCORING, CONSTANTS, CHOOSING, JUDGING = 0.004, 0.03, 0.06, 0.05
 # The most that these may take where episodes are dear. If a score would take more, there are no checkpoints.
 MOST_PROBING, MOST_SCORING, MOST_CONSTANTS, MOST_JUDGING = 0.05, 0.01, 0.08, 0.3
+# To score two runs that have no checkpoints; and the most that one episode under each may take.
+LAST_LOOK, MOST_LAST_LOOK = 0.05, 0.12
 USUAL_LIMIT = 1000  # steps; a longer time limit is taken for a mere safeguard
 STINT = 0.08  # of the training, between two checkpoints
 STAC_STEPS = 200_000  # that one core must afford, for STAC to be worth a run
@@ -81,7 +83,6 @@ class _Search:
     """
 
     bar: Any
-    heat: Heat | None = None
     n_busy = 1  # cores
     shortfall: Doubt | None = None
     constants: ConstantSearch | None = None
@@ -95,6 +96,7 @@ class _Search:
         self.test_env = test_env
         self.stack = stack
         self.generator = np.random.default_rng(seed)
+        self.heats: list[Heat] = []  # in this process
         self.workers: list[Worker] = []
         self.mishaps: list[str] = []
         resident = psutil.Process().memory_info().rss
@@ -251,14 +253,14 @@ class _Search:
         return self.test_env is None and self.horizon.is_endless and not self.horizon.is_known
 
     def _usual_recipes(self) -> list[Recipe]:
-        """Where steps are dear, one run has them all. Otherwise the likeliest to win come first."""
+        """The likeliest to win come first. A pupil keeps a good teacher's level, but is slow to leave a poor one's."""
         task, scores = self.task, self.first_scores
         lesson = int(min(LESSON, MOST_TEACHING * self.n_affordable))
         is_sound = len(scores) < 2 or scores[BASELINE].rank(RACE_ALPHA) > scores["untrained"].rank(RACE_ALPHA)
         if task.baseline is None or not is_sound or lesson < FEWEST_ROWS or self.budget.seconds < CLONING:
             lesson = 0
         if self.n_affordable < STAC_STEPS:
-            return [task.recipe(TDAC, lesson)]
+            return [task.recipe(TDAC, lesson), task.recipe(TDAC)] if lesson else [task.recipe(TDAC)]
         recipes = [task.recipe(STAC), task.recipe(TDAC), task.recipe(STAC, gamma=0.9)]
         return [*recipes, task.recipe(STAC, lesson)] if lesson and self.budget.seconds > 2 * STARTING else recipes
 
@@ -272,15 +274,34 @@ class _Search:
             rules = Rules(self.horizon, self.scenarios, max(STINT, 20 * scoring), CHOOSING, n_final)
         recipes = self.recipes or self._usual_recipes()
         training = self.budget.part(self.budget.share_left - self.judging)
-        self.heat = heat = Heat(self.task, self.runner, rules, self._show_progress)
-        if rules.scenarios is None or self.n_affordable < STAC_STEPS:
-            heat.run([self._seeded(recipes[0])], training, self._step_side_by_side)
+        if rules.scenarios and self.n_affordable >= STAC_STEPS:
+            self._race(self._new_heat(rules), recipes, training)
+        elif not self.recipes and self.n_affordable < STAC_STEPS and len(recipes) > 1 and scoring <= MOST_LAST_LOOK:
+            self._take_turns(recipes, self._with_last_look(rules, scoring), training)
         else:
-            self._race(heat, recipes, training)
+            self._take_turns(recipes[:1], rules, training)
         if self._winner() is None:
-            error = heat.first_error or ValueError("The budget was spent before a step of training. Allow more.")
+            error = self.heats[0].first_error or ValueError("The budget was spent before any training. Allow more.")
             error.add_note("No run of the search came to anything. This is the first one's error.")
             raise error
+
+    def _new_heat(self, rules: Rules) -> Heat:
+        self.heats.append(Heat(self.task, self.runner, rules, self._show_progress))
+        return self.heats[-1]
+
+    def _with_last_look(self, rules: Rules, scoring: float) -> Rules:
+        """Where no checkpoint can be scored, each of two runs still has a score at its end."""
+        if rules.scenarios:
+            return rules
+        last_look = self.horizon.first_steps(self.scenarios.key, max(int(LAST_LOOK / 2 * self.n_affordable), 1))
+        share = (CHOOSING + scoring) / (self.budget.share_left - self.judging)  # The last episode runs over.
+        return rules._replace(choosing=share, last_look=last_look)
+
+    def _take_turns(self, recipes: list[Recipe], rules: Rules, training: Budget) -> None:
+        """Equal parts, with no early round: a fresh run needs most of its steps to pass a pupil."""
+        for recipe in recipes:
+            part = training.part(1 / len(recipes))
+            self._new_heat(rules).run([self._seeded(recipe)], part, self._step_side_by_side)
 
     def _seeded(self, recipe: Recipe) -> Recipe:
         return replace(recipe, seed=int(self.generator.integers(2**20)))
@@ -324,7 +345,7 @@ class _Search:
         self.bar.update(round(100 * (1 - self.budget.share_left)) - self.bar.n)
 
     def _standings(self) -> list[Standing]:
-        return [self.heat.standing, *(worker.standing for worker in self.workers)] if self.heat else []
+        return [heat.standing for heat in self.heats] + [worker.standing for worker in self.workers]
 
     def _winner(self) -> Checkpoint | None:
         entrants = [standing.best for standing in self._standings() if standing.best]

@@ -40,6 +40,7 @@ class Worker:
 
     :ivar standing: The last that its heat has sent.
     :ivar fault: What stopped it, if anything did.
+    :ivar is_asked: Whether its environment owes an answer.
     """
 
     def __init__(self, packed: bytes) -> None:
@@ -48,6 +49,7 @@ class Worker:
         lifeline, self._held = context.Pipe(duplex=False)
         self.standing = Standing()
         self.fault: str | None = None
+        self.is_asked = False
         self._process = context.Process(target=_serve, args=(theirs, lifeline), env=ONE_THREAD)
         self._process.start()
         theirs.close()
@@ -130,16 +132,15 @@ class RemoteEnv(gym.Env):
 
     def __init__(self, worker: Worker, like: gym.Env) -> None:
         self.observation_space, self.action_space = like.observation_space, like.action_space
-        self._connection = worker.connection
-        self._is_asked = False
+        self._worker, self._connection = worker, worker.connection
         if like.has_wrapper_attr("action_masks"):
             self.action_masks = lambda: self._call("action_masks")
 
     def ask(self, method: str, *arguments: Any, **keywords: Any) -> None:
-        if self._is_asked:  # Another environment failed before this one's answer was read.
+        if self._worker.is_asked:  # Another environment failed before this one's answer was read.
             self._connection.recv_bytes()
         self._connection.send((method, arguments, keywords))
-        self._is_asked = True
+        self._worker.is_asked = True
 
     def reset(self, **keywords: Any) -> Any:
         return self._call("reset", **keywords)
@@ -152,7 +153,7 @@ class RemoteEnv(gym.Env):
         return self._answer()
 
     def _answer(self) -> Any:
-        self._is_asked = False
+        self._worker.is_asked = False
         if isinstance(answer := self._connection.recv(), Exception):
             raise answer
         return answer

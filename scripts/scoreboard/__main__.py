@@ -53,7 +53,14 @@ def run(args: argparse.Namespace) -> None:
             sys.exit(f"{args.checkout} has no folder sb3_tdac. Give --checkout the root of a checkout.")
         command = [sys.executable, "-P", "-m", "scripts.scoreboard", *sys.argv[1:]]
         os.execve(sys.executable, command, os.environ | {"PYTHONPATH": folders})
-    report(runner.run_rows(rows_to_run(args), args.label, args.seeds, args.first_seed, args.workers, args.out))
+    rows = dict.fromkeys(rows_to_run(args), args.seeds)
+    report(runner.run_rows(rows, args.label, args.first_seed, args.workers, args.out))
+
+
+def repeat(args: argparse.Namespace) -> None:
+    slowest_first = sorted(of_label(args.old, args), key=lambda result: -result.each("seconds").mean())
+    rows = {result.row: len(result.runs) for result in slowest_first}
+    report(runner.run_rows(rows, args.label, 0, args.workers, args.out))
 
 
 def report(chosen: list[Result]) -> None:
@@ -125,6 +132,10 @@ def parser() -> argparse.ArgumentParser:
     one.add_argument("--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="the learner's arguments")
     one.add_argument("--to-target", action="store_true", help="stop at the task's target, and count the steps")
     one.add_argument("--checkout", type=Path, help="judge the packages of this checkout, such as an older release")
+    one.add_argument("--workers", type=positive, default=os.cpu_count())
+    one = command("repeat", repeat, "Run every row of a label again, with as many seeds, on the present code.")
+    one.add_argument("old")
+    one.add_argument("--label", help="a name for these results; by default the commit")
     one.add_argument("--workers", type=positive, default=os.cpu_count())
     command("show", show, "Print the tables of some labels.").add_argument("labels", nargs="+")
     one = command("compare", compare, "Say which rows differ beyond noise. It fails if any got worse.")

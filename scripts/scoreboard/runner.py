@@ -21,20 +21,21 @@ def _run_seeds(empty: Result, seeds: list[int], out: Path) -> None:
 
 
 def run_rows(
-    rows: list[Row], label: str | None, n_seeds: int | None, first_seed: int, n_workers: int, out: Path
+    rows: dict[Row, int | None], label: str | None, first_seed: int, n_workers: int, out: Path
 ) -> list[Result]:
+    """:param rows: With the number of seeds of each, or ``None`` for the usual one."""
     origin = results.commit_of(CHECKOUT), results.machine()
     label = label or origin[0]
     stored, shared, alone = results.read(PUBLISHED, out), [], []
-    for row in rows:
+    for row, n_seeds in rows.items():
         is_quick = TASKS[row.task].is_quick
         old = stored.get((label, row))
         done = old.runs if old and (old.commit, old.machine) == origin else {}
         wanted = range(first_seed, first_seed + (n_seeds or (30 if is_quick else 3)))
         seeds = [seed for seed in wanted if seed not in done]
-        # Each process compiles a simulator anew, so one takes all of its seeds. The search uses every core itself.
+        # Each process compiles a simulator anew, so one takes all of its seeds. A search may use every core itself.
         batches = [seeds] if is_quick and seeds else [[seed] for seed in seeds]
-        jobs = alone if row.learner == "search" or n_workers == 1 else shared
+        jobs = alone if (row.learner == "search" and row.arguments.get("workers") != 1) or n_workers == 1 else shared
         jobs += [(Result(label, row, *origin), batch, out) for batch in batches]
     if shared:
         with ProcessPoolExecutor(n_workers, get_context("spawn")) as pool:
