@@ -290,12 +290,12 @@ class _Search:
         return self.heats[-1]
 
     def _with_last_look(self, rules: Rules, scoring: float) -> Rules:
-        """Where no checkpoint can be scored, each of two runs still has a score at its end."""
+        """Where no checkpoint can be scored, each of two runs still has a score at its end, by whole episodes."""
         if rules.scenarios:
             return rules
         last_look = self.horizon.first_steps(self.scenarios.key, max(int(LAST_LOOK / 2 * self.n_affordable), 1))
-        share = (CHOOSING + scoring) / (self.budget.share_left - self.judging)  # The last episode runs over.
-        return rules._replace(choosing=share, last_look=last_look)
+        training = max(self.budget.share_left - self.judging, 0.5)
+        return rules._replace(choosing=(CHOOSING + scoring) / training, last_look=last_look)
 
     def _take_turns(self, recipes: list[Recipe], rules: Rules, training: Budget) -> None:
         """Equal parts, with no early round: a fresh run needs most of its steps to pass a pupil."""
