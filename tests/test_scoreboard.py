@@ -139,5 +139,5 @@ def test_the_command_runs_resumes_and_compares(tmp_path):
     first = run("one", "1")
     more = run("one", "2")
     assert (len(first), len(more)) == (2, 4) and more[:2] == first
-    run("other", "2")
+    script("scoreboard", "repeat", "one", "--label", "other", "--workers", "2", cwd=tmp_path)
     assert "Rows: 2 identical." in script("scoreboard", "compare", "one", "other", cwd=tmp_path)

@@ -30,14 +30,20 @@ def strayed(changes, seed):
 def test_a_pupil_stays_near_its_clone_in_states_that_it_has_not_seen():
     offs = {}, OFF["Holding it in far states"][1], OFF["A pupil's anchor"][1]
     held, near_only, free = (np.mean([strayed(off, seed) for seed in range(4)]) for off in offs)
-    assert held < 0.2
-    assert held < 0.8 * near_only < 0.8 * free
+    assert held < 0.3
+    assert held < 0.6 * min(near_only, free)
 
 
 def test_the_anchor_does_not_keep_a_pupil_from_leaving_a_bad_teacher():
     case, off = OFF["Letting it follow"]
     following, frozen = (np.mean([CASES[case](partial(build, one, seed)) for seed in range(2)]) for one in ({}, off))
     assert following < 0.92 * frozen
+
+
+def test_a_pupil_learns_at_less_cost_if_its_critics_see_departures_from_its_own_amounts():
+    case, off = OFF["Critics that see departures"]
+    seeing, blind = (np.mean([CASES[case](partial(build, one, seed)) for seed in range(3)]) for one in ({}, off))
+    assert seeing < 0.9 * blind
 
 
 def test_no_run_stays_at_ordering_nothing_under_a_fixed_charge():

@@ -179,6 +179,14 @@ def test_values_are_the_discounted_returns(terminates, values):
     assert model.policy.predict_values(states).ravel().tolist() == pytest.approx(values or [10], rel=0.02)
 
 
+def test_a_saved_pupils_value_is_that_of_its_own_amount(tmp_path):
+    env = Toy(action_space=spaces.Box(-1, 1, (1,)), reward=lambda _, action: -abs(action[0] - 0.7), ends=8)
+    TDAC("MlpPolicy", env, gamma=0.0, seed=0).imitate(lambda _: np.float32([0.7]), 1000).learn(3000).save(
+        tmp_path / "m"
+    )
+    assert TDAC.load(tmp_path / "m").policy.predict_values(torch.zeros(1, 2)).item() == pytest.approx(0, abs=0.02)
+
+
 def test_a_choice_is_fitted_to_the_boltzmann_policy_of_its_rewards():
     pays = np.array([0.0, 1.0, 0.5])
     env = Toy(action_space=spaces.Discrete(3), reward=lambda _, action: pays[action])

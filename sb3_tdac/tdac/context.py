@@ -43,7 +43,8 @@ class Tuning:
     clue_steps: float = 300  # and at most 1 for this many steps, since short episodes show little
     taught_log_temperature: float = -4  # A clone's temperature starts at this, relative to the first.
     warm_up: float = 30_000  # The updates over which a clone's rate climbs from 0.
-    pull: float = 0.2  # The share of a clone's gradient that pulls it to its anchor,
+    sees_departures: bool = True  # A clone's critics measure amounts from its own.
+    pull: float = 0.1  # The share of a clone's gradient that pulls it to its anchor,
     anchor_rate: float = 1e-4  # which follows it by this share at each of its updates.
     far: float = 3  # Each third of those only pulls, in states that are this many times as far from the mean.
 

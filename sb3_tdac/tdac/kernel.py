@@ -44,6 +44,7 @@ class Group(NamedTuple):
     :param inputs: A tile of normalised observations, followed by the amounts as the critics see them.
     :param picks: A tile of each choice's probabilities; or of one row of ones, if there are no choices.
     :param taken: The draws that stand for the replayed amounts.
+    :param origins: What the critics measure the amounts from.
     :param anchored: The outputs of the actor's anchor, and ``anchored_picks`` its probabilities.
     :param values: The critic's outputs, averaged over the drawn amounts.
     :param gains: A row for each of those draws, and ``noise`` a tile for each pair of them.
@@ -69,6 +70,7 @@ class Group(NamedTuple):
     allowed: ndarray
     picks: ndarray
     taken: ndarray
+    origins: ndarray
     anchored: ndarray
     anchored_picks: ndarray
     values: ndarray
@@ -125,6 +127,7 @@ class TdacKernels(TdacEngine):
             allowed=tiles(n_values),
             picks=tiles(n_values) + np.float32(1),
             taken=tiles(max(n_amounts, 1)),
+            origins=tiles(max(n_amounts, 1)),
             anchored=tiles(parts.head.n_outputs),
             anchored_picks=tiles(n_values),
             values=tiles(n_values),
@@ -228,6 +231,8 @@ def _fit_critics(group: Group, tile: int, targets: Any, shares: Any) -> Any:
     context, picks = group.context, group.picks
     places, actions = context.batch.places[tile * TILE :], context.rows.actions
     _gather(group, places)
+    if rules.sees_departures(context):
+        _run_actor(group, 1.0)
     for i in range(len(group.amounts)):
         for sample in range(TILE):
             group.gains[0, sample] = actions[places[sample], group.amounts[i]]
@@ -344,12 +349,14 @@ def _run_anchor(group: Group) -> None:
 
 @helper
 def _run_actor(group: Group, sharpness: float) -> None:
-    """Also fill in ``stds`` and ``picks``."""
+    """Also fill in ``stds``, ``origins`` and ``picks``."""
     outputs = group.actor.outputs
     forward(group.actor, group.actor_weights, group.inputs)
     for i in range(len(group.amounts)):
         part = group.head[group.amounts[i]]
         put(group.stds, i, _softplus(get(outputs, part.spread_at) + part.std_offset) + part.min_std)
+        if rules.sees_departures(group.context):
+            put(group.origins, i, tanh(get(outputs, part.at)))
     for component in group.choices:
         _softmax(group, group.head[component], outputs[group.head[component].at :], sharpness, group.picks)
 
@@ -398,7 +405,7 @@ def _show_amount(group: Group, i: int, amount: Any) -> Any:
     size = absolute(amount) / part.unit
     y = log(size + sqrt(size * size + 1)) + if_greater(size, 0.0, part.dead, 0.0)
     squashed = (if_greater(amount, 0.0, y, -1 * y) - part.centre) / part.radius
-    put(group.inputs, len(group.inputs) - len(group.amounts) + i, squashed)
+    put(group.inputs, len(group.inputs) - len(group.amounts) + i, squashed - get(group.origins, i))
     return squashed
 
 

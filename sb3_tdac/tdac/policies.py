@@ -40,6 +40,7 @@ class MlpPolicy(ActingPolicy):
 
     critic: nn.ModuleList
     level: Tensor
+    sees_departures: Tensor
 
     def __init__(
         self,
@@ -80,6 +81,7 @@ class MlpPolicy(ActingPolicy):
         n_critics = check_count("n_critics", n_critics)
         self.critic = nn.ModuleList(build("vf", n_amounts, max(head.n_flags, 1)) for _ in range(n_critics))
         self.register_buffer("level", torch.zeros(()))  # What centring has taken off every value.
+        self.register_buffer("sees_departures", torch.zeros(()))  # It is 1 if critics take amounts less the actor's.
         self.to(self._arguments["dtype"])
 
     def predict_values(self, obs: PyTorchObs, action_masks: Any = None) -> Tensor:
@@ -88,6 +90,7 @@ class MlpPolicy(ActingPolicy):
         actions = self.get_distribution(obs, action_masks).mode().detach().flatten(0).cpu().numpy()
         components = self._head.components(self.action_space)
         amounts, picks = critic_inputs(components, actions.reshape(-1, len(components)), self.level)
+        amounts = amounts - self.sees_departures * own_amounts(components, self.actor(inputs).detach())
         values = torch.stack([(critic(inputs, amounts) * picks).sum(1, keepdim=True) for critic in self.critic])
         return values.mean(0) * self.normalizer.scale + self.level
 
@@ -106,6 +109,11 @@ def critic_inputs(components: np.ndarray, actions: np.ndarray, like: Tensor) -> 
         chosen = components["mask_at"] + actions - components["low"]
         np.put_along_axis(picks, chosen[:, is_choice].astype(int), 1 / is_choice.sum(), axis=1)
     return torch.as_tensor(amounts).to(like), torch.as_tensor(picks).to(like)
+
+
+def own_amounts(components: np.ndarray, outputs: Tensor) -> Tensor:
+    """The amounts at the means in an actor's outputs, on a critic's scale."""
+    return outputs[:, components["at"][components["n_values"] == 0]].tanh()
 
 
 class CnnPolicy(MlpPolicy):

@@ -31,7 +31,7 @@ from sb3_tdac.kernels.tiles import TILE
 from sb3_tdac.tdac import rules
 from sb3_tdac.tdac.context import AMOUNTS, CHOICES
 from sb3_tdac.tdac.engine import TdacEngine
-from sb3_tdac.tdac.policies import critic_inputs
+from sb3_tdac.tdac.policies import critic_inputs, own_amounts
 from sb3_tdac.tdac.rules import FURTHEST, TD_ERROR
 
 
@@ -51,7 +51,8 @@ class TdacReference(TdacEngine):
         with torch.enable_grad():
             states, masks = self._states(places)
             amounts, picks = critic_inputs(self.components, context.rows.actions[places], self.actor_vector)
-            values = torch.stack([(critic(states, amounts) * picks).sum(1) for critic in self.parts.critic])  # type: ignore[attr-defined]
+            shown = amounts - self._origins(states)
+            values = torch.stack([(critic(states, shown) * picks).sum(1) for critic in self.parts.critic])  # type: ignore[attr-defined]
             squares = (values - targets).square()
             context.measures[TD_ERROR] = squares.mean().item()
             critic_gradient = self.critic_weights.gradient(squares.mean(1).sum() / 2)
@@ -83,6 +84,7 @@ class TdacReference(TdacEngine):
         states, masks = self._states(batch.successors[:size])
         actions, _, surprise = self._draw(self.parts.actor(states), masks, noise)
         amounts, picks = critic_inputs(self.components, actions, self.actor_vector)
+        amounts = amounts - self._origins(states)
         targets = zip(self.parts.critic, self.tensors["critic_targets"], strict=True)  # type: ignore[call-overload]
         values = [(_call(critic, vector, states, amounts) * picks).sum(1) for critic, vector in targets]
         excess = surprise - len(self.amounts) * rules.amount_entropy(self.context)
@@ -100,7 +102,7 @@ class TdacReference(TdacEngine):
         noise = torch.cat([noise, -noise]) if len(noise) else noise.new_zeros(1, len(outputs), 0)
         actions, log_densities, surprises = zip(*(self._draw(outputs, masks, draw) for draw in noise), strict=True)
         with torch.no_grad():
-            inputs = [critic_inputs(self.components, rows, outputs)[0] for rows in actions]
+            inputs = [critic_inputs(self.components, rows, outputs)[0] - self._origins(states) for rows in actions]
             values = torch.stack([critic(states, amounts) for amounts in inputs])
         loss, chances = self._choice_loss(outputs, masks, values.mean(0) / choice_temperature)
         if len(self.amounts):
@@ -120,6 +122,11 @@ class TdacReference(TdacEngine):
         means, stds = outputs[:, self.components["at"][self.amounts]], self._stds(outputs)
         offsets = ((taken.atanh() - means.detach()) / stds).clamp(-FURTHEST, FURTHEST)
         return self.context.settings["self_imitation"] * (advantages * (offsets / stds * means).sum(1)).mean()
+
+    @torch.no_grad()
+    def _origins(self, states: Batch) -> Tensor | float:
+        """What the critics measure the amounts from."""
+        return own_amounts(self.components, self.parts.actor(states)) if rules.sees_departures(self.context) else 0.0
 
     def _stds(self, outputs: Tensor) -> Tensor:
         parts = self.components[self.amounts]

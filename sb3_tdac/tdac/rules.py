@@ -282,6 +282,15 @@ def judge(context: Context, n_critics: int) -> int:
 
 
 @helper
+def sees_departures(context: Context) -> bool:
+    """
+    Whether the critics take amounts less the actor's own. A pupil's amounts all but follow from the state, so critics
+    that took them whole would use them to fit the state's value, and would give the actor a false slope.
+    """
+    return context.settings["sees_departures"] > 0 and context.estimates["taught_age"] > 0 and len(context.amounts) > 0
+
+
+@helper
 def pull(context: Context) -> float:
     """The share of the actor's gradient that pulls it to its anchor, since a teacher's steps show no other actions."""
     return context.settings["pull"] if context.estimates["taught_age"] > 0 else 0.0

@@ -309,10 +309,11 @@ class TDAC(ActorCritic):
         n_updates = int(np.clip(len(steps.rewards), *LESSON_UPDATES))
         estimates["n_clues"] = self._tuning.n_clues
         estimates["taught_age"] = self._n_updates + n_updates
+        self.policy.sees_departures.fill_(rules.sees_departures(engine.context))
         estimates["taught_entropy"] = pupil.entropy
         estimates["amount_log_temperature"] = self._tuning.taught_log_temperature
         self._state.reviews.n_averaged = 0.0
-        # A teacher's amounts follow from the state, so the critics would give them an arbitrary share of its value.
+        # A teacher's steps do not show what other amounts do, so the critics start with no opinion.
         columns = [
             critic.layers[0].weight.data[:, critic.features_extractor.features_dim :] for critic in engine.parts.critic
         ]

@@ -55,6 +55,7 @@ OFF_IN_TDAC: dict[str, tuple[str, dict[str, Any]]] = {
     "A falling rate and a growing batch": ("TDAC on lost sales", {"rate_age": inf, "largest_batch": 32}),
     "Averaging the actor": ("TDAC on lost sales", {"averaging": 1e9}),
     "Self-imitation": ("TDAC on a fixed charge", {"self_imitation": 0.0}),
+    "Critics that see departures": ("TDAC after a bad PID, in per cent", {"sees_departures": False}),
     "A pupil's slow start": ("TDAC after a good PID, at its worst", {"warm_up": 1.0}),
     "A pupil's anchor": ("TDAC after a good PID, at its worst", {"pull": 0.0}),
     "Holding it in far states": ("TDAC after a good PID, at its worst", {"far": 1.0}),

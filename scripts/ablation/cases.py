@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import RescaleAction
 from numpy import ndarray
 from numpy.random import Generator
 
@@ -103,6 +104,14 @@ def pupil(name: str, n_steps: int, summary: Callable, build: Build) -> float:
     return 100 * summary(costs)
 
 
+def pupil_in_per_cent(build: Build) -> float:
+    """The mean cost, in hundredths, of learning from a bad PID whose power runs from 0 to 100."""
+    task = TASKS["oven-after-bad-pid"]
+    model = build(RescaleAction(task.make(), np.float32(0), np.float32(100)), learner=TDAC)
+    model.imitate(lambda seen: 50 + 50 * task.rules[0](seen), task.lesson)
+    return -100 * np.mean([model.learn(500, reset_num_timesteps=False).average_reward for _ in range(40)])
+
+
 CASES: dict[str, Callable[[Build], float]] = {
     "Pendulum": partial(episodic, "pendulum", 100_000),
     "Pendulum, with PPO's arguments": partial(episodic, "pendulum", 100_000, **PPO),
@@ -130,4 +139,5 @@ CASES: dict[str, Callable[[Build], float]] = {
     "TDAC on lost sales": partial(gap, "lost-sales-p9-l3", 30_000, learner=TDAC),
     "TDAC after a good PID, at its worst": partial(pupil, "oven-after-good-pid", 10_000, max),
     "TDAC after a bad PID, at its end": partial(pupil, "oven-after-bad-pid", 40_000, lambda all_: np.mean(all_[-20:])),
+    "TDAC after a bad PID, in per cent": pupil_in_per_cent,
 }
