@@ -11,7 +11,10 @@ from gymnasium import spaces
 
 from plants import VALVE, follower, lag, lag_log, log_of
 from sb3_tdac import STAC, Transitions, evaluate_policies, find_policy
+from sb3_tdac.evaluation.intervals.units import Noise
+from sb3_tdac.evaluation.scores import Mean
 from sb3_tdac.fitting.dataset import Dataset
+from sb3_tdac.search.judges import Level, Votes
 from test_export_c import Compiled
 
 VALVES = spaces.Box(0, 1, (2,))
@@ -99,6 +102,18 @@ def test_only_taking_the_noise_away_is_not_better():
     assert found.result.gain_interval[0] > 0 and "Take the noise out" in " ".join(str(found).split())
 
 
+@pytest.mark.parametrize("disagreement", [0.01, 0.2, 1.0])
+def test_a_gain_is_as_uncertain_as_the_cost_that_it_is_a_share_of(disagreement):
+    """The policy saves half of a cost of 5. The log knows that cost to within 1, however its simulators agree."""
+    rng, n_held = np.random.default_rng(0), 0
+    for _ in range(400):
+        levels = -5 + rng.normal() + disagreement * rng.normal(size=12)
+        gains = [Mean(-level / 2, np.array([1.0, -1.0]), np.ones(2), 0.0) for level in levels]
+        low, high = Votes(gains, 0, level=Level(levels, Noise(1.0, 50))).interval()
+        n_held += low <= 2.5 <= high
+    assert 370 <= n_held <= 396
+
+
 def test_the_search_and_the_verdict_share_no_episode():
     rows = lag(1000)
     data = Dataset(log_of(rows, action_space=VALVE, episode_ids=np.arange(1000) // 10), [])
@@ -143,7 +158,7 @@ def test_each_of_several_actuators_is_set_from_a_dict_of_readings(space):
         first, second = action = space.sample()
         rows.append((now, action, first * (now["light"] - 0.5) - second * now["level"][0], following))
     readings = spaces.Dict(light=spaces.Discrete(2), level=spaces.Box(-1, 1, (1,)))
-    found = search(log_of(rows, observation_space=readings, action_space=space))
+    found = search(log_of(rows, observation_space=readings, action_space=space), 4)
     first, second = controller(found.model)({"light": 1, "level": np.float32([0.8])})
     assert first > 0.8 and second < 0.2 and found.result.verdict == "better"
 

@@ -95,17 +95,35 @@ class Aim(NamedTuple):
         return [{"gamma": round(1 - 1 / (steps + simulator.history * 1.5), 3)} for steps in (4, 20)]
 
 
+class Level(NamedTuple):
+    """The logged policy's reward on each simulator, and the noise of the log's own mean reward."""
+
+    each: np.ndarray
+    logged: Noise
+
+    def unseen_noise(self, numbers: np.ndarray) -> Noise:
+        """
+        Simulators may agree on the level more closely than the log can know it, as after a few large disturbances. The
+        rest of its variance passes to a number by the slope with which that follows the level among them.
+        """
+        (variance, covariance), _ = np.cov(self.each, numbers)
+        slope = covariance / variance if variance > 0 else 0.0
+        return Noise(float(abs(slope) * np.sqrt(max(self.logged.error**2 - variance, 0))), self.logged.dof)
+
+
 @dataclass(frozen=True)
 class Votes:
     """
-    A number as each simulator has it. Apart from the luck of their scenarios, they differ as fits to other logs would.
+    A number as each simulator has it. They differ about as fits to other logs would.
 
     :param extra: Widens the interval on both sides.
+    :param level: Of the logged policy's reward, where the log itself shows that.
     """
 
     means: list[Mean]
     effective_rows: float
     extra: float = 0.0
+    level: Level | None = None
 
     @property
     def each(self) -> np.ndarray:
@@ -117,9 +135,9 @@ class Votes:
 
     @property
     def noise(self) -> Noise:
-        spread = self.each.var(ddof=1)
-        luck = np.mean([mean.noise.error**2 for mean in self.means])
-        return Noise(float(np.sqrt(max(spread - luck, spread / 3) + spread / len(self.means))), len(self.means) - 1)
+        count = len(self.means)
+        disagreement = Noise(float(self.each.std(ddof=1) * np.sqrt(1 + 1 / count)), count - 1)
+        return disagreement.plus(self.level.unseen_noise(self.each)) if self.level else disagreement
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
         half_width = self.noise.half_width(alpha) + self.extra
@@ -155,7 +173,7 @@ class Judges:
             scenarios = Scenarios(new_key(simulator.rng), max(round(n_steps / length), 2), aim.horizon, False)
             for name, scores in self.scores.items():
                 scores.append(self._run(name, scenarios))
-        self._misfit = self._hold_to_the_log()
+        self._misfit, self._level = self._hold_to_the_log()
 
     def _switch(self, place: int, value: int) -> None:
         self._runner.env.unwrapped.params[place] = value  # type: ignore[attr-defined]
@@ -170,18 +188,18 @@ class Judges:
 
     def votes(self, name: str | None) -> Votes:
         rows = min(1 / max(self._share(name, THINNESS), 1e-300), self.n_rows) if name else self.n_rows
-        return Votes([score.reward for score in self.scores[name]], rows, self._misfit)
+        return Votes([score.reward for score in self.scores[name]], rows, self._misfit, self._level)
 
-    def _hold_to_the_log(self) -> float:
+    def _hold_to_the_log(self) -> tuple[float, Level | None]:
         """
         Drop the members on which the logged policy earns what the log rules out, if enough others are left. Returns
-        by how much the rest surely miss the log's reward per step.
+        by how much the rest surely miss the log's reward per step, and their level.
         """
         data = self.simulator.data
         rows = self.simulator.rows
         aim = self.aim
         if aim.gamma or aim.goal.per != (EPISODE if data.ended.all() else STEP):
-            return 0.0
+            return 0.0, None
         rewards = data.values(fitted.REWARD, rows)
         units = np.unique(data.units[rows], return_inverse=True)[1]
         logged = noise_of(np.bincount(units, rewards - rewards.mean()) / len(rows), np.bincount(units))
@@ -191,7 +209,8 @@ class Judges:
         if sum(fits) >= FEWEST_MEMBERS:
             self.scores = {name: list(itertools.compress(scores, fits)) for name, scores in self.scores.items()}
         simulated = Votes([score.reward for score in self.scores[None]], 0)
-        return max(abs(simulated.value - rewards.mean()) - logged.plus(simulated.noise).half_width(), 0)
+        misfit = abs(simulated.value - rewards.mean()) - logged.plus(simulated.noise).half_width()
+        return max(misfit, 0), Level(simulated.each, logged)
 
     def doubts(self) -> Iterator[Doubt]:
         """About the policy that was found."""
