@@ -170,7 +170,8 @@ def summarise(rows: pd.DataFrame) -> None:
             f"Of {len(traps)} logs, {is_worse.sum()} gave a policy that is worse than the logged one, with or without "
             f"its noise, and {(is_worse & is_called).sum()} of those were called better. Of the others, "
             f"{(is_called & ~is_worse).sum()} were. With no warning, "
-            f"{(silent & (traps.low <= gains) & (gains <= traps.high)).sum()} of {silent.sum()} intervals were right."
+            f"{(silent & (traps.low <= gains) & (gains <= traps.high)).sum()} of {silent.sum()} intervals were right, "
+            f"and {(silent & (gains > traps.high)).sum()} understated the gain."
         )
         kinds = {"Logs": True, "Worse": is_worse, "Worse, called better": is_worse & is_called}
         kinds |= {"Others called better": is_called & ~is_worse, "With a warning": ~silent}
